@@ -1,0 +1,1 @@
+"""The `tokengym` command: one thin file for each subcommand."""

@@ -1,0 +1,111 @@
+"""What passes between a model and an environment, in the order that an episode uses it."""
+
+from typing import Any, Self, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+Task: TypeAlias = dict[str, Any]
+"""One row of a task file."""
+
+Message: TypeAlias = dict[str, Any]
+"""An OpenAI chat message."""
+
+Tool: TypeAlias = dict[str, Any]
+"""An OpenAI chat tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+
+class Opening(Struct):
+    """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
+
+    messages: list[Message]
+    tools: list[Tool] = []
+
+
+class ToolCall(Struct):
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+
+    def result(self, value: object) -> Message:
+        """The message that answers this call. Anything but a string is sent as JSON."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": as_text(value)}
+
+
+class Reply(Struct, omit_defaults=True):
+    """One whole turn of the model."""
+
+    content: str = ""
+    calls: list[ToolCall] = []
+    reasoning: str = ""
+    errors: list[str] = []
+    """Why each malformed call could not be read, in words for the model."""
+
+    def number_calls(self, turn: int) -> None:
+        """Give each call that has no ID a repeatable one, of the nine letters and digits that Mistral demands."""
+        for index, call in enumerate(self.calls):
+            call.id = call.id or f"c{turn:04x}{index:04x}"
+
+    def to_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": as_text(c.arguments)}}
+                for c in self.calls
+            ]
+        return message
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        """Read an assistant message. A call whose arguments are no JSON object goes to `errors`."""
+        reply = cls(
+            content=text_of(message.get("content")),
+            reasoning=message.get("reasoning_content") or message.get("reasoning") or "",
+        )
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            arguments = function.get("arguments") or {}
+            try:
+                decoded = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+                checked = msgspec.convert(decoded, dict[str, Any])
+            except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+                reply.errors.append(f"The arguments must be a JSON object: {error}")
+            else:
+                reply.calls.append(ToolCall(function["name"], checked, call.get("id") or ""))
+        return reply
+
+    def error_messages(self) -> list[Message]:
+        """What tells the model of its malformed calls: a user message, because there is no call to answer."""
+        if not self.errors:
+            return []
+        return [{"role": "user", "content": "Your tool call could not be read. " + " ".join(self.errors)}]
+
+
+class Step(Struct, omit_defaults=True):
+    """The environment's answer to one reply."""
+
+    messages: list[Message] = []
+    reward: float = 0.0
+    done: bool = False
+
+
+class Outcome(Struct):
+    """How an episode scored."""
+
+    reward: float
+    """The turn rewards plus the final one."""
+    metrics: dict[str, float] = {}
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and anything else as JSON with the spaces that models are trained on."""
+    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def text_of(content: str | list[dict[str, Any]] | None) -> str:
+    """A message's content, which may be null or a list of text parts, as one string."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""

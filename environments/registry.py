@@ -1,0 +1,58 @@
+"""Finds an environment by built-in name, entry point, `module:Class` or `file.py:Class`."""
+
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokengym.environments.environment import Environment
+from tokengym.environments.spec import EnvSpec
+from tokengym.errors import UsageError, unknown_name
+
+ENTRY_POINT_GROUP = "tokengym.environments"
+_BUILT_IN = {
+    "wordle": "tokengym.environments.wordle:Wordle",
+    "function_calling": "tokengym.environments.function_calling:FunctionCalling",
+    "helpdesk": "tokengym.environments.helpdesk:Helpdesk",
+}
+
+
+def load(env: str | type[Environment], options: Mapping[str, Any] | None = None) -> EnvSpec:
+    if not isinstance(env, str):
+        return EnvSpec(_checked(env, repr(env)), options)
+    if ":" in env:
+        return EnvSpec(_import_class(env), options)
+    targets = _BUILT_IN if env in _BUILT_IN else _installed() | _BUILT_IN
+    if env not in targets:
+        raise UsageError(f"{unknown_name('environment', env, targets)} Name your own as module:Class.")
+    return EnvSpec(_import_class(targets[env]), options, name=env)
+
+
+def _installed() -> dict[str, str]:
+    return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _import_class(target: str) -> type[Environment]:
+    module_name, _, class_name = target.rpartition(":")
+    # Console scripts do not have the working directory on their path, as `python` does.
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        folder, module_name = Path(module_name).resolve().parent, Path(module_name).stem
+    if str(folder) not in sys.path and not module_name.startswith("tokengym."):
+        sys.path.append(str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UsageError(f"Cannot import {module_name!r}: {type(error).__name__}: {error}") from error
+    if not hasattr(module, class_name):
+        classes = [name for name, value in vars(module).items() if isinstance(value, type)]
+        raise unknown_name(f"class in {module.__file__}:", class_name, classes)
+    return _checked(getattr(module, class_name), target)
+
+
+def _checked(cls: object, label: str) -> type[Environment]:
+    if not (isinstance(cls, type) and issubclass(cls, Environment)):
+        raise UsageError(f"{label} is not a subclass of tokengym.environments.Environment.")
+    return cls

@@ -1,0 +1,110 @@
+"""An environment class with its options checked: it makes tasks, checks task rows and opens sessions."""
+
+import itertools
+import random
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokengym.environments.environment import Environment
+from tokengym.environments.messages import Task
+from tokengym.environments.responses_api import opening_overrides
+from tokengym.environments.session import LocalSession, Progress
+from tokengym.errors import EnvError, UsageError, unknown_name
+
+SPLITS = ("train", "validation")
+
+
+class Snapshot(msgspec.Struct):
+    """All that another process needs, beside the task, to go on with a session."""
+
+    progress: Progress
+    state: Any
+
+
+class EnvSpec:
+    def __init__(self, cls: type[Environment], options: Mapping[str, Any] | None = None, name: str = "") -> None:
+        self.cls = cls
+        self.name = name or cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        self.task_type, self.options_type, self.state_type = _declared_types(cls)
+        self.given_options = dict(options or {})
+        self.options = self._check_options(self.given_options)
+
+    def with_remote_options(self, options: Mapping[str, Any]) -> "EnvSpec":
+        """This spec with a client's options on top. A client may not name a file of the server's."""
+        for field in _fields(self.options_type):
+            if options.get(field) is not None and "Path" in repr(typing.get_type_hints(self.options_type)[field]):
+                raise UsageError(f"Option {field!r} names a file, so it can only be set where the server starts.")
+        return EnvSpec(self.cls, self.given_options | dict(options), self.name)
+
+    def make_tasks(self, split: str, seed: int) -> Iterator[Task]:
+        """An endless run of task rows, the same for the same seed."""
+        if split not in SPLITS:
+            raise unknown_name("split", split, SPLITS)
+        rng = random.Random(f"{self.name}/{split}/{seed}")
+        for _ in itertools.count():
+            empty = True
+            for task in self.cls.tasks(self.options, split, rng):
+                empty = False
+                yield msgspec.json.decode(msgspec.json.encode(task))
+            if empty:
+                raise UsageError(f"{self.name} has no tasks in the {split!r} split.")
+
+    def check_task(self, row: Task) -> Any:
+        """The row as the environment's task type. Fields that the type does not have are left alone."""
+        try:
+            task = dict(row) if self.task_type is None else msgspec.convert(row, self.task_type, strict=False)
+            self.cls.check_task(task, self.options)
+        except (msgspec.ValidationError, ValueError) as error:
+            raise UsageError(f"Not a valid {self.name} task: {error}") from None
+        return task
+
+    def open(self, row: Task, snapshot: Snapshot | None = None) -> LocalSession:
+        """A session that has yet to start, or one that goes on from a snapshot."""
+        env = self.cls.__new__(self.cls)
+        env.task, env.options = self.check_task(row), self.options
+        session = LocalSession(env, *opening_overrides(row, own_fields=_fields(self.task_type)))
+        try:
+            if snapshot is not None:
+                session.progress = snapshot.progress
+                env.state = msgspec.convert(snapshot.state, self.state_type)
+            elif self.state_type is not None:
+                env.state = self.state_type()
+            env.__init__()  # type: ignore[misc]
+        except Exception as error:
+            raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
+        return session
+
+    def snapshot(self, session: LocalSession) -> Snapshot:
+        return Snapshot(msgspec.structs.replace(session.progress), msgspec.to_builtins(session.env.state))
+
+    def _check_options(self, options: dict[str, Any]) -> Any:
+        for name in options:
+            if name not in _fields(self.options_type):
+                raise unknown_name(f"{self.name} option", name, _fields(self.options_type))
+        if self.options_type is None:
+            return None
+        try:
+            return msgspec.convert(options, self.options_type, strict=False, dec_hook=lambda kind, value: Path(value))
+        except msgspec.ValidationError as error:
+            raise UsageError(f"Invalid {self.name} options: {error}") from None
+
+
+@cache
+def _declared_types(cls: type[Environment]) -> tuple[Any, ...]:
+    try:
+        hints = typing.get_type_hints(cls, localns=dict(vars(cls)))
+    except NameError as error:
+        raise UsageError(f"Cannot read the annotations of {cls.__name__}: {error}") from None
+    return tuple(None if hints[name] is Any else hints[name] for name in ("task", "options", "state"))
+
+
+@cache
+def _fields(declared: Any) -> tuple[str, ...]:
+    fields = () if declared is None else getattr(msgspec.inspect.type_info(declared), "fields", ())
+    return tuple(field.encode_name for field in fields)

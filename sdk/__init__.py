@@ -1,0 +1,1 @@
+"""Play episodes, and get back exactly the tokens that the model saw and sampled."""

@@ -1,0 +1,65 @@
+"""Starts servers on loopback for a test, and ends exactly those."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).resolve().parents[2]
+TOKENGYM = [sys.executable, "-m", "tokengym"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def tokengym(*args, timeout=120, **options):
+    """Run the command line to its end."""
+    return subprocess.run([*TOKENGYM, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
+
+
+def answers(url):
+    try:
+        return httpx.get(url, timeout=5).is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.contextmanager
+def running(command, ready, *, env=None, cwd=None, timeout=120):
+    """Run `command` until the block ends. `ready` is a URL to poll or a function; `process.log()` is its output."""
+    is_ready = ready if callable(ready) else lambda: answers(ready)
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+        process.log = lambda: Path(log.name).read_text(errors="replace")
+        try:
+            deadline = time.monotonic() + timeout
+            while not is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command} did not come up:\n{process.log()[-4000:]}")
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # the group is the one made above
+            process.wait()

@@ -1,0 +1,71 @@
+"""Every error that tokengym raises on purpose. Each message names the cause and, where there is one, the way out.
+
+TokengymError
+  UsageError            the call, a file or a setting is wrong; nothing was played
+    TemplateError       the chat template cannot give exact tokens as asked
+  HistoryError          in `strict` mode, the template would have shown other text
+  EnvError              an environment failed; its episode ends as `error`
+    EnvUnavailable      its server cannot be reached
+  EngineError           an engine failed, or gave a reply that cannot be trusted
+    EngineUnavailable   it cannot be reached, is overloaded or aborted; worth another try
+    ContextOverflow     the prompt does not fit
+"""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class TokengymError(Exception):
+    pass
+
+
+class UsageError(TokengymError, ValueError):
+    pass
+
+
+class TemplateError(UsageError):
+    pass
+
+
+class HistoryError(TokengymError):
+    pass
+
+
+class EnvError(TokengymError):
+    pass
+
+
+class EnvUnavailable(EnvError):
+    pass
+
+
+class EngineError(TokengymError):
+    pass
+
+
+class EngineUnavailable(EngineError):
+    pass
+
+
+class ContextOverflow(EngineError):
+    pass
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that is not one of `valid`, with the nearest one that is."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(choices) or 'none'}.")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise the command that installs `extra` unless all its `modules` are there."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"This needs {module}, from tokengym's `{extra}` extra. "
+                f'Install it with `pip install ".[{extra}]"` in a tokengym checkout, '
+                f'or `pip install "tokengym[{extra}] @ URL"` with the wheel or git URL that you installed from.'
+            )
