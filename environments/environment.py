@@ -5,13 +5,16 @@ One instance plays one episode. `start`, `step`, `reward`, `metrics`, `solve` an
 
 import random
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, NewType, Self, TypeAlias, TypeVar
 
 from tokengym.environments.messages import Message, Opening, Reply, Step
 from tokengym.errors import UsageError
 
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
+
+PathText = NewType("PathText", str)
+"""For an option that is a list or the name of a file: `list[str] | PathText`. `Path` cannot be part of such a union."""
 
 
 class Environment:
@@ -38,6 +41,16 @@ class Environment:
 
     blocking: ClassVar[bool] = True
     """Whether plain methods run on a thread of the episode's own. False is faster, for methods that never wait."""
+
+    @classmethod
+    def create(cls, task: Any, options: Any = None, state: Any = None) -> Self:
+        """An instance for one episode, from values of the declared types. Handy in a test of one tool."""
+        env = cls.__new__(cls)
+        env.task, env.options = task, options
+        if state is not None:
+            env.state = state
+        env.__init__()  # type: ignore[misc]
+        return env
 
     @classmethod
     def tasks(cls, options: Any, split: str, rng: random.Random) -> Iterable[Any]:

@@ -99,6 +99,12 @@ class Outcome(Struct):
     metrics: dict[str, float] = {}
 
 
+def example_turn(number: int, call: ToolCall, result: object) -> list[Message]:
+    """A call and its result, to show in an opening. Its ID differs from those of the episode's own calls."""
+    call = ToolCall(call.name, call.arguments, f"example{number:02d}")
+    return [Reply(calls=[call]).to_message(), call.result(result)]
+
+
 def as_text(value: object) -> str:
     """A string as it is, and anything else as JSON with the spaces that models are trained on."""
     return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

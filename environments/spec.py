@@ -1,6 +1,7 @@
 """An environment class with its options checked: it makes tasks, checks task rows and opens sessions."""
 
 import itertools
+import os
 import random
 import re
 import typing
@@ -32,13 +33,15 @@ class EnvSpec:
         self.cls = cls
         self.name = name or cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         self.task_type, self.options_type, self.state_type = _declared_types(cls)
-        self.given_options = dict(options or {})
+        self.given_options = {
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in (options or {}).items()
+        }
         self.options = self._check_options(self.given_options)
 
     def with_remote_options(self, options: Mapping[str, Any]) -> "EnvSpec":
         """This spec with a client's options on top. A client may not name a file of the server's."""
         for field in _fields(self.options_type):
-            if options.get(field) is not None and "Path" in repr(typing.get_type_hints(self.options_type)[field]):
+            if options.get(field) is not None and _names_a_file(self.options_type, field, options[field]):
                 raise UsageError(f"Option {field!r} names a file, so it can only be set where the server starts.")
         return EnvSpec(self.cls, self.given_options | dict(options), self.name)
 
@@ -66,22 +69,24 @@ class EnvSpec:
 
     def open(self, row: Task, snapshot: Snapshot | None = None) -> LocalSession:
         """A session that has yet to start, or one that goes on from a snapshot."""
-        env = self.cls.__new__(self.cls)
-        env.task, env.options = self.check_task(row), self.options
-        session = LocalSession(env, *opening_overrides(row, own_fields=_fields(self.task_type)))
+        task = self.check_task(row)
+        overrides = opening_overrides(row, own_fields=_fields(self.task_type))
         try:
             if snapshot is not None:
-                session.progress = snapshot.progress
-                env.state = msgspec.convert(snapshot.state, self.state_type)
-            elif self.state_type is not None:
-                env.state = self.state_type()
-            env.__init__()  # type: ignore[misc]
+                state = msgspec.convert(snapshot.state, self.state_type, str_keys=True)
+            else:
+                state = self.state_type and self.state_type()
+            session = LocalSession(self.cls.create(task, self.options, state), *overrides)
         except Exception as error:
             raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
+        if snapshot is not None:
+            session.progress = snapshot.progress
         return session
 
     def snapshot(self, session: LocalSession) -> Snapshot:
-        return Snapshot(msgspec.structs.replace(session.progress), msgspec.to_builtins(session.env.state))
+        return Snapshot(
+            msgspec.structs.replace(session.progress), msgspec.to_builtins(session.env.state, str_keys=True)
+        )
 
     def _check_options(self, options: dict[str, Any]) -> Any:
         for name in options:
@@ -93,6 +98,15 @@ class EnvSpec:
             return msgspec.convert(options, self.options_type, strict=False, dec_hook=lambda kind, value: Path(value))
         except msgspec.ValidationError as error:
             raise UsageError(f"Invalid {self.name} options: {error}") from None
+
+
+def _names_a_file(options_type: type, field: str, value: object) -> bool:
+    hint = (
+        next(info.type for info in msgspec.structs.fields(options_type) if info.encode_name == field)
+        if issubclass(options_type, msgspec.Struct)
+        else typing.get_type_hints(options_type)[field]
+    )
+    return "Path" in repr(hint) and not (isinstance(value, list) and list[str] in typing.get_args(hint))
 
 
 @cache

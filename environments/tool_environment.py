@@ -67,16 +67,16 @@ class ToolEnvironment(Environment):
 @cache
 def tool_methods(cls: type) -> dict[str, ToolMethod]:
     """A class's tools by name, in the order written. An override stays a tool."""
-    names = {
-        attribute: member.tool_name
+    marks = {
+        attribute: member.tool_mark
         for base in reversed(cls.__mro__)
         for attribute, member in vars(base).items()
-        if hasattr(member, "tool_name")
+        if hasattr(member, "tool_mark")
     }
-    for attribute in names:
+    for attribute in marks:
         if hasattr(ToolEnvironment, attribute) or attribute in ("task", "options", "state"):
             raise UsageError(
                 f"{cls.__name__}.{attribute} hides a part of the contract. "
                 f"Rename the method, and keep the tool's name with @tool(name={attribute!r})."
             )
-    return {name: ToolMethod(name, getattr(cls, attribute)) for attribute, name in names.items()}
+    return {mark.name: ToolMethod(mark, attribute, getattr(cls, attribute)) for attribute, mark in marks.items()}

@@ -4,7 +4,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import msgspec
 
@@ -18,30 +18,35 @@ class ToolError(Exception):
     """Raise this in a tool to tell the model of its mistake. Any other exception ends the episode as `error`."""
 
 
+class ToolMark(NamedTuple):
+    name: str
+    ignore_unknown_arguments: bool
+
+
 @overload
 def tool(method: F, /) -> F: ...
 @overload
-def tool(*, name: str) -> Callable[[F], F]: ...
-def tool(method: F | None = None, /, *, name: str = "") -> F | Callable[[F], F]:
+def tool(*, name: str = "", ignore_unknown_arguments: bool = False) -> Callable[[F], F]: ...
+def tool(method: F | None = None, /, *, name: str = "", ignore_unknown_arguments: bool = False) -> F | Callable[[F], F]:
     """Offer a method to the model. Its docstring describes it, and an `Args:` section its parameters."""
 
     def mark(method: F) -> F:
-        vars(method)["tool_name"] = name or method.__name__
+        vars(method)["tool_mark"] = ToolMark(name or method.__name__, ignore_unknown_arguments)
         return method
 
     return mark if method is None else mark(method)
 
 
 class ToolMethod:
-    def __init__(self, name: str, method: Callable[..., Any]) -> None:
-        self.attribute = method.__name__
-        self._arguments = _arguments_type(name, method)
+    def __init__(self, mark: ToolMark, attribute: str, method: Callable[..., Any]) -> None:
+        self.attribute = attribute
+        self._arguments = _arguments_type(mark, method)
         description, notes = _read_docstring(inspect.getdoc(method) or "")
         parameters = _inline_schema(self._arguments)
         for parameter, schema in parameters["properties"].items():
             if parameter in notes:
                 schema["description"] = notes[parameter]
-        function = {"name": name, "description": description, "parameters": parameters}
+        function = {"name": mark.name, "description": description, "parameters": parameters}
         self.schema: Tool = {"type": "function", "function": function}
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -52,16 +57,16 @@ class ToolMethod:
             raise ToolError(f"Invalid arguments: {error}") from None
 
 
-def _arguments_type(name: str, method: Callable[..., Any]) -> type[msgspec.Struct]:
+def _arguments_type(mark: ToolMark, method: Callable[..., Any]) -> type[msgspec.Struct]:
     hints = typing.get_type_hints(method, include_extras=True)
     fields: list[Any] = []
     for parameter in list(inspect.signature(method).parameters.values())[1:]:
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if not named or parameter.name not in hints:
-            raise UsageError(f"Parameter {parameter.name!r} of tool {name!r} must be a named one with a type.")
+            raise UsageError(f"Parameter {parameter.name!r} of tool {mark.name!r} must be a named one with a type.")
         default = () if parameter.default is parameter.empty else (parameter.default,)
         fields.append((parameter.name, hints[parameter.name], *default))
-    return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
+    return msgspec.defstruct(mark.name, fields, kw_only=True, forbid_unknown_fields=not mark.ignore_unknown_arguments)
 
 
 def _inline_schema(arguments: type) -> dict[str, Any]:
