@@ -1,0 +1,144 @@
+"""Splits a reply into reasoning, content and calls, by the same rules for every format.
+
+- A tag inside a well-formed call is text.
+- A call inside closed reasoning is a draft: it is neither run nor reported.
+- If reasoning is never closed, the calls that end the reply are run. If there are only earlier ones, that is an error.
+- A block that cannot be read is an error, and its text stays in the content.
+"""
+
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tokengym.environments.messages import Reply, Tool, ToolCall
+from tokengym.sdk.parsers.cursor import Cursor, Malformed
+from tokengym.sdk.parsers.format import ToolFormat
+
+MAX_ERRORS = 16
+_REREADS = 16
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PROSE = re.compile(r"[`'\".,;:)]|[ \t]++[^\W\d_]++[ ,.:;]")
+
+
+class Piece(Struct, gc=False):
+    """A stretch of markup. What lies between pieces is plain text."""
+
+    kind: str
+    start: int
+    end: int
+    calls: Sequence[ToolCall] = ()
+    errors: Sequence[str] = ()
+
+
+def read_reply(text: str, tool_format: ToolFormat, tools: Sequence[Tool], in_reasoning: bool) -> Reply:
+    if not text.isascii():
+        text = _SURROGATE.sub("\ufffd", text)
+    pieces = _scan(text, tool_format, tools)
+    reply = Reply()
+    content: list[str] = []
+    reasoning: list[str] = []
+    framed = bool(tool_format.framing)
+    position = 0
+    thought_start = 0 if in_reasoning else None
+    pending: list[Piece] = []  # Blocks that are drafts if a closing tag follows.
+    may_be_prefilled = not framed
+    last_closing = -1
+    for piece in pieces:
+        if piece.kind == "end_think":
+            last_closing = piece.start
+
+    for piece in pieces:
+        if piece.kind == "think":
+            leads = piece is pieces[0] and not text[: piece.start].strip()
+            if leads or (thought_start is None and (framed or piece.start < last_closing)):
+                _add_answer(reply, content, text, position, piece.start, pending)
+                thought_start, pending = piece.end, []
+        elif piece.kind == "end_think" and (thought_start is not None or may_be_prefilled):
+            reasoning.append(text[thought_start or 0 : piece.start])
+            position, thought_start, pending, may_be_prefilled = piece.end, None, [], False
+        elif piece.kind != "end_think" or framed:
+            pending.append(piece)
+
+    if thought_start is not None:
+        position, pending = _final_blocks(reply, text, pending)
+        reasoning.append(text[thought_start:position])
+    _add_answer(reply, content, text, position, len(text), pending)
+    reply.content = _join(content)
+    reply.reasoning = _join(reasoning)
+    del reply.errors[MAX_ERRORS:]
+    return reply
+
+
+def _scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Piece]:
+    pieces: list[Piece] = []
+    search, kinds = tool_format.markers.search, tool_format.marker_kinds
+    position = 0
+    # The search goes on inside a block that failed, so its text is read again. This bounds how often.
+    allowance = full_allowance = _REREADS * len(text)
+    while marker := search(text, position):
+        start, position = marker.span()
+        kind = kinds.get(marker[0])
+        if kind is None:
+            kind = "framing" if tool_format.framing and re.fullmatch(tool_format.framing, marker[0]) else "block"
+        if kind == "closer":
+            if _follows_call(text, start) and not (pieces and pieces[-1].kind == "malformed"):
+                pieces.append(Piece("stray", start, start, errors=[f"A call must begin with {tool_format.opener}."]))
+            elif pieces and pieces[-1].kind == "malformed":
+                pieces[-1].kind, pieces[-1].end = "stray", position
+        elif kind != "block":
+            pieces.append(Piece(kind, start, position))
+            if kind == "end_think":
+                allowance, full_allowance = max(allowance, full_allowance), 0
+        else:
+            cursor = Cursor(text, tools, start, position)
+            try:
+                if allowance < 0:
+                    raise Malformed("Too many calls before this one were left unfinished.")
+                tool_format.read_block(cursor)
+            except Malformed as error:
+                pieces.append(Piece("malformed", start, position, errors=[str(error)]))
+            else:
+                if cursor.calls or cursor.errors:
+                    position = cursor.position
+                    pieces.append(Piece("block", start, position, cursor.calls, cursor.errors))
+            allowance -= cursor.position - position
+    return pieces
+
+
+def _follows_call(text: str, position: int) -> bool:
+    """Whether a closer here ends something like a call, and is not just mentioned."""
+    return text[max(0, position - 16) : position].rstrip().endswith(("}", "]", ">", ")"))
+
+
+def _final_blocks(reply: Reply, text: str, pieces: list[Piece]) -> tuple[int, list[Piece]]:
+    """Where reasoning that was never closed gives way to the blocks that end the reply, and those blocks."""
+    first, end = len(pieces), len(text)
+    while first and pieces[first - 1].kind != "malformed" and not text[pieces[first - 1].end : end].strip():
+        first -= 1
+        end = pieces[first].start
+    if not any(piece.calls or piece.errors for piece in pieces[first:]):
+        attempts = [piece for piece in pieces if piece.calls or (piece.errors and not _is_mention(text, piece))]
+        if attempts:
+            reply.errors.append(" ".join(["Finish your reasoning before you call a tool.", *attempts[-1].errors[:1]]))
+    return end, pieces[first:]
+
+
+def _is_mention(text: str, piece: Piece) -> bool:
+    """Whether this is an opener in the middle of a sentence, with no closer."""
+    return piece.kind == "malformed" and _PROSE.match(text, piece.end) is not None
+
+
+def _add_answer(reply: Reply, content: list[str], text: str, start: int, end: int, pieces: list[Piece]) -> None:
+    for piece in pieces:
+        if piece.errors and not (_is_mention(text, piece) and pieces[-1].calls):
+            reply.errors += piece.errors
+        if piece.calls or not piece.errors:
+            reply.calls += piece.calls
+            content.append(text[start : piece.start])
+            start = piece.end
+    content.append(text[start:end])
+
+
+def _join(parts: list[str]) -> str:
+    return "\n".join(filter(None, map(str.strip, parts))) if parts else ""

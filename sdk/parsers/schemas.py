@@ -1,0 +1,107 @@
+"""Gives a type to a value that a format writes without quotes, from the tool's JSON schema."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokengym.environments.messages import Tool
+from tokengym.sdk.parsers.cursor import Cursor, Malformed, decode_json
+from tokengym.sdk.parsers.literals import read_literal
+
+_JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def function_of(tool: Tool) -> dict[str, Any]:
+    """The name, description and parameters of a tool in Chat, Responses or bare form."""
+    function = tool.get("function")
+    return function if isinstance(function, dict) else {key: value for key, value in tool.items() if key != "type"}
+
+
+def parameters_of(tools: Sequence[Tool], name: str) -> dict[str, Any]:
+    for tool in tools:
+        function = function_of(tool)
+        if function.get("name") == name:
+            return _object(function.get("parameters"))
+    return {}
+
+
+def properties_of(parameters: dict[str, Any]) -> dict[str, Any]:
+    return _object(parameters.get("properties"))
+
+
+def typed_value(raw: str, key: str, parameters: dict[str, Any]) -> Any:
+    """`raw` as the type that the schema asks for, or as whatever it spells if the schema is silent.
+
+    What fits no allowed type stays text, so that the environment's own check can tell the model.
+    """
+    schema = properties_of(parameters).get(key, parameters.get("additionalProperties"))
+    allowed = _types(schema, parameters, set())
+    if allowed == {"string"}:
+        return raw
+    word = raw.strip()
+    if word.lower() in _WORDS:
+        value: Any = _WORDS[word.lower()]
+        if (not allowed or "string" in allowed) and word not in (str(value), "true", "false", "null"):
+            return raw
+    else:
+        try:
+            value = _structured(word)
+        except Malformed:
+            return raw
+    kind = _JSON_TYPES[type(value)]
+    if kind == "string":
+        return raw
+    if kind == "number" and "integer" in allowed and "number" not in allowed and value.is_integer():
+        return int(value)
+    fits = kind in allowed or (kind == "integer" and "number" in allowed)
+    return value if fits or "string" not in allowed else raw
+
+
+def _structured(word: str) -> Any:
+    try:
+        return decode_json(word)
+    except Malformed:
+        if not word.startswith(("[", "{")):
+            raise
+    # Some templates print lists and objects with Python's `str`.
+    cursor = Cursor(word)
+    value = read_literal(cursor)
+    if cursor.peek():
+        raise Malformed("Text follows the value.")
+    return value
+
+
+def _types(schema: object, root: dict[str, Any], seen: set[str]) -> set[str]:
+    """The JSON types that `schema` allows; none if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    declared = schema.get("type")
+    if isinstance(declared, str | list):
+        names = {declared} if isinstance(declared, str) else set(map(str, declared))
+        return names | {"null"} if schema.get("nullable") else names
+    values = [schema["const"]] if "const" in schema else _array(schema.get("enum"))
+    types = {_JSON_TYPES.get(type(value), "string") for value in values}
+    options = [option for key in ("anyOf", "oneOf", "allOf") for option in _array(schema.get(key))]
+    if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
+        seen.add(reference)
+        target: object = root
+        for part in reference.split("/")[1:]:
+            target = _object(target).get(part)
+        options.append(target)
+    return types.union(*(_types(option, root, seen) for option in options))
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _array(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
