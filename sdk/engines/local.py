@@ -1,0 +1,130 @@
+"""The engine that runs a transformers model in this process.
+
+Its logprobs are the model's own, as one forward pass over the finished sequence gives them. A live module is never
+copied or moved and is left as it was found, and nothing computed in one rollout call is used in the next.
+"""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokengym.errors import ContextOverflow, EngineError, UsageError, require_extra
+from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request
+
+if TYPE_CHECKING:
+    import torch
+
+    from tokengym.sdk.engines.local_model import CausalLM
+    from tokengym.sdk.engines.local_runner import Runner
+    from tokengym.sdk.engines.local_scheduler import Scheduler
+
+
+class LocalEngine(Engine):
+    """`model` is a Hugging Face name, a folder, or a live module, which may be wrapped by PEFT, DDP or accelerate.
+
+    `device` and `dtype` say how to load a name or a folder. At most `max_batch` requests run at once. The KV cache
+    holds at most `cache_tokens` tokens: by default, what fits in 4 GiB on a CPU or in half of a GPU's free memory.
+    """
+
+    name = "local"
+
+    def __init__(
+        self,
+        model: "str | PathLike[str] | torch.nn.Module",
+        *,
+        device: "str | torch.device | None" = None,
+        dtype: "str | torch.dtype | None" = None,
+        max_batch: int = 256,
+        cache_tokens: int | None = None,
+    ) -> None:
+        require_extra("local", "torch")
+        check_model(model, device, dtype)
+        if max_batch < 1:
+            raise UsageError(f"max_batch must be 1 or more, not {max_batch}.")
+        if cache_tokens is not None and cache_tokens < 2:
+            raise UsageError(f"cache_tokens must be 2 or more, not {cache_tokens}.")
+        self._source, self._device, self._dtype = model, device, dtype
+        self._max_batch, self._cache_tokens = max_batch, cache_tokens
+        self._module: Any = None if isinstance(model, str | PathLike) else model
+        self._new_runner: Callable[[CausalLM], Runner] | None = None
+        self._scheduler: Scheduler | None = None
+        self._calls = 0
+        self._loading, self._counting = threading.Lock(), threading.Lock()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[EngineInfo]:
+        model, new_runner = await asyncio.to_thread(self._prepare)
+        from tokengym.sdk.engines.local_scheduler import Scheduler
+
+        with self._counting:
+            if self._scheduler:
+                self._scheduler.forget()
+            scheduler = self._scheduler = self._scheduler or Scheduler(model, new_runner, self._max_batch)
+            self._calls += 1
+        try:
+            yield self._describe(model, scheduler.max_context)
+        finally:
+            with self._counting:
+                self._calls -= 1
+                if last := not self._calls:
+                    self._scheduler = None
+            if last:
+                # Blocking, for at most one step: even a cancelled call must hand the module back before it returns.
+                scheduler.stop()
+
+    async def generate(self, request: Request) -> Generation:
+        with self._counting:
+            answer = self._scheduler and self._scheduler.submit(_checked(request, self._scheduler))
+        if answer is not None:
+            return await answer
+        async with self.running():
+            return await self.generate(request)
+
+    def release(self, session: str) -> None:
+        if scheduler := self._scheduler:
+            scheduler.release(session)
+
+    def _prepare(self) -> "tuple[CausalLM, Callable[[CausalLM], Runner]]":
+        from tokengym.sdk.engines.local_model import CausalLM, load
+        from tokengym.sdk.engines.local_probe import choose_runner
+
+        with self._loading:
+            if self._module is None and isinstance(self._source, str | PathLike):
+                self._module = load(self._source, self._device, self._dtype)
+            model = CausalLM(self._module)
+            self._new_runner = self._new_runner or choose_runner(model, self._cache_tokens, self._max_batch)
+            return model, self._new_runner
+
+    def _describe(self, model: "CausalLM", max_context: int) -> EngineInfo:
+        name = str(self._source) if isinstance(self._source, str | PathLike) else model.name
+        # A folder of adapters often has no tokenizer; its base model does.
+        has_tokenizer = (Path(name) / "tokenizer_config.json").exists()
+        tokenizer = name if name and has_tokenizer else model.name
+        return EngineInfo(model=name or None, tokenizer=tokenizer or None, max_context=max_context, logprob_mode="raw")
+
+
+def check_model(model: object, device: object, dtype: object) -> None:
+    """Refuses what can be refused without importing torch."""
+    if isinstance(model, str | PathLike):
+        return
+    if not hasattr(model, "named_modules"):
+        raise UsageError(f"The model must be a name, a folder or a torch module, not {type(model).__name__}.")
+    if device is not None or dtype is not None:
+        raise UsageError("A live module is never moved or cast: leave out device and dtype, or call model.to() first.")
+
+
+def _checked(request: Request, scheduler: "Scheduler") -> Request:
+    """A bad request fails here, alone, and not in a forward pass with its whole batch."""
+    ids, vocab_size = request.prompt_ids, scheduler.model.vocab_size
+    if not ids or request.max_tokens < 1:
+        raise EngineError("A request needs at least one prompt token, and max_tokens of 1 or more.")
+    if len(ids) >= scheduler.max_context:
+        raise ContextOverflow(f"A prompt of {len(ids)} tokens leaves no room in a context of {scheduler.max_context}.")
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        token = next(token for token in ids if not 0 <= token < vocab_size)
+        raise EngineError(f"Token {token} is outside the model's vocabulary of {vocab_size}: is the tokenizer its own?")
+    return request

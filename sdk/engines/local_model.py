@@ -1,0 +1,128 @@
+"""Loads or borrows a transformers model, and runs it without leaving a trace on it."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from tokengym.errors import UsageError, unknown_name
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_locks: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+class CausalLM:
+    """A view of a model as it is now. Make a new one after modules are added or moved."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = _unwrap(module)
+        modules = list(self.module.modules())
+        core: Any = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
+        if core is None or core.get_output_embeddings() is None or core.config.is_encoder_decoder:
+            raise UsageError(
+                f"{type(module).__name__} is not a causal language model. Give a name, a folder, or what "
+                "AutoModelForCausalLM.from_pretrained returns, with or without PEFT adapters."
+            )
+        self.core = core
+        self.config = core.config.get_text_config(decoder=True)
+        self.name: str = core.name_or_path
+        self.vocab_size: int = core.get_input_embeddings().weight.shape[0]
+        self.device: torch.device = core.get_input_embeddings().weight.device
+        self.max_context = _max_context(self.config)
+        self.accepts = set(inspect.signature(type(core).forward).parameters)
+        self._parameters = list(self.module.parameters())
+        self._states = [vars(m) for m in modules]
+        self._lock = _locks.setdefault(core, threading.RLock())
+
+    @property
+    def tolerance(self) -> float:
+        """How far rounding alone can move a logprob between two ways of computing it."""
+        autocast = hasattr(self.module, "_original_forward")  # accelerate's mixed precision
+        halved = any(p.element_size() < 4 for p in self._parameters)
+        return 0.5 if autocast or halved else 1e-3
+
+    def weights_version(self) -> int:
+        """Changes when an optimizer or `load_state_dict` writes to a parameter."""
+        return sum(p._version for p in self._parameters if not p.is_inference())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode without gradients; afterwards each submodule has the mode that it had."""
+        # Not inference_mode: a buffer made under it would break the trainer's next backward pass.
+        with self._lock, torch.no_grad():
+            training = [state for state in self._states if state["training"]]
+            for state in training:
+                state["training"] = False
+            try:
+                yield
+            finally:
+                for state in training:
+                    state["training"] = True
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def logits(self, token_ids: list[int], positions: list[int], **inputs: Any) -> Tensor:
+        """One pass without a cache, and what the model predicts after each of `positions`."""
+        ids, wanted = self.tensor([token_ids]), self.tensor(positions)
+        # Prompt tuning puts tokens of its own in front, so there positions count from the end.
+        if "logits_to_keep" in self.accepts and not self.has_virtual_tokens:
+            logits: Tensor = self.module(input_ids=ids, use_cache=False, logits_to_keep=wanted, **inputs).logits[0]
+            return logits
+        logits = self.module(input_ids=ids, use_cache=False, **inputs).logits[0]
+        return logits[wanted.to(logits.device) - len(token_ids)]
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        return bool(getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False))
+
+
+def load(source: str | PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
+    """On CUDA where there is one, in the checkpoint's precision; on a CPU in float32."""
+    try:
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"Cannot use device {str(device)!r}: {error}") from error
+    if isinstance(dtype, str) and dtype != "auto" and dtype not in DTYPES:
+        raise unknown_name("dtype", dtype, [*DTYPES, "auto"])
+    dtype = DTYPES.get(dtype, dtype) or (torch.float32 if device.type == "cpu" else "auto")
+    name = str(Path(source).expanduser()) if str(source).startswith("~") else str(source)
+    try:
+        module: nn.Module = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    except Exception as error:  # The hub, safetensors and transformers each have errors of their own.
+        raise UsageError(f"Cannot load the model {name!r}; give a Hugging Face name or a folder. {error}") from error
+    return module.to(device)
+
+
+def _unwrap(module: Any) -> nn.Module:
+    """Strips wrappers that would talk to other ranks, or compile again, on each forward pass."""
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"The model must be a name, a folder or a torch module, not {type(module).__name__}.")
+    while not isinstance(module, PreTrainedModel) and (inner := module._modules.keys() & {"module", "_orig_mod"}):
+        module = module._modules[inner.pop()]
+    if any(hasattr(p, "ds_id") or hasattr(p, "device_mesh") or hasattr(p, "_fqns") for p in module.parameters()):
+        raise UsageError(
+            "This model's weights are sharded over processes (FSDP, ZeRO-3 or tensor parallelism), and the local "
+            "engine needs them whole. Serve the model with vLLM and use Policy.vllm."
+        )
+    unwrapped: nn.Module = module
+    return unwrapped
+
+
+def _max_context(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length every position is encoded anew, so no one pass gives the earlier tokens' logprobs.
+        return int(rope["original_max_position_embeddings"])
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), None)

@@ -1,0 +1,78 @@
+"""Picks the fastest way to run a model that, on a short trial, agrees with the model's own plain forward pass."""
+
+import logging
+import random
+from collections.abc import Callable
+
+import torch
+
+from tokengym.errors import EngineError
+from tokengym.sdk.engines.local_model import CausalLM
+from tokengym.sdk.engines.local_packed import PackedRunner
+from tokengym.sdk.engines.local_runner import PlainRunner, Runner, Sequence
+
+log = logging.getLogger(__name__)
+
+_MAX_CAPACITY = 1 << 20
+_CPU_CACHE_BYTES = 4 << 30
+_TRIAL_CAPACITY = 64
+
+
+def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> Callable[[CausalLM], Runner]:
+    """Gives a function that makes such a runner, with an empty cache."""
+    packed = PackedRunner(model, _TRIAL_CAPACITY)
+    if _attends_only(model) and _agrees(model, packed):
+        capacity = cache_tokens or _capacity(model, packed.pool.bytes_per_slot)
+        return lambda model: PackedRunner(model, capacity)
+    use_cache = not model.has_virtual_tokens and _agrees(model, PlainRunner(model, _TRIAL_CAPACITY, 2, True))
+    log.warning(
+        "%s cannot share a KV cache, so the local engine runs its episodes one by one%s. That is exact, but slower.",
+        type(model.core).__name__,
+        "" if use_cache else ", over the whole history for each token",
+    )
+    # As if every layer had full attention, which is the most that a layer keeps.
+    width = getattr(model.config, "hidden_size", 4096) * getattr(model.config, "num_hidden_layers", 32)
+    capacity = cache_tokens or max(_capacity(model, 2 * width * model.core.dtype.itemsize), model.max_context or 0)
+    return lambda model: PlainRunner(model, capacity, max_batch, use_cache)
+
+
+def _attends_only(model: CausalLM) -> bool:
+    """Whether tokens meet only in attention, through transformers' interface, and by a rule on their positions."""
+    layer_types = set(getattr(model.config, "layer_types", None) or ())
+    return (
+        model.core.is_backend_compatible()
+        and "position_ids" in model.accepts
+        and not model.has_virtual_tokens
+        and layer_types <= {"full_attention", "sliding_attention"}
+    )
+
+
+def _capacity(model: CausalLM, bytes_per_token: int) -> int:
+    on_cuda = model.device.type == "cuda"
+    budget = torch.cuda.mem_get_info(model.device)[0] // 2 if on_cuda else _CPU_CACHE_BYTES
+    return min(_MAX_CAPACITY, budget // max(bytes_per_token, 1))
+
+
+def _agrees(model: CausalLM, runner: Runner) -> bool:
+    """Two sequences that start alike go through a prompt, a sampled token and a further turn."""
+    ids = random.Random(0).choices(range(model.vocab_size), k=16)
+    trials = [ids[:9], ids[:2] + ids[9:]]
+    ends = [5, 6, 9]
+    try:
+        with model.evaluating():
+            expected = torch.stack([model.logits(trial, [end - 1 for end in ends]) for trial in trials], 1)
+    except Exception as error:
+        raise EngineError(f"The model's forward pass failed: {type(error).__name__}: {error}") from error
+    batch = [Sequence([]) for _ in trials]
+    found = []
+    try:
+        with model.evaluating():
+            for end in ends:
+                for sequence, trial in zip(batch, trials, strict=True):
+                    sequence.tokens = trial[:end]
+                found.append(runner.step(batch)[1])
+    except Exception:
+        log.debug("%s cannot run this model.", type(runner).__name__, exc_info=True)
+        return False
+    pair = torch.stack(found).float().log_softmax(-1), expected.float().log_softmax(-1)
+    return torch.allclose(*pair, rtol=0, atol=model.tolerance, equal_nan=True)

@@ -1,0 +1,81 @@
+"""What the local engine's scheduler asks of a way to run the model, and the plain way, which suits any model."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tokengym.sdk.engines.local_model import CausalLM
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then what has been sampled."""
+    session: str = ""
+    cached_tokens: int | None = None
+    """How many tokens were already there when it first ran."""
+    path: "array[int]" = field(default_factory=lambda: array("q"))
+    """For the packed runner: the pool slots of the tokens computed so far."""
+
+
+class Runner(Protocol):
+    capacity: int
+    """Most tokens that the sequences of one step may hold together."""
+
+    def step(self, batch: list[Sequence]) -> tuple[list[int], Tensor]:
+        """Advances the batch. Gives the indices of the sequences that are ready to sample, and their logits."""
+
+    def park(self, sequence: Sequence) -> None:
+        """The sequence leaves the batch; its session may come back with a longer prompt."""
+
+    def release(self, session: str) -> None: ...
+
+
+class PlainRunner:
+    """One pass for each sequence, with the model's own cache or with none. A recurrent state cannot be cut back or
+    shared, so a cache is used again only by a prompt of the same session that extends it."""
+
+    def __init__(self, model: CausalLM, capacity: int, max_parked: int, use_cache: bool) -> None:
+        self.capacity, self._model, self._max_parked = capacity, model, max_parked
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in model.accepts]
+        self._cache_name = names[0] if names and use_cache else None
+        self._running: dict[Sequence, tuple[int, Any]] = {}
+        self._parked: dict[str, tuple[list[int], Any]] = {}
+
+    def step(self, batch: list[Sequence]) -> tuple[list[int], Tensor]:
+        logits = torch.stack([self._advance(sequence) for sequence in batch])
+        room = self.capacity - sum(len(sequence.tokens) for sequence in batch)
+        while len(self._parked) > self._max_parked or sum(len(t) for t, _ in self._parked.values()) > max(room, 0):
+            del self._parked[next(iter(self._parked))]
+        return list(range(len(batch))), logits
+
+    def park(self, sequence: Sequence) -> None:
+        seen, cache = self._running.pop(sequence, (0, None))
+        if sequence.session and seen:
+            self._parked[sequence.session] = sequence.tokens[:seen], cache
+
+    def release(self, session: str) -> None:
+        self._parked.pop(session, None)
+
+    def _advance(self, sequence: Sequence) -> Tensor:
+        model, tokens = self._model, sequence.tokens
+        seen, cache = self._running.get(sequence) or self._resume(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = seen
+        if self._cache_name is None:
+            return model.logits(tokens, [len(tokens) - 1])[0]
+        inputs = {self._cache_name: cache} | ({"logits_to_keep": 1} if "logits_to_keep" in model.accepts else {})
+        if "position_ids" in model.accepts:
+            inputs["position_ids"] = torch.arange(seen, len(tokens), device=model.device)[None]
+        output = model.module(input_ids=model.tensor([tokens[seen:]]), use_cache=True, **inputs)
+        self._running[sequence] = len(tokens), output[self._cache_name]
+        logits: Tensor = output.logits[0, -1]
+        return logits
+
+    def _resume(self, sequence: Sequence) -> tuple[int, Any]:
+        earlier, cache = self._parked.pop(sequence.session, ([], None))
+        extends = len(earlier) < len(sequence.tokens) and sequence.tokens[: len(earlier)] == earlier
+        return (len(earlier), cache) if extends else (0, None)

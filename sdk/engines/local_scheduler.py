@@ -1,0 +1,154 @@
+"""Continuous batching on a thread of its own. A request joins at the next step and leaves when it is done.
+
+Every request is answered, with a generation or an error, unless its caller has cancelled it.
+"""
+
+import asyncio
+import contextlib
+import math
+import queue
+import threading
+from array import array
+from collections.abc import Callable
+
+from tokengym.errors import EngineError
+from tokengym.sdk.engines.base import Generation, Request
+from tokengym.sdk.engines.local_model import CausalLM
+from tokengym.sdk.engines.local_runner import Runner, Sequence
+from tokengym.sdk.engines.local_sampling import sample
+
+
+class _Job(Sequence):
+    def __init__(self, request: Request, max_context: int) -> None:
+        super().__init__(list(request.prompt_ids), request.session)
+        self.sampling, self.seed, self.stops = request.sampling, request.seed % 2**64, request.stop_token_ids
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(self.prompt_length + request.max_tokens, max_context)
+        self.logprobs: list[float] = []
+        self.outcome: Generation | EngineError | None = None
+        self.future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if not math.isfinite(logprob):
+            self.outcome = EngineError("The model's logits hold NaN or infinity: its weights may have diverged.")
+        elif token in self.stops or len(self.tokens) >= self.max_length:
+            cached = min(self.cached_tokens or 0, self.prompt_length - 1)
+            sampled = self.tokens[self.prompt_length :]
+            self.outcome = Generation(sampled, self.logprobs, "stop" if token in self.stops else "length", cached)
+
+
+class Scheduler:
+    def __init__(self, model: CausalLM, new_runner: Callable[[CausalLM], Runner], max_batch: int) -> None:
+        self.model, self._new_runner, self._max_batch = model, new_runner, max_batch
+        self._runner = new_runner(model)
+        self.max_context = min(model.max_context or self._runner.capacity, self._runner.capacity)
+        self._version = model.weights_version()
+        self._jobs: list[_Job] = []
+        self._in_batch: set[_Job] = set()
+        self._inbox: queue.SimpleQueue[_Job | Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="tokengym-local", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> "asyncio.Future[Generation]":
+        self._inbox.put(job := _Job(request, self.max_context))
+        return job.future
+
+    def release(self, session: str) -> None:
+        self._inbox.put(lambda: self._runner.release(session))
+
+    def forget(self) -> None:
+        """What is submitted from now on uses nothing that was computed before."""
+        self._inbox.put(self._reset)
+
+    def stop(self) -> None:
+        """Returns once the model is no longer in use."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while self._receive():
+            batch = self._next_batch()
+            try:
+                if batch:
+                    self._step(batch)
+            except BaseException as error:
+                for job in batch:
+                    job.outcome = EngineError(f"The model's forward pass failed: {type(error).__name__}: {error}")
+                    job.outcome.__cause__ = error
+                self._reset()  # The pass may have left slots half written.
+            self._answer()
+        for job in self._jobs:
+            job.outcome = EngineError("The local engine stopped before this request was done.")
+        self._answer()
+        self._reset()
+
+    def _receive(self) -> bool:
+        """Takes all that has come, waiting only when there is nothing to do. False means stop."""
+        while not self._jobs or not self._inbox.empty():
+            message = self._inbox.get()
+            if message is None:
+                return False
+            if isinstance(message, _Job):
+                self._jobs.append(message)
+            else:
+                message()
+        return True
+
+    def _next_batch(self) -> list[_Job]:
+        """The oldest requests that fit. One that no longer does waits, and is computed again if it has to be."""
+        batch: list[_Job] = []
+        room = self._runner.capacity
+        for job in self._jobs:
+            if not job.future.cancelled():
+                room -= len(job.tokens)
+                if room < 0 or len(batch) == self._max_batch:
+                    break
+                batch.append(job)
+        for job in self._in_batch - (chosen := set(batch)):
+            self._runner.park(job)
+        self._in_batch = chosen
+        return batch
+
+    def _step(self, batch: list[_Job]) -> None:
+        if self._version != (version := self.model.weights_version()):
+            self._version = version
+            self._reset()
+        with self.model.evaluating():
+            indices, logits = self._runner.step(list(batch))
+        if ready := [batch[index] for index in indices]:
+            settings, seeds = [job.sampling for job in ready], [job.seed for job in ready]
+            tokens, logprobs = sample(logits, settings, seeds, [len(job.logprobs) for job in ready])
+            for job, token, logprob in zip(ready, tokens, logprobs, strict=True):
+                job.add(token, logprob)
+
+    def _answer(self) -> None:
+        done: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        unfinished = []
+        for job in self._jobs:
+            if job.outcome is None and not job.future.cancelled():
+                unfinished.append(job)
+            else:
+                self._in_batch.discard(job)
+                self._runner.park(job)
+                done.setdefault(job.future.get_loop(), []).append(job)
+        self._jobs = unfinished
+        for loop, jobs in done.items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(_resolve, jobs)
+
+    def _reset(self) -> None:
+        self._runner = self._new_runner(self.model)
+        for job in self._jobs:
+            job.path = array("q")
+
+
+def _resolve(jobs: list[_Job]) -> None:
+    for job in jobs:
+        if job.future.done():
+            continue
+        if isinstance(job.outcome, Generation):
+            job.future.set_result(job.outcome)
+        elif job.outcome:
+            job.future.set_exception(job.outcome)
