@@ -68,6 +68,8 @@ class RunSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int | None = None
     max_context: int | None = None
     max_steps: int | None = None
+    on_length: Literal["stop", "continue"] = "stop"
+    task_count: int | None = None
     tokenizer: str | None = None
 
 
