@@ -1,0 +1,193 @@
+"""Turns OpenAI chat messages into the ones that a given template takes, as found by probing it.
+
+What a template ignores (the tool list, calls, results) is written into the text that it does show.
+"""
+
+import re
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from tokengym.environments.messages import Message, Tool, ToolCall, as_text, text_of
+from tokengym.errors import TemplateError, UsageError
+from tokengym.sdk.parsers import FORMATS, ToolFormat, get_format, parse_reply
+from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.tokens import probes as p
+from tokengym.sdk.tokens.controls import unshield
+from tokengym.sdk.tokens.repairs import REPAIRS, Repair, joined, one_call_a_turn
+from tokengym.sdk.tokens.template import Template
+
+DEFAULT_FORMAT = "nemotron_json"
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Dialect:
+    def __init__(self, template: Template, tool_format: str | ToolFormat | None) -> None:
+        self._template = template
+        self._controls = template.controls
+        self.repairs: list[Repair] = []
+        self.text_as_parts = p.QUESTION not in template.attempt([p.user()], [])
+        self.arguments_as_text = False
+        self.shows_reasoning = self.shows_calls = self.shows_results = True
+        if p.QUESTION not in self._show([p.user()], []):
+            template.render_once([p.user()], [])
+            raise TemplateError("The chat template does not show a user's message. Pass another as `chat_template`.")
+
+        self.detected_format = self._detect_format()
+        """The format that the template itself writes or teaches, if a parser reads it."""
+        self.format = get_format(tool_format or self.detected_format or DEFAULT_FORMAT)
+        shows_calls = p.ARGUMENT in self._show([p.user(), p.calling(), p.result()])
+        self.unreadable_calls = shows_calls and self.detected_format is None
+        """The template writes calls in a format that no parser reads."""
+        native = self.detected_format is not None or (shows_calls and tool_format is not None)
+        self.shows_tools = native and p.TOOL_NAME in self._show([p.user()])
+        self.shows_calls = native and shows_calls
+        self.shows_results = native and p.RESULT in self._show([p.user(), p.calling(), p.result()])
+        thinking = p.assistant(reasoning_content=p.THOUGHT)
+        self.shows_reasoning = any(
+            p.THOUGHT in self._show(probe, prompt=False)
+            for probe in ([p.user(), thinking], [p.user(), p.calling(reasoning_content=p.THOUGHT), p.result()])
+        )
+        for repair in REPAIRS:
+            if self._needs(repair):
+                self.repairs.append(repair)
+        self.one_call_a_turn = any(repair.apply is one_call_a_turn for repair in self.repairs)
+
+    def tools(self, tools: list[Tool]) -> tuple[list[Tool], str]:
+        """The tools for the template, and the instructions that take their place where it ignores them."""
+        tools = [_chat_tool(tool) for tool in tools]
+        if self.shows_tools or not tools:
+            return tools, ""
+        return [], self._controls.content(self.format.instructions(self._controls.shield_all(tools)))
+
+    def opening(self, messages: list[Message], *system_additions: str) -> list[Message]:
+        """The first messages of a conversation, with more text for the system message."""
+        shown = list(map(self._message, messages))
+        for addition in filter(None, system_additions):
+            if shown[0]["role"] in ("system", "developer"):
+                shown[0] = joined(shown[0], p.system(addition), self._controls)
+            else:
+                shown.insert(0, p.system(addition))
+        return self._repaired(shown)
+
+    def exchange(self, messages: list[Message]) -> list[Message]:
+        """An assistant turn and what answers it."""
+        return self._repaired(list(map(self._message, messages)))
+
+    def _repaired(self, messages: list[Message]) -> list[Message]:
+        if not self.shows_results:
+            messages = self._results_as_user(messages)
+        for repair in self.repairs:
+            messages = repair.apply(messages, self._controls)
+        if self.text_as_parts:
+            return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        return messages
+
+    def _message(self, message: Message) -> Message:
+        role = message.get("role") if isinstance(message, dict) else None
+        if role not in _ROLES:
+            raise UsageError(f"A message needs a role, one of {', '.join(_ROLES)}: {str(message)[:200]}")
+        content = message.get("content")
+        shown: Message = {"role": role, "content": content if isinstance(content, str) else _text(content)}
+        if name := message.get("name"):
+            shown["name"] = name
+        if role == "tool":
+            shown["tool_call_id"] = message.get("tool_call_id") or ""
+        elif role == "assistant":
+            if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+                shown = self._with_reasoning(shown, reasoning)
+            if calls := message.get("tool_calls"):
+                shown = self._with_calls(shown, calls)
+        return shown
+
+    def _with_reasoning(self, message: Message, reasoning: str) -> Message:
+        if self.shows_reasoning:
+            return message | {"reasoning_content": reasoning, "thinking": reasoning}
+        # Written out as the model wrote it, so the template decides whether it stays.
+        opening, closing = self.format.reasoning_tags[0]
+        text = self._controls.markup(message["content"])
+        markup = f"{opening}\n{self._controls.shield(reasoning)}\n{closing}\n\n{text}"
+        return message | {"content": self._controls.content(markup)}
+
+    def _with_calls(self, message: Message, calls: list[dict[str, Any]]) -> Message:
+        functions = [call.get("function", call) for call in calls]
+        if self.shows_calls:
+            convert = as_text if self.arguments_as_text else _as_object
+            return message | {
+                "tool_calls": [
+                    {
+                        "id": call.get("id") or "",
+                        "type": "function",
+                        "function": {"name": f.get("name") or "", "arguments": convert(f.get("arguments") or {})},
+                    }
+                    for call, f in zip(calls, functions, strict=True)
+                ]
+            }
+        parts = self._controls.shield_all([(f.get("name") or "", _as_object(f.get("arguments"))) for f in functions])
+        written = self._controls.content(self.format.render_calls([ToolCall(*part) for part in parts]))
+        return joined(message, p.assistant(written), self._controls, "\n")
+
+    def _results_as_user(self, messages: list[Message]) -> list[Message]:
+        shown: list[Message] = []
+        for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+            if are_results:
+                results = [self._controls.fenced(message["content"]) for message in run]
+                shown.append(p.user(self._controls.content(self.format.render_results(results))))
+            else:
+                shown += run
+        return shown
+
+    def _show(self, probe: list[Message], tools: list[Tool] = p.TOOLS, *, prompt: bool = True) -> str:
+        return unshield(self._template.attempt(self.exchange(probe), tools, prompt=prompt))
+
+    def _needs(self, repair: Repair) -> bool:
+        if repair.needs_calls and not self.shows_calls:
+            return False
+        shown = self._show(repair.probe, p.TOOLS if repair.needs_calls else [])
+        return not re.search(".*".join(repair.must_show), shown, re.DOTALL)
+
+    def _detect_format(self) -> str | None:
+        """Also settles whether the template takes a call's arguments as an object or as JSON text."""
+        expected = [(p.TOOL_NAME, {"text": p.ARGUMENT})]
+        for self.arguments_as_text in (False, True):
+            turn = p.between(self._show([p.user(), p.calling(), p.result()]), p.QUESTION, p.RESULT)
+            readers = [
+                (len(reply.content), name)
+                for name in FORMATS
+                for reply in [parse_reply(turn, name, p.TOOLS)]
+                if [(call.name, call.arguments) for call in reply.calls] == expected
+            ]
+            if readers:
+                return min(readers, key=lambda reader: reader[0])[1]  # The one that accounts for most of the text.
+        self.arguments_as_text = False
+        if p.ARGUMENT in self._show([p.user(), p.calling(), p.result()]):
+            return None
+        self.arguments_as_text = True
+        if p.ARGUMENT in self._show([p.user(), p.calling(), p.result()]):
+            return None
+        # A template may teach a format in its tool list, and leave the calls in the assistant's text.
+        lesson = self._show([p.user()])
+        taught = (name for name, f in FORMATS.items() if f.closer and f.opener in lesson and f.closer in lesson)
+        return next(taught, None) if p.TOOL_NAME in lesson else None
+
+
+def _chat_tool(tool: Tool) -> Tool:
+    return tool if "function" in tool else {"type": "function", "function": function_of(tool)}
+
+
+def _text(content: Any) -> str:
+    if content is None:
+        return ""
+    if not isinstance(content, list) or not all(isinstance(part, dict) and "text" in part for part in content):
+        raise UsageError(f"A message's content must be text, or a list of text parts: {str(content)[:200]}")
+    return text_of(content)
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    """Arguments that are no JSON object are kept as text, so that the conversation still renders."""
+    try:
+        value = msgspec.json.decode(arguments or "{}") if not isinstance(arguments, dict) else arguments
+    except (msgspec.DecodeError, RecursionError, TypeError, UnicodeError):
+        value = None
+    return value if isinstance(value, dict) else {"arguments": arguments}

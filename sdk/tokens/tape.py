@@ -1,0 +1,190 @@
+"""The tokens of one episode.
+
+Sampled IDs are only ever appended, after exactly the prompt that the engine was given, and are never encoded again.
+"""
+
+import copy
+from typing import TYPE_CHECKING
+
+from tokengym.environments.messages import Message, Reply, Tool
+from tokengym.errors import EngineError, HistoryError, UsageError
+from tokengym.sdk.parsers import parse_reply
+from tokengym.sdk.tokens import probes as p
+from tokengym.sdk.tokens.template import Context
+from tokengym.sdk.trajectory import Segment, Span
+
+if TYPE_CHECKING:
+    from tokengym.sdk.tokens.chat_format import ChatFormat
+
+
+class Tape:
+    """Made by `ChatFormat.open` or `.resume`. A turn is `add_sampled`, `end_turn`, then `add_messages`."""
+
+    def __init__(self, chat_format: "ChatFormat", context: Context, tools: list[Tool], earlier_turns: int) -> None:
+        self.prompt_ids: list[int] = []
+        """The next prompt. It is the tape's own list: read it, and copy it to keep it."""
+        self._format = chat_format
+        self._tools = tools
+        self._opening = self._context = context
+        self._keeps_history = chat_format.history != "append" or chat_format.seam.looks_back
+        self._reminders: dict[str, Message] = {}
+        self._finished: list[Segment] = []
+        self._sampled: list[tuple[int, list[float]]] = []
+        self._earlier_turns = earlier_turns
+        self._turns = 0
+        self._turn_start = 0
+        self._prefill = ""
+        """The open reasoning that the prompt ends with, if any."""
+        self._reply: Reply | None = None
+        self._given_turn: Message | None = None
+
+    def start(self, prompt: str) -> None:
+        self.prompt_ids = self._format.codec.encode(prompt)
+        self._begin_turn(prompt)
+
+    def restore(self, exchanges: list[list[Message]], token_ids: list[int]) -> None:
+        for turn, *answers in exchanges[:-1]:
+            self._remember(turn, answers)
+        self.prompt_ids = list(token_ids)
+        self._given_turn = exchanges[-1][0]
+        self._reply = Reply.from_message(self._given_turn)
+
+    def add_sampled(self, token_ids: list[int], logprobs: list[float]) -> Span:
+        if len(token_ids) != len(logprobs):
+            raise EngineError(f"The engine gave {len(token_ids)} token IDs but {len(logprobs)} logprobs.")
+        if self._reply is not None:
+            raise UsageError("This turn has ended. Call `add_messages` before sampling the next one.")
+        start = len(self.prompt_ids)
+        if token_ids:
+            self.prompt_ids += token_ids
+            self._sampled.append((start, list(logprobs)))
+        return Span(len(self._finished), start, len(self.prompt_ids))
+
+    @property
+    def in_reasoning(self) -> bool:
+        opening, closing = self._format.reasoning_tags
+        text = self._prefill + self._format.codec.decode(self._turn_ids())
+        return text.lstrip().startswith(opening) and closing not in text
+
+    def close_reasoning(self) -> None:
+        """End open reasoning with the template's own words, which are not trained."""
+        if self.in_reasoning:
+            self.prompt_ids += self._format.codec.encode(self._format.reasoning_end, continues=True)
+
+    def end_turn(self) -> Reply:
+        if self._reply is None:
+            chat_format = self._format
+            tool_format = chat_format.dialect.format if self._tools else chat_format.text_only_format
+            text = chat_format.codec.decode(self._turn_ids())
+            self._reply = parse_reply(text, tool_format, self._tools, in_reasoning=bool(self._prefill))
+            self._reply.number_calls(self._earlier_turns + self._turns)
+            self._turns += 1
+        return self._reply
+
+    def add_messages(self, messages: list[Message]) -> None:
+        """Make the prompt for the next turn. If this raises, the tape is as it was."""
+        chat_format, reply = self._format, self.end_turn()
+        context = self._context
+        if self._keeps_history:
+            context = context.extended(chat_format.dialect.exchange([self._turn_message(reply), *messages]))
+        if chat_format.history == "template":
+            shown = chat_format.template.render(context)
+            self._replace_prompt(chat_format.codec.encode(shown))
+        else:
+            shown = chat_format.seam.bridge(self._context, reply.calls, messages)
+            bridge_ids = self._bridge_ids(shown)
+            if chat_format.history == "strict":
+                self._check_against(chat_format.template.render(context), self.prompt_ids + bridge_ids)
+            self.prompt_ids += bridge_ids
+        self._context = context
+        if not self._keeps_history:
+            self._note_switches(messages)
+        chat_format.warn_of_altered_text(messages)
+        self._begin_turn(shown)
+
+    def segments(self) -> list[Segment]:
+        return [*self._finished, self._segment()] if self._sampled else list(self._finished)
+
+    def fork(self) -> "Tape":
+        other = copy.copy(self)
+        other.prompt_ids, other._finished, other._sampled = self.prompt_ids[:], self._finished[:], self._sampled[:]
+        return other
+
+    def _begin_turn(self, prompt: str) -> None:
+        opening = self._format.reasoning_tags[0]
+        self._prefill = prompt[prompt.rindex(opening) :] if prompt[-64:].rstrip().endswith(opening) else ""
+        self._turn_start = len(self.prompt_ids)
+        self._reply = self._given_turn = None
+
+    def _turn_ids(self) -> list[int]:
+        ids = self.prompt_ids[self._turn_start :]
+        return ids[:-1] if ids and ids[-1] in self._format.stop_token_ids else ids
+
+    def _bridge_ids(self, bridge: str) -> list[int]:
+        codec, seam = self._format.codec, self._format.seam
+        ids = codec.encode(bridge)
+        last = self.prompt_ids[-1] if len(self.prompt_ids) > self._turn_start else None
+        if last == ids[0] or any(last == codec.ids[token] for token in seam.closers):
+            return ids[1:]
+        if last in self._format.stop_token_ids or not seam.lead:
+            return ids
+        ending = codec.decode(self.prompt_ids[max(self._turn_start, len(self.prompt_ids) - len(seam.lead)) :])
+        return ids if ending.endswith(seam.lead) else codec.encode(seam.lead, continues=True) + ids
+
+    def _turn_message(self, reply: Reply) -> Message:
+        """The turn as history takes it: the model's very text, unless the template has fields for its parts."""
+        if self._given_turn is not None:
+            return self._given_turn
+        dialect, codec = self._format.dialect, self._format.codec
+        markup = codec.decode_markup(self._turn_ids())
+        is_closed = self._format.reasoning_tags[1] in markup
+        has_fields = (reply.calls and dialect.shows_calls) or (
+            dialect.shows_reasoning and (reply.reasoning or is_closed or self._prefill)
+        )
+        if has_fields or dialect.format.framing:
+            return reply.to_message()
+        return p.assistant(codec.controls.content(self._prefill + markup if is_closed else markup))
+
+    def _remember(self, turn: Message, answers: list[Message]) -> None:
+        if self._keeps_history:
+            self._context = self._context.extended(self._format.dialect.exchange([turn, *answers]))
+        else:
+            self._note_switches(answers)
+
+    def _note_switches(self, messages: list[Message]) -> None:
+        """Keep the last message with each string that the template looks for: it may steer later turns too."""
+        for message in messages:
+            if message["role"] != "tool":
+                for needle in self._format.template.needles:
+                    if needle in str(message.get("content")):
+                        earlier = {key: old for key, old in self._reminders.items() if key != needle}
+                        self._reminders = earlier | {needle: message}
+                        turns = [m for reminder in self._reminders.values() for m in (p.assistant(), reminder)]
+                        self._context = self._opening.extended(self._format.dialect.exchange(turns))
+
+    def _replace_prompt(self, ids: list[int]) -> None:
+        if self._sampled and ids[: len(self.prompt_ids)] != self.prompt_ids:
+            self._finished.append(self._segment())
+            self._sampled = []
+        self.prompt_ids = ids
+
+    def _check_against(self, rendered: str, ids: list[int]) -> None:
+        codec = self._format.codec
+        ours, theirs = codec.decode(ids), codec.decode(codec.encode(rendered))
+        if ours != theirs:
+            place = len(p.shared_start(ours, theirs))
+            raise HistoryError(
+                f"The prompt for turn {self._turns + 1} differs from the chat template's at token index "
+                f"{codec.index_at(ids, place)} (character {place}), after {ours[max(0, place - 40) : place]!r}: the "
+                f"model saw {ours[place : place + 40]!r}, and the template shows {theirs[place : place + 40]!r}. "
+                'Set `history` to "append" to keep what the model saw, or to "template" to follow the template.'
+            )
+
+    def _segment(self) -> Segment:
+        last_start, last_logprobs = self._sampled[-1]
+        length = last_start + len(last_logprobs)
+        segment = Segment(self.prompt_ids[:length], [0] * length, [0.0] * length)
+        for start, logprobs in self._sampled:
+            segment.loss_mask[start : start + len(logprobs)] = [1] * len(logprobs)
+            segment.logprobs[start : start + len(logprobs)] = logprobs
+        return segment
