@@ -4,15 +4,15 @@ Every request is answered, with a generation or an error, unless its caller has 
 """
 
 import asyncio
-import contextlib
 import math
-import queue
 import threading
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 from tokengym.errors import EngineError
 from tokengym.sdk.engines.base import Generation, Request
+from tokengym.sdk.engines.local_mailbox import Mailbox
 from tokengym.sdk.engines.local_model import CausalLM
 from tokengym.sdk.engines.local_runner import Runner, Sequence
 from tokengym.sdk.engines.local_sampling import sample
@@ -46,25 +46,25 @@ class Scheduler:
         self.max_context = min(model.max_context or self._runner.capacity, self._runner.capacity)
         self._version = model.weights_version()
         self._jobs: list[_Job] = []
-        self._in_batch: set[_Job] = set()
-        self._inbox: queue.SimpleQueue[_Job | Callable[[], None] | None] = queue.SimpleQueue()
+        self._in_batch: dict[_Job, None] = {}
+        self._mailbox: Mailbox[_Job | Callable[[], None] | None] = Mailbox()
         self._thread = threading.Thread(target=self._work, name="tokengym-local", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request) -> "asyncio.Future[Generation]":
-        self._inbox.put(job := _Job(request, self.max_context))
+        self._mailbox.send(job := _Job(request, self.max_context))
         return job.future
 
     def release(self, session: str) -> None:
-        self._inbox.put(lambda: self._runner.release(session))
+        self._mailbox.send(lambda: self._runner.release(session))
 
     def forget(self) -> None:
         """What is submitted from now on uses nothing that was computed before."""
-        self._inbox.put(self._reset)
+        self._mailbox.send_now(self._reset)
 
     def stop(self) -> None:
         """Returns once the model is no longer in use."""
-        self._inbox.put(None)
+        self._mailbox.send_now(None)
         self._thread.join()
 
     def _work(self) -> None:
@@ -79,6 +79,7 @@ class Scheduler:
                     job.outcome.__cause__ = error
                 self._reset()  # The pass may have left slots half written.
             self._answer()
+        self._jobs += {message for message in self._mailbox.drain() if isinstance(message, _Job)}
         for job in self._jobs:
             job.outcome = EngineError("The local engine stopped before this request was done.")
         self._answer()
@@ -86,15 +87,13 @@ class Scheduler:
 
     def _receive(self) -> bool:
         """Takes all that has come, waiting only when there is nothing to do. False means stop."""
-        while not self._jobs or not self._inbox.empty():
-            message = self._inbox.get()
-            if message is None:
-                return False
+        messages = self._mailbox.receive(block=not self._jobs)
+        for message in messages:
             if isinstance(message, _Job):
                 self._jobs.append(message)
-            else:
+            elif message:
                 message()
-        return True
+        return None not in messages
 
     def _next_batch(self) -> list[_Job]:
         """The oldest requests that fit. One that no longer does waits, and is computed again if it has to be."""
@@ -106,9 +105,10 @@ class Scheduler:
                 if room < 0 or len(batch) == self._max_batch:
                     break
                 batch.append(job)
-        for job in self._in_batch - (chosen := set(batch)):
-            self._runner.park(job)
-        self._in_batch = chosen
+        before, self._in_batch = self._in_batch, dict.fromkeys(batch)
+        for job in before:
+            if job not in self._in_batch:
+                self._runner.park(job)
         return batch
 
     def _step(self, batch: list[_Job]) -> None:
@@ -130,13 +130,12 @@ class Scheduler:
             if job.outcome is None and not job.future.cancelled():
                 unfinished.append(job)
             else:
-                self._in_batch.discard(job)
+                self._in_batch.pop(job, None)
                 self._runner.park(job)
                 done.setdefault(job.future.get_loop(), []).append(job)
         self._jobs = unfinished
         for loop, jobs in done.items():
-            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(_resolve, jobs)
+            self._mailbox.answer(loop, partial(_resolve, jobs))
 
     def _reset(self) -> None:
         self._runner = self._new_runner(self.model)

@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengym.cli.terminal import printable
+
+_CAUSES = (
+    "Large gaps mean other weights, or tokens that are not the ones sampled. Gaps of about 0.01 to 0.3 throughout are "
+    "what half precision gives, in the engine or here: raise --tolerance."
+)
+
+
+def verify(
+    file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
+    model: Annotated[str | None, typer.Option(help="A name or a folder; by default, the one in each record.")] = None,
+    tolerance: Annotated[float, typer.Option(help="The largest gap between two logprobs that agree.")] = 1e-3,
+    device: Annotated[str | None, typer.Option(help="By default CUDA, where there is one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="By default float32 on a CPU, else the checkpoint's.")] = None,
+) -> None:
+    """Recompute a file's logprobs with a model, and name the first token that disagrees."""
+    from tokengym.sdk.verify import verify as recompute
+
+    result = recompute(file, model, tolerance=tolerance, device=device, dtype=dtype)
+    print(printable(str(result)))
+    if not result.ok:
+        print(_CAUSES)
+        raise typer.Exit(1)

@@ -1,0 +1,217 @@
+"""Checks records against a model: one plain forward pass over each segment must give every recorded logprob.
+
+The pass uses no cache and no batch, so it checks the local engine as much as any other. A source with no token to
+check is an error, never a pass.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from tokengym.errors import UsageError, require_extra
+from tokengym.sdk.engines.base import Sampling
+from tokengym.sdk.engines.local import check_model
+from tokengym.sdk.files import load
+from tokengym.sdk.trajectory import RunSettings, Segment, Trajectory
+
+if TYPE_CHECKING:
+    import torch
+
+    from tokengym.sdk.engines.local_model import CausalLM
+
+_LOGITS_A_PASS = 1 << 28
+
+
+class Mismatch(Struct, frozen=True, kw_only=True):
+    """`source[episode].segments[segment].token_ids[position]` has another logprob than the model gives it."""
+
+    episode: int
+    group: int
+    sample: int
+    segment: int
+    position: int
+    turn: int | None
+    token_id: int
+    text: str | None
+    """The token as text, where the record's tokenizer is at hand."""
+    recorded: float
+    recomputed: float
+
+    def __str__(self) -> str:
+        turn = "" if self.turn is None else f", turn {self.turn}"
+        text = "" if self.text is None else f" {self.text!r}"
+        return (
+            f"episode {self.episode} (group {self.group}, sample {self.sample}){turn}, segment {self.segment}, "
+            f"position {self.position}: token {self.token_id}{text} was recorded at {self.recorded:.6f}, "
+            f"and the model gives {self.recomputed:.6f}"
+        )
+
+
+class Verification(Struct, kw_only=True):
+    """True when every sampled token agrees."""
+
+    tolerance: float
+    episodes: int = 0
+    skipped: int = 0
+    """Episodes with no exact sampled token, such as a solver's, a hosted model's or a flattened one."""
+    tokens: int = 0
+    mismatches: int = 0
+    max_gap: float = 0.0
+    mean_gap: float = 0.0
+    mismatch: Mismatch | None = None
+    """The first token that disagrees."""
+
+    @property
+    def ok(self) -> bool:
+        return self.mismatch is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = f"All {self.tokens:,} sampled tokens agree"
+        if self.mismatch:
+            verdict = f"{self.mismatches:,} of {self.tokens:,} sampled tokens do not agree"
+        lines = [
+            f"{verdict} within {self.tolerance:g}. "
+            f"Episodes: {self.episodes:,}. Largest gap: {self.max_gap:.2g}. Mean gap: {self.mean_gap:.2g}."
+        ]
+        if self.mismatch:
+            lines.append(f"The first is in {self.mismatch}.")
+        if self.skipped:
+            lines.append(f"Episodes not checked, because they hold no exact sampled token: {self.skipped:,}.")
+        return "\n".join(lines)
+
+
+def verify(
+    source: str | os.PathLike[str] | Trajectory | Iterable[Trajectory],
+    model: "str | os.PathLike[str] | torch.nn.Module | None" = None,
+    *,
+    tolerance: float = 1e-3,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
+) -> Verification:
+    """Recompute the logprobs of a trajectory file, a batch or one record.
+
+    `model` is a name, a folder or a live module; by default, the model that each record names.
+    """
+    if not 0 <= tolerance < math.inf:
+        raise UsageError(f"tolerance must be 0 or more, not {tolerance}.")
+    require_extra("local", "torch")
+    if model is not None:
+        check_model(model, device, dtype)
+    result = Verification(tolerance=tolerance)
+    scorer, loaded = None, None
+    for index, episode in enumerate(_episodes(source)):
+        if not (episode.on_policy and any(any(segment.loss_mask) for segment in episode.segments)):
+            result.skipped += 1
+            continue
+        if (wanted := episode.run.model if model is None else model) is None:
+            raise UsageError(f"Episode {index} does not say which model played it. Name one with `model` (--model).")
+        if scorer is None or wanted != loaded:
+            scorer = None  # Frees the last model before the next one loads.
+            scorer, loaded = _open(wanted, device, dtype), wanted
+        result.episodes += 1
+        for number, segment in enumerate(episode.segments):
+            try:
+                recomputed = _recompute(scorer, segment, episode.run)
+            except UsageError as error:
+                raise UsageError(f"Episode {index}, segment {number}: {error}") from None
+            for position, logprob in recomputed.items():
+                gap = _gap(logprob, segment.logprobs[position])
+                result.tokens += 1
+                result.mean_gap += gap
+                result.max_gap = max(result.max_gap, gap)
+                if gap > tolerance:
+                    result.mismatches += 1
+                    result.mismatch = result.mismatch or _mismatch(index, episode, number, position, logprob, scorer)
+    if not result.tokens:
+        raise UsageError(
+            f"There is nothing to verify: none of the {result.skipped} episodes holds exact sampled tokens. "
+            "Records of a solver or a hosted model, and flattened ones, have no logprobs."
+        )
+    result.mean_gap /= result.tokens
+    return result
+
+
+def _episodes(source: Any) -> Iterator[Trajectory]:
+    if isinstance(source, str | os.PathLike):
+        source = load(source, stream=True)
+    for episode in source if isinstance(source, Iterable) and not isinstance(source, dict) else [source]:
+        if not isinstance(episode, Trajectory):
+            raise UsageError(f"verify takes a trajectory file, a batch or a Trajectory, not {type(episode).__name__}.")
+        yield episode
+
+
+def _open(model: Any, device: Any, dtype: Any) -> "CausalLM":
+    from tokengym.sdk.engines import local_model
+
+    module = local_model.load(model, device, dtype) if isinstance(model, str | os.PathLike) else model
+    return local_model.CausalLM(module)
+
+
+def _recompute(model: "CausalLM", segment: Segment, run: RunSettings) -> dict[int, float]:
+    """The logprob of each sampled position, in the run's mode; where that is unknown, in the mode that fits better."""
+    from tokengym.sdk.engines.local_sampling import warp
+
+    ids = segment.token_ids
+    if not len(ids) == len(segment.loss_mask) == len(segment.logprobs):
+        raise UsageError("token_ids, loss_mask and logprobs differ in length.")
+    if not (positions := [position for position, trained in enumerate(segment.loss_mask) if trained]):
+        return {}
+    if positions[0] == 0:
+        raise UsageError("its first token is marked as sampled, but no prompt comes before it.")
+    if outside := [token for token in ids if not 0 <= token < model.vocab_size]:
+        raise UsageError(f"token {outside[0]} is outside this model's vocabulary of {model.vocab_size}.")
+    if model.max_context and positions[-1] > model.max_context:
+        raise UsageError(f"its {len(ids)} tokens exceed this model's context of {model.max_context}.")
+    raw, processed = Sampling(), run.sampling or Sampling()
+    modes = {"raw": [raw], "processed": [processed]}.get(run.logprob_mode or "unknown", [raw, processed])
+    candidates: dict[Sampling, dict[int, float]] = {mode: {} for mode in modes}
+    rows = max(1, _LOGITS_A_PASS // model.vocab_size)
+    for first in range(0, len(positions), rows):
+        part = positions[first : first + rows]
+        with model.evaluating():
+            logits = model.logits(ids[: part[-1]], [position - 1 for position in part]).float()
+        for mode, found in candidates.items():
+            logprobs = warp(logits, mode).log_softmax(-1)[range(len(part)), [ids[position] for position in part]]
+            found.update(zip(part, logprobs.tolist(), strict=True))
+    return min(candidates.values(), key=lambda found: sum(_gap(found[p], segment.logprobs[p]) for p in positions))
+
+
+def _gap(one: float, other: float) -> float:
+    return math.inf if math.isnan(one - other) else abs(one - other)
+
+
+def _mismatch(index: int, episode: Trajectory, number: int, position: int, found: float, model: "CausalLM") -> Mismatch:
+    segment = episode.segments[number]
+    turns = (
+        turn_index
+        for turn_index, turn in enumerate(episode.turns)
+        if any(span.segment == number and span.start <= position < span.end for span in turn.spans)
+    )
+    return Mismatch(
+        episode=index,
+        group=episode.group,
+        sample=episode.sample,
+        segment=number,
+        position=position,
+        turn=next(turns, None),
+        token_id=segment.token_ids[position],
+        text=_token_text(segment.token_ids[position], episode.run.tokenizer or model.name),
+        recorded=segment.logprobs[position],
+        recomputed=found,
+    )
+
+
+def _token_text(token_id: int, source: str) -> str | None:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+        return str(tokenizer.decode([token_id])) or None
+    except Exception:  # The text is a courtesy; the ID names the token.
+        return None
