@@ -16,6 +16,7 @@ from tokengym.environments.environment import Environment
 from tokengym.environments.messages import Task
 from tokengym.environments.responses_api import opening_overrides
 from tokengym.environments.session import LocalSession, Progress
+from tokengym.environments.task_values import declared_fields, read_cells, with_checked_values
 from tokengym.errors import EnvError, UsageError, unknown_name
 
 SPLITS = ("train", "validation")
@@ -33,6 +34,7 @@ class EnvSpec:
         self.cls = cls
         self.name = name or cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         self.task_type, self.options_type, self.state_type = _declared_types(cls)
+        self.task_fields = tuple(declared_fields(self.task_type))
         self.given_options = {
             key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in (options or {}).items()
         }
@@ -40,7 +42,7 @@ class EnvSpec:
 
     def with_remote_options(self, options: Mapping[str, Any]) -> "EnvSpec":
         """This spec with a client's options on top. A client may not name a file of the server's."""
-        for field in _fields(self.options_type):
+        for field in declared_fields(self.options_type):
             if options.get(field) is not None and _names_a_file(self.options_type, field, options[field]):
                 raise UsageError(f"Option {field!r} names a file, so it can only be set where the server starts.")
         return EnvSpec(self.cls, self.given_options | dict(options), self.name)
@@ -67,10 +69,21 @@ class EnvSpec:
             raise UsageError(f"Not a valid {self.name} task: {error}") from None
         return task
 
+    def clean_task(self, row: Task) -> Task:
+        """The row, checked, with each value in its usual form."""
+        fields = declared_fields(self.task_type)
+        row = read_cells(row, fields)
+        opening_overrides(row, own_fields=self.task_fields)
+        try:
+            msgspec.json.encode(row)
+        except (UnicodeError, RecursionError) as error:
+            raise UsageError(f"The task cannot be written as JSON: {error}") from None
+        return with_checked_values(row, self.check_task(row), fields)
+
     def open(self, row: Task, snapshot: Snapshot | None = None) -> LocalSession:
         """A session that has yet to start, or one that goes on from a snapshot."""
         task = self.check_task(row)
-        overrides = opening_overrides(row, own_fields=_fields(self.task_type))
+        overrides = opening_overrides(row, own_fields=self.task_fields)
         try:
             if snapshot is not None:
                 state = msgspec.convert(snapshot.state, self.state_type, str_keys=True)
@@ -90,8 +103,8 @@ class EnvSpec:
 
     def _check_options(self, options: dict[str, Any]) -> Any:
         for name in options:
-            if name not in _fields(self.options_type):
-                raise unknown_name(f"{self.name} option", name, _fields(self.options_type))
+            if name not in declared_fields(self.options_type):
+                raise unknown_name(f"{self.name} option", name, declared_fields(self.options_type))
         if self.options_type is None:
             return None
         try:
@@ -101,11 +114,7 @@ class EnvSpec:
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:
-    hint = (
-        next(info.type for info in msgspec.structs.fields(options_type) if info.encode_name == field)
-        if issubclass(options_type, msgspec.Struct)
-        else typing.get_type_hints(options_type)[field]
-    )
+    hint = typing.get_type_hints(options_type)[declared_fields(options_type)[field].name]
     return "Path" in repr(hint) and not (isinstance(value, list) and list[str] in typing.get_args(hint))
 
 
@@ -116,9 +125,3 @@ def _declared_types(cls: type[Environment]) -> tuple[Any, ...]:
     except NameError as error:
         raise UsageError(f"Cannot read the annotations of {cls.__name__}: {error}") from None
     return tuple(None if hints[name] is Any else hints[name] for name in ("task", "options", "state"))
-
-
-@cache
-def _fields(declared: Any) -> tuple[str, ...]:
-    fields = () if declared is None else getattr(msgspec.inspect.type_info(declared), "fields", ())
-    return tuple(field.encode_name for field in fields)

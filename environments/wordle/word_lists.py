@@ -2,8 +2,10 @@
 
 import unicodedata
 from collections import Counter
-from pathlib import Path
 
+from tokengym.environments.task_files import TaskRow, read_tasks
+from tokengym.environments.task_files.row import fold
+from tokengym.environments.task_files.tables import WORD_HEADINGS
 from tokengym.errors import UsageError
 
 MAX_WORD_LENGTH = 32
@@ -15,7 +17,7 @@ def normal_word(text: str) -> str:
 
 def read_word_list(source: list[str] | str, option: str, one_length: bool) -> tuple[str, ...]:
     if isinstance(source, str):
-        entries = [(f"{source}, line {n}", w) for n, w in enumerate(Path(source).read_text().split(), 1)]
+        entries = [(row.place, _word_of(row)) for row in read_tasks(source, ["custom_target"])]
     else:
         entries = [(f"{option}, item {number}", text) for number, text in enumerate(source, 1)]
     if not entries:
@@ -31,3 +33,12 @@ def read_word_list(source: list[str] | str, option: str, one_length: bool) -> tu
                 "Mend it, or set `word_length` to use only the words of one length."
             )
     return words
+
+
+def _word_of(row: TaskRow) -> str:
+    if not isinstance(row.value, dict):
+        return str(row.value)
+    words = [value for name, value in row.value.items() if fold(name) in ("customtarget", "guess", *WORD_HEADINGS)]
+    if len(words) != 1 or not isinstance(words[0], str):
+        raise UsageError(f"{row.place}: cannot tell which field holds the word. Call that one, and no other, `word`.")
+    return words[0]
