@@ -1,0 +1,26 @@
+"""The resource server: `uvicorn tokengym.server:app`, set up by `TOKENGYM_*` variables, or `create_app(Settings())`.
+
+The names are made on first use, so that importing the gateway or the viewer loads no environment.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from tokengym.server.application import create_app
+    from tokengym.server.settings import Settings
+
+    app: FastAPI
+
+__all__ = ["Settings", "app", "create_app"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tokengym.server import application, settings
+
+    if name == "app":
+        return globals().setdefault("app", application.app_from_environ())
+    return settings.Settings if name == "Settings" else application.create_app

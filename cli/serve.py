@@ -1,0 +1,63 @@
+"""`tokengym serve`: the resource server."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from tokengym.cli.policy_options import split_pairs
+from tokengym.cli.rollout import _option_value
+
+
+def serve(
+    envs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ENV]...", help="Names or module:Class. The first (wordle) is also at the root."),
+    ] = None,
+    host: Annotated[str, typer.Option(envvar="TOKENGYM_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="TOKENGYM_PORT", min=0, max=65535, help="0 picks a free one.")] = 8080,
+    workers: Annotated[int, typer.Option(envvar="TOKENGYM_WORKERS", min=1, help="Several need a shared store.")] = 1,
+    store: Annotated[str | None, typer.Option(help="memory (default), sqlite:///FILE or redis://HOST:PORT.")] = None,
+    env_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[ENV.]KEY=VALUE", help="An option of the first environment, or of ENV. Repeatable."),
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option(help="A bearer token to demand. TOKENGYM_TOKEN hides it from ps.")
+    ] = None,
+    max_sessions: Annotated[int | None, typer.Option(help="Live sessions at most.", show_default="50,000")] = None,
+    session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
+    tool_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.", show_default="120")] = None,
+    max_body: Annotated[int | None, typer.Option(help="Bytes in a request.", show_default="16 MiB")] = None,
+) -> None:
+    """Serve environments over HTTP, to tokengym and to NeMo Gym."""
+    from msgspec.structs import asdict
+
+    from tokengym.server import application, running
+    from tokengym.server.settings import Settings
+    from tokengym.server.stores import check_workers
+
+    flags: dict[str, Any] = {
+        "envs": envs or None,
+        "store": store,
+        "token": token,
+        "max_sessions": max_sessions,
+        "session_ttl": session_ttl,
+        "tool_timeout": tool_timeout,
+        "max_body": max_body,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = Settings(**asdict(Settings.from_environ()) | given)
+    pairs = split_pairs("--env-option", env_option or [], "=")
+    settings.env_options.update({name: _option_value(text) for name, text in pairs.items()})
+    check_workers(settings.store, workers)
+    port = running.claim_port(host, port)
+    running.show_logs(settings.log_level)
+    app = application.create_app(settings)  # also with workers, so that a mistake is reported once, here
+    running.warn_if_exposed(host, settings.token, application.TOKEN_ADVICE)
+    running.log.info("Listening on %s, with the API at /docs.", running.base_url(host, port))
+    if workers == 1:
+        running.run(app, host, port, workers=1)
+    else:
+        os.environ.update(settings.to_environ())
+        running.run("tokengym.server.application:app_for_worker", host, port, workers=workers, factory=True)

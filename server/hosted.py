@@ -1,0 +1,41 @@
+"""The environments that a server hosts, each with the options that its clients ask for."""
+
+import collections
+import functools
+from typing import Any
+
+import msgspec
+
+from tokengym.environments import registry
+from tokengym.environments.spec import EnvSpec
+from tokengym.errors import UsageError, unknown_name
+from tokengym.server.settings import Settings
+
+
+class Hosted:
+    def __init__(self, spec: EnvSpec) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self._variant = functools.lru_cache(64)(lambda options: spec.with_remote_options(msgspec.json.decode(options)))
+
+    def with_options(self, options: dict[str, Any]) -> EnvSpec:
+        return self._variant(msgspec.json.encode(options)) if options else self.spec
+
+
+def load_environments(settings: Settings) -> dict[str, Hosted]:
+    by_env: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, value in settings.env_options.items():
+        name, _, option = key.rpartition(".")
+        by_env[name][option] = value
+    hosted: dict[str, Hosted] = {}
+    for env in settings.envs:
+        options = by_env.pop("", {})
+        name = env if isinstance(env, str) and ":" not in env else registry.load(env, options).name
+        if name in hosted:
+            raise UsageError(f"Two environments are named {name!r}. Give one of the classes another `name`.")
+        if "/" in name:
+            raise UsageError(f"The environment name {name!r} goes in a URL, so it may hold no slash.")
+        hosted[name] = Hosted(registry.load(env, options | by_env.pop(name, {})))
+    if by_env:
+        raise unknown_name("environment in the options:", next(iter(by_env)), hosted)
+    return hosted

@@ -1,0 +1,66 @@
+"""The resource server's settings. Each is also the variable `TOKENGYM_<NAME>` and a flag of `tokengym serve`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import msgspec
+
+from tokengym.errors import UsageError
+
+
+class Settings(msgspec.Struct, kw_only=True, frozen=True):
+    envs: list[Any] = msgspec.field(default_factory=lambda: ["wordle"])
+    """Names, `module:Class` or classes. The first also lives at the root."""
+
+    env_options: dict[str, Any] = {}
+    """`KEY` is an option of the first environment, and `NAME.KEY` one of any."""
+
+    store: str = "memory"
+    token: str | None = None
+    max_sessions: int = 50_000
+
+    session_ttl: float = 3600.0
+    """Seconds that a session may lie idle."""
+
+    tool_timeout: float = 120.0
+    """Seconds that an environment may take over one request."""
+
+    max_body: int = 16 * 2**20
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    def __post_init__(self) -> None:
+        for name in ("max_sessions", "session_ttl", "tool_timeout", "max_body"):
+            if not 0 < getattr(self, name) < 1e12:
+                raise UsageError(f"{name} must be above 0 and finite, not {getattr(self, name)}.")
+        if not self.envs:
+            raise UsageError("Name at least one environment.")
+        if self.token and not (self.token.isascii() and self.token.isprintable() and " " not in self.token):
+            raise UsageError("The token must be printable ASCII with no spaces, to travel in a header.")
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        values = {}
+        for field in msgspec.structs.fields(cls):
+            if not (text := environ.get(variable(field.name), "").strip()):
+                continue
+            try:
+                if field.name == "envs":
+                    values["envs"] = [name.strip() for name in text.split(",") if name.strip()]
+                elif field.name == "env_options":
+                    values["env_options"] = msgspec.json.decode(text, type=field.type)
+                else:
+                    values[field.name] = msgspec.convert(text, field.type, strict=False)
+            except msgspec.DecodeError as error:
+                raise UsageError(f"{variable(field.name)} is not valid: {error}") from None
+        return cls(**values)
+
+    def to_environ(self) -> dict[str, str]:
+        """The variables that give a worker process these settings."""
+        values = msgspec.structs.asdict(self)
+        values |= {"envs": ",".join(self.envs), "env_options": msgspec.json.encode(self.env_options).decode()}
+        return {variable(name): str(value or "") for name, value in values.items()}
+
+
+def variable(name: str) -> str:
+    return f"TOKENGYM_{name.upper()}"
