@@ -1,0 +1,100 @@
+"""A function-calling row, in any of its layouts, as one problem."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokengym.environments.function_calling import bfcl
+from tokengym.environments.function_calling.scoring import check_choices
+from tokengym.environments.messages import Message, Tool, ToolCall
+from tokengym.environments.responses_api import chat_messages, chat_tool
+from tokengym.errors import unknown_name
+
+
+class FunctionTask(msgspec.Struct, omit_defaults=True):
+    request: str | list[dict[str, Any]] | None = None
+    """The user's text, or whole messages."""
+    tools: list[dict[str, Any]] | None = None
+    expected_calls: list[dict[str, Any]] | None = None
+    """Each with `name` and `arguments`. Empty where the right answer is no call."""
+
+    # NeMo Gym's layout
+    input: str | list[dict[str, Any]] | None = None
+    responses_create_params: dict[str, Any] | None = None
+
+    # The Berkeley Function Calling Leaderboard's
+    id: Any = None
+    question: str | list[Any] | None = None
+    function: list[dict[str, Any]] | dict[str, Any] | None = None
+    ground_truth: list[dict[str, dict[str, Any]]] | None = None
+
+
+class Problem(NamedTuple):
+    messages: list[Message]
+    tools: list[Tool]
+    expected: list[ToolCall] | None
+    """None where any call is right."""
+    is_bfcl: bool
+
+
+def read_problem(task: FunctionTask) -> Problem:
+    """Raise ValueError for a row that is incomplete, or that no reply could get right."""
+    try:
+        tools = _tools(task)
+        is_bfcl = task.expected_calls is None
+        return Problem(_messages(task), tools, _bfcl_expected(task) if is_bfcl else _expected(task, tools), is_bfcl)
+    except KeyError as error:
+        raise ValueError(f"a message, tool or expected call has no {error}.") from None
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise ValueError(f"a message, tool or expected call is malformed: {error}.") from None
+
+
+def _messages(task: FunctionTask) -> list[Message]:
+    question = bfcl.only_turn(task.question) if isinstance(task.question, list) else task.question
+    request = task.request or task.input or (task.responses_create_params or {}).get("input") or question
+    if not request:
+        raise ValueError("`request` is missing")
+    return chat_messages(request)
+
+
+def _tools(task: FunctionTask) -> list[Tool]:
+    if task.function is not None:
+        functions = task.function if isinstance(task.function, list) else [task.function]
+        return [chat_tool(item | {"parameters": bfcl.json_schema(item.get("parameters"))}) for item in functions]
+    tools = task.tools if task.tools is not None else (task.responses_create_params or {}).get("tools")
+    if tools is None:
+        raise ValueError("`tools` is missing")
+    return [chat_tool(tool) for tool in tools]
+
+
+def _expected(task: FunctionTask, tools: list[Tool]) -> list[ToolCall]:
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+    calls = []
+    for given in task.expected_calls or ():
+        call = given.get("function", given)
+        for key in call.keys() - {"name", "arguments", "type", "id", "call_id", "status"}:
+            raise unknown_name("key of an expected call", key, ("name", "arguments"))
+        name, arguments = call["name"], call.get("arguments") or {}
+        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+        if name not in schemas:
+            raise unknown_name("tool in `expected_calls`", name, schemas)
+        parameters = schemas[name].get("properties", arguments)
+        if not schemas[name].get("additionalProperties"):
+            for key in arguments.keys() - parameters.keys():
+                raise unknown_name(f"argument of {name}", key, parameters)
+        for key in schemas[name].get("required") or ():
+            if key not in arguments:
+                raise ValueError(f"the expected call of {name} lacks {key!r}, which the tool requires.")
+        check_choices(arguments)
+        calls.append(ToolCall(name, arguments))
+    return calls
+
+
+def _bfcl_expected(task: FunctionTask) -> list[ToolCall] | None:
+    if task.ground_truth is not None:
+        return bfcl.expected_calls(task.ground_truth)
+    if task.function is None:
+        raise ValueError("`expected_calls` is missing (write [] where the right answer is no call)")
+    if "relevance" not in str(task.id):
+        raise ValueError("it has no `ground_truth`. Keep the answers beside the file, in possible_answer/SAME_NAME.")
+    return [] if "irrelevance" in str(task.id) else None
