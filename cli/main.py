@@ -6,10 +6,11 @@ Subcommand files import what is heavy inside their function, so that `--help` st
 import importlib
 import importlib.util
 import sys
+import warnings
 
 import typer
 
-from tokengym.cli.terminal import print_error
+from tokengym.cli.terminal import print_error, printable
 from tokengym.errors import TokengymError, UsageError
 
 COMMANDS = (
@@ -40,6 +41,7 @@ app.callback()(lambda: None)
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="tokengym")
     except (TokengymError, OSError) as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tokengym.cli.pairs import split_pairs
 from tokengym.errors import UsageError, unknown_name
 
 if TYPE_CHECKING:
@@ -99,10 +100,3 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
     vars(wrapper)["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
-
-
-def split_pairs(flag: str, pairs: list[str], separator: str) -> dict[str, str]:
-    split = [pair.partition(separator) for pair in pairs]
-    if not all(name.strip() and found for name, found, _ in split):
-        raise UsageError(f"{flag} takes NAME{separator}VALUE.")
-    return {name.strip(): value.strip() for name, _, value in split}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokengym.errors import UsageError, unknown_name
+from tokengym.errors import UsageError, require_extra, unknown_name
 
 S = TypeVar("S", bound=Struct)
 
@@ -39,6 +39,7 @@ class RolloutKeywords(SamplingKeywords, total=False):
     resume: bool
     overwrite: bool
     ray: str | None
+    ray_workers: int | None
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -78,8 +79,12 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     overwrite: bool = False
     ray: str | None = None
     """`auto`, or a Ray cluster's address, to play on its nodes."""
+    ray_workers: Count | None = None
+    """How many processes play there; by default one for each 256 episodes at once, and at least one on each node."""
 
     def __post_init__(self) -> None:
+        if self.ray:
+            require_extra("ray", "ray")
         if self.resume and self.overwrite:
             raise UsageError("Choose either `resume` or `overwrite`.")
         if self.resume and self.out is None:

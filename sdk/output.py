@@ -78,6 +78,9 @@ class Output:
     def _check_path(self) -> None:
         if self.path.is_dir():
             raise UsageError(f"{self.path} is a folder. Name a file, such as {self.path / 'episodes.jsonl'}.")
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        if not os.access(nearest, os.W_OK) or not (nearest == self.path or nearest.is_dir()):
+            raise UsageError(f"Cannot write {self.path}: {nearest} is read-only, or is no folder.")
         if self.path.suffix == ".gz":
             raise UsageError(f"{self.path} would not be gzip: write a .jsonl file, and compress it afterwards.")
         if self.path.is_file() and self.path.stat().st_size and not (self._resume or self._overwrite):

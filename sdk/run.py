@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from tokengym.errors import UsageError
+from tokengym.sdk.cluster import play_on_ray
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.output import Output
 from tokengym.sdk.policy import Policy
@@ -57,8 +58,6 @@ class Run:
 
             groups = self._groups(tasks, look_ahead)
             if options.ray:
-                from tokengym.sdk.cluster import play_on_ray
-
                 await play_on_ray(self._env, actor, run_id, settings, options, groups, deliver)
             else:
                 await Scheduler(self._sources, actor, run_id, settings, options).play(groups, deliver)

@@ -5,7 +5,8 @@ One episode's failure is its own. Only an engine or a resource server that is go
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from tokengym.errors import EngineError, EngineUnavailable, EnvUnavailable, UsageError
@@ -27,6 +28,17 @@ class Group(NamedTuple):
     """Those still to play: all, unless the run is resumed."""
 
 
+@asynccontextmanager
+async def first_failure() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises the failure which stopped it, and not a group of all that followed."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+    except BaseExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
 class Scheduler:
     def __init__(
         self, sources: Sources, actor: Actor, run_id: str, settings: RunSettings, options: RolloutOptions
@@ -34,14 +46,13 @@ class Scheduler:
         self._sources, self._actor, self._run_id, self._settings = sources, actor, run_id, settings
         self._env_timeout = options.env_timeout
         self._concurrency = affordable_concurrency(options.concurrency)
+        self._seats = asyncio.Semaphore(self._concurrency)
         self._probing = False
         self._failures = 0
         """Episodes that the engine has failed since it last produced a turn."""
         self._last_failure = 0.0
 
     async def play(self, groups: AsyncIterable[Group], on_episode: Callable[[Trajectory], None]) -> None:
-        seats = asyncio.Semaphore(self._concurrency)
-
         async def play_one(group: Group, episode: Episode) -> None:
             failure = await episode.play((await self._sources.get(group.assignment.env)).open)
             if isinstance(failure, UsageError) and group.number == 0 and not episode.record.turns:
@@ -49,19 +60,15 @@ class Scheduler:
             on_episode(episode.record)
             if isinstance(failure, EngineError | EnvUnavailable):
                 await self._stop_if_down(failure, group.assignment.env)
-            seats.release()
+            self._seats.release()
 
-        try:
-            async with asyncio.TaskGroup() as playing:
-                async for group in groups:
-                    env = (await self._sources.get(group.assignment.env)).name
-                    identity = task_id(env, group.assignment.task)
-                    for sample in group.samples:
-                        await seats.acquire()
-                        playing.create_task(play_one(group, self._episode(env, identity, group, sample)))
-        except BaseExceptionGroup as failures:
-            first = failures.exceptions[0]
-            raise first from first.__cause__
+        async with first_failure() as playing:
+            async for group in groups:
+                env = (await self._sources.get(group.assignment.env)).name
+                identity = task_id(env, group.assignment.task)
+                for sample in group.samples:
+                    await self._seats.acquire()
+                    playing.create_task(play_one(group, self._episode(env, identity, group, sample)))
 
     def _episode(self, env: str, identity: str, group: Group, sample: int) -> Episode:
         record = Trajectory(

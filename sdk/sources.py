@@ -3,18 +3,16 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sized
+from collections.abc import AsyncIterator, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 from urllib.parse import quote
-
-import msgspec
 
 from tokengym.environments.environment import Environment
 from tokengym.environments.messages import Task
 from tokengym.environments.registry import load
 from tokengym.environments.session import Session
 from tokengym.environments.spec import SPLITS, EnvSpec
-from tokengym.environments.task_files import check_rows, read_tasks
+from tokengym.environments.task_files import TaskRow, check_rows, iter_tasks, read_tasks
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk import remote
 from tokengym.sdk.options import RolloutOptions
@@ -29,20 +27,22 @@ TasksLike: TypeAlias = int | str | os.PathLike[str] | Iterable[Any]
 class EnvSource(Protocol):
     @property
     def name(self) -> str: ...
+    @property
+    def task_fields(self) -> tuple[str, ...]: ...
     async def make_tasks(self, split: str, seed: int, count: int) -> Iterable[Task]: ...
-    async def check_tasks(self, rows: list[tuple[str, Task]]) -> list[Task]: ...
+    async def check_tasks(self, rows: list[TaskRow]) -> list[Task]: ...
     def open(self, task: Task) -> Session: ...
 
 
 class _InProcess:
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
-        self.name = spec.name
+        self.name, self.task_fields = spec.name, spec.task_fields
 
     async def make_tasks(self, split: str, seed: int, count: int) -> Iterable[Task]:
         return itertools.islice(self.spec.make_tasks(split, seed), count)
 
-    async def check_tasks(self, rows: list[tuple[str, Task]]) -> list[Task]:
+    async def check_tasks(self, rows: list[TaskRow]) -> list[Task]:
         return check_rows(self.spec, rows)
 
     def open(self, task: Task) -> Session:
@@ -61,6 +61,7 @@ class Sources:
 
     def __init__(self, env: EnvLike, options: RolloutOptions) -> None:
         self._env, self._options = env, options
+        self._own_name = env.rstrip("/").rpartition("/")[2] if isinstance(env, str) else None
         self._by_key: dict[str, EnvSource] = {}
 
     async def get(self, key: str = "") -> EnvSource:
@@ -71,35 +72,41 @@ class Sources:
     async def connect(self, key: str) -> EnvSource:
         """A fresh source, which for a URL proves that the server is up."""
         options, env = self._options, self._env
-        own = {
-            name.rpartition(".")[2]: value
-            for name, value in (options.env_options or {}).items()
-            if name.rpartition(".")[0] == key
-        }
+        split = {self._split_option(name): value for name, value in (options.env_options or {}).items()}
+        own = {option: value for (owner, option), value in split.items() if owner == key}
         if not (isinstance(env, str) and "://" in env):
             return _InProcess(load(key or env, own))
         if key:
             env = f"{env.rstrip('/').partition('/envs/')[0]}/envs/{quote(key, safe='')}"
         return await remote.connect(env, own, api_key=options.env_api_key, dialect=options.env_dialect)
 
-    async def assign(self, rows: list[tuple[str, Task]]) -> list[Assignment]:
-        """Labelled rows, each checked by its own environment."""
-        keys = [await self._key_of(label, row) for label, row in rows]
+    async def assign(self, rows: list[TaskRow]) -> list[Assignment]:
+        """The rows as tasks, each checked by its own environment."""
+        keys = [await self._key_of(row) for row in rows]
         checked = {}
         for key in dict.fromkeys(keys):
             own_rows = [row for row, row_key in zip(rows, keys, strict=True) if row_key == key]
             checked[key] = iter(await self._by_key[key].check_tasks(own_rows))
         return [Assignment(key, next(checked[key])) for key in keys]
 
-    async def _key_of(self, label: str, row: Task) -> str:
-        main = await self.get()
-        key = str(row.get("env") or "").strip()
-        if key.lower() in ("", main.name) or (isinstance(main, _InProcess) and "env" in main.spec.task_fields):
+    def check_options_are_used(self) -> None:
+        for name in self._options.env_options or {}:
+            if self._split_option(name)[0] not in self._by_key:
+                raise UsageError(f"The option {name!r} is for another environment, and no task names it in `env`.")
+
+    def _split_option(self, name: str) -> tuple[str, str]:
+        """`level` is for the environment that was named, and `helpdesk.level` for the tasks that name helpdesk."""
+        key, _, option = name.rpartition(".")
+        return "" if key == self._own_name else key, option
+
+    async def _key_of(self, row: TaskRow) -> str:
+        main, key = await self.get(), row.env or ""
+        if key.lower() in ("", main.name) or "env" in main.task_fields:
             return ""
         try:
             await self.get(key)
         except UsageError as error:
-            raise UsageError(f"{label}: {error}") from None
+            raise UsageError(f"{row.place}: {error}") from None
         return key
 
 
@@ -111,26 +118,26 @@ class TaskList:
             raise unknown_name("split", split, SPLITS)
         self._sources, self._split, self._seed = sources, split, seed
         self._given: list[Assignment] | None = None
-        self._lazy: Iterable[Any] | None = None
+        self._lazy: Iterator[TaskRow] | None = None
         self.count: int | None = None
 
     async def read(self, tasks: TasksLike, *, lazily: bool) -> Self:
-        if isinstance(tasks, str | os.PathLike):
-            self._given = await self._sources.assign(await asyncio.to_thread(read_tasks, tasks))
-        elif isinstance(tasks, Iterable) and not isinstance(tasks, Mapping):
-            if lazily and not isinstance(tasks, Sized):
-                self._lazy = tasks
-                return self
-            self._given = await self._sources.assign([_row(index, task) for index, task in enumerate(tasks)])
-        elif hasattr(tasks, "__index__") and not isinstance(tasks, bool):
+        if hasattr(tasks, "__index__") and not isinstance(tasks, bool | Iterable):
             self.count = tasks.__index__()
-        else:
+        elif not isinstance(tasks, os.PathLike | Iterable):
             raise UsageError(f"`tasks` must be a count, a list or a file, not {type(tasks).__name__}.")
-        if self._given is not None:
-            self.count = len(self._given)
+        elif lazily and not isinstance(tasks, os.PathLike | Sized):
+            self._lazy = iter_tasks(tasks)
+            await self._sources.get()
+            return self
+        else:
+            rows = await asyncio.to_thread(read_tasks, tasks, (await self._sources.get()).task_fields)
+            self._given = await self._sources.assign(rows)
+            self.count = len(rows)
         if (self.count or 0) < 1:
             raise UsageError("There must be at least one task.")
         await anext(aiter(self))  # an environment that makes no tasks says so now
+        self._sources.check_options_are_used()
         return self
 
     async def __aiter__(self) -> AsyncIterator[Assignment]:
@@ -138,25 +145,9 @@ class TaskList:
             for assignment in self._given:
                 yield assignment
         elif self._lazy is not None:
-            tasks = enumerate(self._lazy)
             # On a thread, since an iterator may wait, as a curriculum does for results.
-            while item := await asyncio.to_thread(next, tasks, None):
-                yield (await self._sources.assign([_row(*item)]))[0]
+            while row := await asyncio.to_thread(next, self._lazy, None):
+                yield (await self._sources.assign([row]))[0]
         else:
             for task in await (await self._sources.get()).make_tasks(self._split, self._seed, self.count or 0):
                 yield Assignment("", task)
-
-
-def _row(index: int, task: Any) -> tuple[str, Task]:
-    """A copy as JSON holds it, so that a task is the same in process, over HTTP and in the record."""
-    label = f"tasks[{index}]"
-    try:
-        return label, msgspec.json.decode(msgspec.json.encode(task, enc_hook=_from_numpy), type=Task)
-    except (msgspec.MsgspecError, TypeError, UnicodeError) as error:
-        raise UsageError(f"{label} must be a dict or a dataclass that JSON can hold: {error}") from None
-
-
-def _from_numpy(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.tolist()

@@ -24,7 +24,7 @@ from tokengym.sdk.trajectory import History, RunSettings, Segment, Span, Turn
 DEFAULT_MAX_TOKENS = 1024
 
 
-@dataclass
+@dataclass(eq=False)
 class TokenActor:
     sampler: Sampler
     model: str | None
@@ -40,6 +40,11 @@ class TokenActor:
     def __post_init__(self) -> None:
         self._chat_format: ChatFormat | None = None
         self._probed_mode: LogprobMode = "unknown"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy on another machine gets the tokenizer itself, which it may be unable to load, and no caches."""
+        tokenizer = self._chat_format.tokenizer if self._chat_format else self.tokenizer
+        return vars(self) | {"tokenizer": tokenizer, "_chat_format": None}
 
     @property
     def last_success(self) -> float:

@@ -1,0 +1,78 @@
+"""`tokengym rollout`: plays episodes to a file, in flat memory, with a progress bar and a closing summary."""
+
+import signal
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengym.cli.pairs import env_options
+from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
+
+_INTERRUPTED = 130
+
+
+@with_policy_flags
+def rollout(
+    env: Annotated[str, typer.Argument(help="A name such as wordle, module:Class, or a resource server's URL.")],
+    flags: PolicyFlags,
+    tasks: Annotated[str, typer.Option(metavar="N_OR_FILE", help="How many tasks to make, or a task file.")] = "8",
+    split: Annotated[str, typer.Option(help="train or validation, for tasks that are made.")] = "train",
+    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    env_api_key: Annotated[
+        str | None, typer.Option(envvar="TOKENGYM_TOKEN", help="The resource server's token.")
+    ] = None,
+    env_dialect: Annotated[str | None, typer.Option(help="The server's protocol, where it cannot be told.")] = None,
+    env_timeout: Annotated[float, typer.Option(help="Seconds to wait for the environment.")] = 600,
+    group_size: Annotated[int, typer.Option(help="Episodes for each task.")] = 1,
+    concurrency: Annotated[int, typer.Option(help="The most episodes in play at once.")] = 256,
+    max_steps: Annotated[int, typer.Option(help="The most model turns in an episode.")] = 30,
+    on_length: Annotated[str, typer.Option(help="stop or continue, after a turn cut off at --max-tokens.")] = "stop",
+    seed: Annotated[int | None, typer.Option(help="Picks tasks and samples. Default: a fresh one.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The trajectory file. Default: a new one under runs/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue --out, and play its errors again.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Play on a Ray cluster, such as auto.")] = None,
+    ray_workers: Annotated[int | None, typer.Option(help="Ray processes. Default: by cluster and load.")] = None,
+    show: Annotated[int, typer.Option(metavar="N", help="Print the N best episodes at the end.")] = 0,
+) -> None:
+    """Play episodes and write them to a trajectory file. Exits 1 if any ends in an error."""
+    from tokengym.cli.run_display import RunDisplay
+    from tokengym.sdk import background
+    from tokengym.sdk.options import RolloutOptions, read_options
+    from tokengym.sdk.run import Run
+
+    keywords = {
+        "split": split,
+        "env_options": env_options(env_option),
+        "env_api_key": env_api_key,
+        "env_dialect": env_dialect,
+        "env_timeout": env_timeout,
+        "group_size": group_size,
+        "concurrency": concurrency,
+        "max_steps": max_steps,
+        "on_length": on_length,
+        "seed": seed,
+        "out": out or (None if resume else _new_file()),
+        "resume": resume,
+        "overwrite": overwrite,
+        "ray": ray,
+        "ray_workers": ray_workers,
+    }
+    options = read_options(RolloutOptions, keywords)
+    run = Run(env, flags.build(), int(tasks) if tasks.removeprefix("-").isdecimal() else tasks, options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
+    display = RunDisplay(run, str(options.out), show)
+    try:
+        with display:
+            background.run(run.play(display.add))
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+    raise typer.Exit(1 if display.errors else 0)
+
+
+def _new_file() -> Path:
+    stem = time.strftime("rollout-%Y%m%d-%H%M%S")
+    paths = (Path("runs", f"{stem}{f'-{copy}' if copy else ''}.jsonl") for copy in range(1000))
+    return next(path for path in paths if not path.exists())
