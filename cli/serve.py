@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokengym.cli.policy_options import split_pairs
-from tokengym.cli.rollout import _option_value
+from tokengym.cli.pairs import env_options
 
 
 def serve(
@@ -48,8 +47,7 @@ def serve(
     }
     given = {name: value for name, value in flags.items() if value is not None}
     settings = Settings(**asdict(Settings.from_environ()) | given)
-    pairs = split_pairs("--env-option", env_option or [], "=")
-    settings.env_options.update({name: _option_value(text) for name, text in pairs.items()})
+    settings.env_options.update(env_options(env_option))
     check_workers(settings.store, workers)
     port = running.claim_port(host, port)
     running.show_logs(settings.log_level)
