@@ -1,19 +1,31 @@
 """Write an environment once, and run it in process, over HTTP or under gymnasium."""
 
-from tokengym.environments.environment import Environment
+import gymnasium
+
+from tokengym.environments.checker import check_environment
+from tokengym.environments.environment import Environment, PathText
+from tokengym.environments.gymnasium_env import GymnasiumEnv
 from tokengym.environments.messages import Message, Opening, Reply, Step, Tool, ToolCall
 from tokengym.environments.tool_environment import ToolEnvironment
 from tokengym.environments.tools import ToolError, tool
 
 __all__ = [
     "Environment",
+    "GymnasiumEnv",
     "Message",
     "Opening",
+    "PathText",
     "Reply",
     "Step",
     "Tool",
     "ToolCall",
     "ToolEnvironment",
     "ToolError",
+    "check_environment",
     "tool",
 ]
+
+if "Wordle-v0" not in gymnasium.registry:  # in a checkout, this file may also be imported as `environments`
+    gymnasium.register("Wordle-v0", "tokengym.environments.wordle.gymnasium_env:WordleEnv")
+    gymnasium.register("FunctionCalling-v0", "tokengym.environments:GymnasiumEnv", kwargs={"env": "function_calling"})
+    gymnasium.register("Helpdesk-v0", "tokengym.environments:GymnasiumEnv", kwargs={"env": "helpdesk"})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokengym.environments.environment import Environment
-from tokengym.environments.spec import EnvSpec
+from tokengym.environments.spec import EnvSpec, own_name
 from tokengym.errors import UsageError, unknown_name
 
 ENTRY_POINT_GROUP = "tokengym.environments"
@@ -20,14 +20,23 @@ _BUILT_IN = {
 
 
 def load(env: str | type[Environment], options: Mapping[str, Any] | None = None) -> EnvSpec:
-    if not isinstance(env, str):
-        return EnvSpec(_checked(env, repr(env)), options)
-    if ":" in env:
-        return EnvSpec(_import_class(env), options)
+    cls, name = _find(env)
+    return EnvSpec(cls, options, name)
+
+
+def name_of(env: str | type[Environment]) -> str:
+    """The name that `load` would give, without checking any options."""
+    return _find(env)[1]
+
+
+def _find(env: str | type[Environment]) -> tuple[type[Environment], str]:
+    if not isinstance(env, str) or ":" in env:
+        cls = _import_class(env) if isinstance(env, str) else _checked(env, repr(env))
+        return cls, own_name(cls)
     targets = _BUILT_IN if env in _BUILT_IN else _installed() | _BUILT_IN
     if env not in targets:
         raise UsageError(f"{unknown_name('environment', env, targets)} Name your own as module:Class.")
-    return EnvSpec(_import_class(targets[env]), options, name=env)
+    return _import_class(targets[env]), env
 
 
 def _installed() -> dict[str, str]:

@@ -1,9 +1,9 @@
-"""Reads the OpenAI Responses forms that NeMo Gym's rows and rollouts use as chat messages and chat tools."""
+"""Converts between chat messages and tools, and the OpenAI Responses forms of NeMo Gym's rows and rollouts."""
 
 from collections.abc import Collection
 from typing import Any
 
-from tokengym.environments.messages import Message, Task, Tool, text_of
+from tokengym.environments.messages import Message, Task, Tool, as_text, text_of
 from tokengym.errors import UsageError
 
 
@@ -57,3 +57,42 @@ def opening_overrides(row: Task, own_fields: Collection[str] = ()) -> tuple[list
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"The task's `input` or `tools` is malformed: {type(error).__name__}: {error}") from None
     return messages, tools
+
+
+def unwrapped_row(row: Task) -> Task:
+    """A row of NeMo Gym's newer form, which holds the task under `task_input`, as a flat one."""
+    inner = row.get("task_input")
+    if not isinstance(inner, dict):
+        return row
+    flat = {key: value for key, value in row.items() if key != "task_input"} | inner
+    data = flat.pop("task_data") if isinstance(inner.get("task_data"), dict) else {}
+    return flat | data
+
+
+def response_items(message: Message, label: object) -> list[dict[str, Any]]:
+    """A chat message as Responses items: the inverse of `chat_messages`. `label` makes their IDs unique."""
+    text = text_of(message.get("content"))
+    if message["role"] == "tool":
+        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
+    if message["role"] != "assistant":
+        return [{"type": "message", "role": message["role"], "content": text}]
+    items: list[dict[str, Any]] = []
+    if reasoning := message.get("reasoning_content"):
+        items.append(
+            {"type": "reasoning", "id": f"rs_{label}", "summary": [{"type": "summary_text", "text": reasoning}]}
+        )
+    if text or not message.get("tool_calls"):
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        items.append({"type": "message", "id": f"msg_{label}", "role": "assistant", "content": content})
+    for call in message.get("tool_calls") or ():
+        name, arguments = call["function"]["name"], as_text(call["function"]["arguments"])
+        items.append({"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments})
+    return items
+
+
+def response_params(messages: list[Message], tools: list[Tool]) -> dict[str, Any]:
+    """An opening as a row's `responses_create_params`."""
+    return {
+        "input": [item for index, message in enumerate(messages) for item in response_items(message, index)],
+        "tools": [{"type": "function", "parameters": None, "strict": False, **tool["function"]} for tool in tools],
+    }

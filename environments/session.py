@@ -5,7 +5,7 @@ Whatever an environment raises or gets wrong leaves here as an EnvError, and its
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import msgspec
@@ -68,7 +68,7 @@ class LocalSession:
 
     async def finish(self, transcript: list[Message]) -> Outcome:
         final = self._finite("The final reward", await self._call(self.env.reward, transcript))
-        metrics = await self._call(self.env.metrics, returns=dict)
+        metrics = await self._call(self.env.metrics, returns=Mapping)
         checked = {str(name): self._finite(f"Metric {name!r}", value) for name, value in metrics.items()}
         return Outcome(self.progress.earned + final, checked)
 

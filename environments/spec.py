@@ -32,7 +32,7 @@ class Snapshot(msgspec.Struct):
 class EnvSpec:
     def __init__(self, cls: type[Environment], options: Mapping[str, Any] | None = None, name: str = "") -> None:
         self.cls = cls
-        self.name = name or cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        self.name = name or own_name(cls)
         self.task_type, self.options_type, self.state_type = _declared_types(cls)
         self.task_fields = tuple(declared_fields(self.task_type))
         self.given_options = {
@@ -108,9 +108,14 @@ class EnvSpec:
         if self.options_type is None:
             return None
         try:
+            options = read_cells(options, declared_fields(self.options_type))
             return msgspec.convert(options, self.options_type, strict=False, dec_hook=lambda kind, value: Path(value))
         except msgspec.ValidationError as error:
             raise UsageError(f"Invalid {self.name} options: {error}") from None
+
+
+def own_name(cls: type[Environment]) -> str:
+    return cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:

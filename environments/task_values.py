@@ -47,7 +47,7 @@ def with_checked_values(row: Task, task: Any, fields: Mapping[str, types.Field])
 def _read_cell(text: str, declared: types.Type) -> Any:
     kinds = declared.types if isinstance(declared, types.UnionType) else (declared,)
     for kind in kinds:
-        if isinstance(kind, types.StrType | types.AnyType):
+        if isinstance(kind, types.StrType | types.AnyType | types.CustomType):
             return text
         if isinstance(kind, types.LiteralType | types.EnumType):
             choices = kind.values if isinstance(kind, types.LiteralType) else [member.value for member in kind.cls]

@@ -1,4 +1,4 @@
-"""Makes up requests. Every call holds a value that belongs to one split alone, so validation is never seen in training."""
+"""Makes up requests. Each holds a value that belongs to one split alone, so that the splits share none."""
 
 import random
 from collections.abc import Callable, Sequence

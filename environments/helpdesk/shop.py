@@ -1,4 +1,4 @@
-"""The shop's orders and rules. The rules are stated to the model and used to score it; the tools do not enforce them."""
+"""The shop's orders and rules. The model is told the rules and scored by them; the tools do not enforce them."""
 
 import re
 from typing import Literal, TypeAlias
@@ -10,7 +10,8 @@ from tokengym.environments.messages import ToolCall
 
 REFUND_DAYS = 30
 RULES = f"""You are a shop's support agent. Look an order up before you act on it. The tools do not enforce the rules, \
-so you must. For a request that breaks a rule, change nothing and call decline_request with the first reason that applies.
+so you must. For a request that breaks a rule, change nothing and call decline_request with the first reason \
+that applies.
 1. Act only on orders under the customer's own email (not_owner). Ask for the email if you lack it.
 2. An order can be changed or cancelled only while its status is processing (already_shipped).
 3. A refund needs a delivered order (not_delivered), at most {REFUND_DAYS} days after delivery (too_late), that is not \

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from tokengym.environments.messages import Task
+from tokengym.environments.responses_api import unwrapped_row
 from tokengym.environments.task_files.row import TaskRow, fold, misspelt
 from tokengym.errors import UsageError
 
@@ -35,11 +36,8 @@ def check_row(spec: TaskChecker, row: TaskRow) -> Task:
         if not fields:
             raise UsageError(f"{row.place}: {spec.name} declares no task fields, so a task must name its own.")
         value = {fields[0]: value}
-    elif isinstance(value.get("task_input"), dict) and "task_input" not in fields:  # NeMo Gym's newer rows
-        inner = dict(value["task_input"])
-        if isinstance(inner.get("task_data"), dict):
-            inner |= inner.pop("task_data")
-        value = {key: item for key, item in value.items() if key != "task_input"} | inner
+    elif "task_input" not in fields:
+        value = unwrapped_row(value)
     try:
         task = dict(zip(_usual_names(tuple(value), fields), value.values(), strict=True))
     except UsageError as error:
@@ -75,5 +73,6 @@ def _hint(task: Task, fields: tuple[str, ...], error: str) -> str:
     extras = [name for name in task if name not in fields and name != "env"]
     if missing is None or "missing" not in error or not extras:
         return ""
-    nearest = difflib.get_close_matches(missing, extras, n=1, cutoff=0)[0]
-    return f". The row has {nearest[:40]!r}: did you mean {missing!r}? A table needs a header that names its fields."
+    if nearest := difflib.get_close_matches(missing, extras, n=1, cutoff=0.5):
+        return f". Did you mean {missing!r} for {nearest[0][:40]!r}?"
+    return f". Its fields are {', '.join(repr(name[:40]) for name in extras[:8])}. A table's header must name them."

@@ -3,7 +3,6 @@
 import difflib
 import itertools
 import random
-from collections.abc import Iterator
 from typing import Any
 
 from tokengym.environments.messages import Message, Reply, Step, ToolCall, example_turn
@@ -40,13 +39,13 @@ class Wordle(ToolEnvironment):
         self.lexicon = self.options.lexicon(self.word_length)
 
     @classmethod
-    def tasks(cls, options: WordleOptions, split: str, rng: random.Random) -> Iterator[WordleTask]:
+    def tasks(cls, options: WordleOptions, split: str, rng: random.Random) -> list[WordleTask]:
         """Every target of the split once, in random order."""
         targets = options.lexicon(options.length).split(split, options.validation_share)
         rng.shuffle(targets)
         length = None if options.length == USUAL_LENGTH else options.length
         turns = None if options.max_turns == USUAL_TURNS else options.max_turns
-        return (WordleTask(target, length, turns) for target in targets)
+        return [WordleTask(target, length, turns) for target in targets]
 
     @classmethod
     def check_task(cls, task: WordleTask, options: WordleOptions) -> None:

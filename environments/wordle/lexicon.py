@@ -1,12 +1,11 @@
 """The words of one game: what may be guessed, what may be the secret, and the split of the secrets."""
 
 import hashlib
+import string
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tokengym.environments.wordle.solver import Solver
+from tokengym.environments.wordle.solver import Solver
 
 BUILT_IN_LENGTHS = range(3, 9)
 
@@ -26,13 +25,15 @@ class Lexicon:
         return self._scrambled[:held_out] if name == "validation" else self._scrambled[held_out:]
 
     @cached_property
+    def alphabet(self) -> str:
+        return "".join(sorted(set(string.ascii_lowercase + "".join(self.guesses))))
+
+    @cached_property
     def _scrambled(self) -> list[str]:
         return sorted(self.targets, key=lambda word: hashlib.sha256(word.encode()).digest())
 
     @cached_property
-    def solver(self) -> "Solver":
-        from tokengym.environments.wordle.solver import Solver  # numpy is slow to import, and most runs do without
-
+    def solver(self) -> Solver:
         return Solver(self.targets, self.guesses)
 
 

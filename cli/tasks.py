@@ -1,0 +1,106 @@
+"""`tokengym tasks`: writes a task file, from an environment's own tasks or from a file that it checks and tidies."""
+
+import gzip
+import itertools
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokengym.cli.pairs import env_options
+from tokengym.errors import UsageError, unknown_name
+
+if TYPE_CHECKING:
+    from tokengym.environments.spec import EnvSpec
+
+_FORMATS = ("jsonl", "nemo-gym")
+
+
+def tasks(
+    env: Annotated[str, typer.Argument(help="A name such as wordle, or module:Class.")] = "wordle",
+    which: Annotated[
+        str,
+        typer.Option(
+            "--tasks", "-n", metavar="N_OR_FILE", help="How many to make, `all` of a split, or a file to tidy."
+        ),
+    ] = "100",
+    split: Annotated[str, typer.Option(help="train or validation.")] = "train",
+    seed: Annotated[int, typer.Option(help="Picks the tasks, as it does for `tokengym rollout`.")] = 0,
+    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    form: Annotated[
+        str, typer.Option("--format", help="jsonl, or nemo-gym for rows with prompts and tools.")
+    ] = "jsonl",
+    agent: Annotated[str | None, typer.Option(help="The agent of nemo-gym rows. Default: ENV_gymnasium_agent.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+) -> None:
+    """Write a task file as JSON Lines."""
+    from tokengym.environments.messages import as_text
+    from tokengym.environments.registry import load
+
+    if form not in _FORMATS:
+        raise unknown_name("format", form, _FORMATS)
+    if out is not None and out.is_dir():
+        raise UsageError(f"{out} is a folder. Name a file, such as {out / 'tasks.jsonl'}.")
+    if out is not None and out.is_file() and not overwrite:
+        raise UsageError(f"{out} exists. Replace it with --overwrite.")
+    spec = load(env, env_options(env_option))
+    rows = _chosen(spec, which, split, seed)
+    if form == "nemo-gym":
+        rows = _gym_rows(spec, rows, agent or f"{spec.name}_gymnasium_agent")
+    lines = (f"{as_text(row)}\n".encode() for row in rows)
+    if out is None:
+        sys.stdout.buffer.writelines(lines)
+    else:
+        _write_whole(out, lines)
+        print(f"Wrote {out}", file=sys.stderr)
+
+
+def _chosen(spec: "EnvSpec", which: str, split: str, seed: int) -> Iterable[dict[str, Any]]:
+    from tokengym.environments.task_files import check_rows, read_tasks
+
+    if which == "all":
+        whole = spec.cls.tasks(spec.options, split, random.Random(seed))
+        if not isinstance(whole, Sized):
+            raise UsageError(f"{spec.name} makes up its tasks as it goes, so there is no `all`. Give a number.")
+        return itertools.islice(spec.make_tasks(split, seed), max(len(whole), 1))
+    if not which.removeprefix("-").isdecimal():
+        return check_rows(spec, read_tasks(which, spec.task_fields))
+    if not 0 < int(which) <= sys.maxsize:
+        raise UsageError("There must be at least one task.")
+    return itertools.islice(spec.make_tasks(split, seed), int(which))
+
+
+def _gym_rows(spec: "EnvSpec", rows: Iterable[dict[str, Any]], agent: str) -> Iterator[dict[str, Any]]:
+    from tokengym.environments.responses_api import response_params
+    from tokengym.environments.sync_runner import SyncRunner
+
+    runner = SyncRunner()
+    for row in rows:
+        session = spec.open(row)
+        try:
+            opening = runner.run(session.start())
+        finally:
+            runner.run(session.close())
+        params = (row.get("responses_create_params") or {}) | response_params(opening.messages, opening.tools)
+        yield row | {"responses_create_params": params, "agent_ref": {"type": "responses_api_agents", "name": agent}}
+
+
+def _write_whole(path: Path, lines: Iterable[bytes]) -> None:
+    """The file appears complete or not at all, so a failure spares the one that was there."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        with path.open("wb") as stream:
+            stream.writelines(lines)
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tasks-") as folder:
+        draft = Path(folder, target.name)
+        with (gzip.open if path.suffix == ".gz" else open)(draft, "wb") as file:
+            file.writelines(lines)
+        os.replace(draft, target)

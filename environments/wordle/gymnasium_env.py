@@ -1,0 +1,107 @@
+"""Wordle as a `gymnasium.Env` whose action is the word. The rules and the reward are the tool environment's own."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from tokengym.environments.spec import SPLITS, EnvSpec
+from tokengym.environments.wordle.display import ansi_row
+from tokengym.environments.wordle.environment import Wordle
+from tokengym.environments.wordle.rules import GREEN, GREY, YELLOW, Board
+from tokengym.environments.wordle.settings import WordleTask
+from tokengym.errors import UsageError, unknown_name
+
+_MARK_CODES = str.maketrans(GREY + YELLOW + GREEN, "\1\2\3")
+_MAX_LETTERS = 255
+
+
+class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
+    """`observation[turn, 0]` holds a guess's letters (a is 1), and `observation[turn, 1]` its feedback: 1 grey,
+    2 yellow, 3 green. A turn not yet played is all 0, and an invalid guess has letters of 0 and feedback of 1.
+
+    `info` is `submit_guess`'s result. Keywords other than these two are Wordle's options.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 - as gymnasium declares it
+
+    def __init__(self, render_mode: str | None = None, split: str = "train", **options: Any) -> None:
+        if render_mode not in (None, "ansi"):
+            raise unknown_name("render mode", render_mode, ["ansi"])
+        if split not in SPLITS:
+            raise unknown_name("split", split, SPLITS)
+        self.render_mode = render_mode
+        self._spec = EnvSpec(Wordle, options)
+        settings = self._spec.options
+        lexicon = settings.lexicon(settings.length)
+        self._targets = lexicon.split(split, settings.validation_share)
+        if not self._targets or len(lexicon.alphabet) > _MAX_LETTERS:
+            raise UsageError(f"The word list must have a {split} target, and at most {_MAX_LETTERS} different letters.")
+        self._letter_codes = {ord(letter): code for code, letter in enumerate(lexicon.alphabet, 1)}
+        self._game = Wordle.create(WordleTask(self._targets[0]), settings, Board())
+        self._grid = np.zeros((settings.max_turns, 2, settings.length), np.uint8)
+        self._cells = self._grid.data.cast("B")  # bytes go into this several times faster than into an array
+        high = np.full_like(self._grid, 3)
+        high[:, 0] = len(lexicon.alphabet)
+        self.observation_space = gymnasium.spaces.Box(0, high, dtype=np.uint8)
+        self.action_space = _WordSpace(lexicon.targets, lexicon.alphabet)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[NDArray[np.uint8], dict[str, Any]]:
+        super().reset(seed=seed)
+        if options:
+            for name in options.keys() - {"target"}:
+                raise unknown_name("reset option", name, ["target"])
+            self._game.task = self._spec.check_task({"custom_target": options["target"]})
+        else:
+            self._game.task.custom_target = self._targets[int(self.np_random.random() * len(self._targets))]
+        self._game.state = Board()
+        self._grid.fill(0)
+        return self._grid.copy(), {}
+
+    def step(self, action: str) -> tuple[NDArray[np.uint8], float, bool, bool, dict[str, Any]]:
+        if not isinstance(action, str):
+            raise UsageError(f"The action is the word, as a string, not {type(action).__name__}.")
+        game = self._game
+        turn = game.state.turn
+        result = game.submit_guess(action)
+        if game.state.turn == turn:  # the game was over already, and has been paid for
+            return self._grid.copy(), 0.0, True, False, result
+        if result["valid"]:
+            guess, marks = game.state.rows[-1]
+            row = (guess.translate(self._letter_codes) + marks.translate(_MARK_CODES)).encode("latin-1")
+            self._cells[turn * len(row) : (turn + 1) * len(row)] = row
+        else:
+            self._grid[turn, 1] = 1
+        over = result["game_over"]
+        return self._grid.copy(), game.reward([]) if over else 0.0, over, False, result
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        board = self._game.state
+        left = "Won." if board.won else f"Guesses left: {self._game.max_turns - board.turn}"
+        return "".join(f"{ansi_row(*row)}\n" for row in board.rows) + f"{left}\n"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cells"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._cells = self._grid.data.cast("B")
+
+
+class _WordSpace(gymnasium.spaces.Text):
+    """Any string of the right length may be guessed, but a sample is a real word."""
+
+    def __init__(self, words: list[str], alphabet: str) -> None:
+        super().__init__(len(words[0]), min_length=len(words[0]), charset=alphabet)
+        self._words = "".join(words)  # one string, because a vector environment copies its spaces
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        if mask is not None or probability is not None:
+            return super().sample(mask, probability)
+        start = int(self.np_random.integers(len(self._words) // self.max_length)) * self.max_length
+        return self._words[start : start + self.max_length]
