@@ -43,11 +43,10 @@ def register_tool_format(tool_format: ToolFormat) -> None:
 
 
 def get_format(name: str | ToolFormat) -> ToolFormat:
-    if isinstance(name, ToolFormat):
-        return name
-    if name not in FORMATS:
+    tool_format = name if isinstance(name, ToolFormat) else FORMATS.get(name)
+    if tool_format is None:
         raise unknown_name("tool format", name, FORMATS)
-    return FORMATS[name]
+    return tool_format
 
 
 def parse_reply(
@@ -58,4 +57,4 @@ def parse_reply(
     `tools`, in Chat, Responses or bare form, type the values of formats that write them without quotes.
     `in_reasoning` says that the prompt ended inside open reasoning. It is needed only if the turn never closes it.
     """
-    return read_reply(text, get_format(tool_format), tools or (), in_reasoning)
+    return read_reply(text, get_format(tool_format), tools or (), in_reasoning)[0]

@@ -18,78 +18,83 @@ from tokengym.sdk.parsers.format import ToolFormat
 MAX_ERRORS = 16
 _REREADS = 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PROSE = re.compile(r"[`'\".,;:)]|[ \t]++[^\W\d_]++[ ,.:;]")
+_PROSE = re.compile(r"[`'\".,;)]|[ \t]++[^\W\d_]++[ ,.:;]")
 
 
-class Piece(Struct, gc=False):
+class Piece(Struct):
     """A stretch of markup. What lies between pieces is plain text."""
 
     kind: str
+    """think, end_think, framing, block, or for a block that cannot be read: unclosed or broken."""
     start: int
     end: int
-    calls: Sequence[ToolCall] = ()
-    errors: Sequence[str] = ()
+    calls: list[ToolCall] = []
+    errors: list[str] = []
 
 
-def read_reply(text: str, tool_format: ToolFormat, tools: Sequence[Tool], in_reasoning: bool) -> Reply:
+def read_reply(
+    text: str, tool_format: ToolFormat, tools: Sequence[Tool], in_reasoning: bool
+) -> tuple[Reply, list[Piece]]:
+    """The reply, and the markup of its answer: that which is not inside reasoning."""
     if not text.isascii():
         text = _SURROGATE.sub("\ufffd", text)
-    pieces = _scan(text, tool_format, tools)
+    pieces = scan(text, tool_format, tools)
+    if len(pieces) == 1 and not in_reasoning and (only := pieces[0]).calls and not only.errors:
+        return Reply(_join([text[: only.start], text[only.end :]]), only.calls), pieces
+
+    framed = bool(tool_format.framing)
+    may_be_prefilled = not framed
+    last_closing = max((piece.start for piece in pieces if piece.kind == "end_think"), default=-1)
+    thought_start = 0 if in_reasoning else None
     reply = Reply()
     content: list[str] = []
     reasoning: list[str] = []
-    framed = bool(tool_format.framing)
+    answer: list[Piece] = []
+    pending: list[Piece] = []  # Drafts, if a closing tag follows.
     position = 0
-    thought_start = 0 if in_reasoning else None
-    pending: list[Piece] = []  # Blocks that are drafts if a closing tag follows.
-    may_be_prefilled = not framed
-    last_closing = -1
-    for piece in pieces:
-        if piece.kind == "end_think":
-            last_closing = piece.start
-
     for piece in pieces:
         if piece.kind == "think":
             leads = piece is pieces[0] and not text[: piece.start].strip()
             if leads or (thought_start is None and (framed or piece.start < last_closing)):
-                _add_answer(reply, content, text, position, piece.start, pending)
+                content += _add_answer(reply, text, position, piece.start, pending)
+                answer += pending
                 thought_start, pending = piece.end, []
         elif piece.kind == "end_think" and (thought_start is not None or may_be_prefilled):
             reasoning.append(text[thought_start or 0 : piece.start])
             position, thought_start, pending, may_be_prefilled = piece.end, None, [], False
         elif piece.kind != "end_think" or framed:
             pending.append(piece)
-
     if thought_start is not None:
         position, pending = _final_blocks(reply, text, pending)
         reasoning.append(text[thought_start:position])
-    _add_answer(reply, content, text, position, len(text), pending)
-    reply.content = _join(content)
+    reply.content = _join(content + _add_answer(reply, text, position, len(text), pending))
     reply.reasoning = _join(reasoning)
     del reply.errors[MAX_ERRORS:]
-    return reply
+    return reply, answer + pending
 
 
-def _scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Piece]:
+def scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Piece]:
     pieces: list[Piece] = []
     search, kinds = tool_format.markers.search, tool_format.marker_kinds
     position = 0
     # The search goes on inside a block that failed, so its text is read again. This bounds how often.
-    allowance = full_allowance = _REREADS * len(text)
+    allowance = after_reasoning = _REREADS * len(text)
     while marker := search(text, position):
         start, position = marker.span()
         kind = kinds.get(marker[0])
         if kind is None:
             kind = "framing" if tool_format.framing and re.fullmatch(tool_format.framing, marker[0]) else "block"
         if kind == "closer":
-            if _follows_call(text, start) and not (pieces and pieces[-1].kind == "malformed"):
-                pieces.append(Piece("stray", start, start, errors=[f"A call must begin with {tool_format.opener}."]))
-            elif pieces and pieces[-1].kind == "malformed":
-                pieces[-1].kind, pieces[-1].end = "stray", position
+            if pieces and pieces[-1].kind == "unclosed":
+                pieces[-1].kind, pieces[-1].end = "broken", position
+            elif _follows_call(text, start):
+                pieces.append(
+                    Piece("broken", start, position, errors=[f"A call must begin with {tool_format.opener}."])
+                )
         elif kind != "block":
             pieces.append(Piece(kind, start, position))
             if kind == "end_think":
-                allowance, full_allowance = max(allowance, full_allowance), 0
+                allowance, after_reasoning = allowance + after_reasoning, 0
         else:
             cursor = Cursor(text, tools, start, position)
             try:
@@ -97,12 +102,13 @@ def _scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Pie
                     raise Malformed("Too many calls before this one were left unfinished.")
                 tool_format.read_block(cursor)
             except Malformed as error:
-                pieces.append(Piece("malformed", start, position, errors=[str(error)]))
+                position = cursor.read_until
+                pieces.append(Piece("unclosed", start, position, errors=[str(error)]))
             else:
                 if cursor.calls or cursor.errors:
                     position = cursor.position
                     pieces.append(Piece("block", start, position, cursor.calls, cursor.errors))
-            allowance -= cursor.position - position
+            allowance -= max(cursor.position - position, 0)
     return pieces
 
 
@@ -114,31 +120,34 @@ def _follows_call(text: str, position: int) -> bool:
 def _final_blocks(reply: Reply, text: str, pieces: list[Piece]) -> tuple[int, list[Piece]]:
     """Where reasoning that was never closed gives way to the blocks that end the reply, and those blocks."""
     first, end = len(pieces), len(text)
-    while first and pieces[first - 1].kind != "malformed" and not text[pieces[first - 1].end : end].strip():
+    while first and pieces[first - 1].kind != "unclosed" and not text[pieces[first - 1].end : end].strip():
         first -= 1
         end = pieces[first].start
     if not any(piece.calls or piece.errors for piece in pieces[first:]):
-        attempts = [piece for piece in pieces if piece.calls or (piece.errors and not _is_mention(text, piece))]
+        attempts = [piece for piece in pieces if piece.calls or (piece.errors and not is_mention(text, piece))]
         if attempts:
             reply.errors.append(" ".join(["Finish your reasoning before you call a tool.", *attempts[-1].errors[:1]]))
     return end, pieces[first:]
 
 
-def _is_mention(text: str, piece: Piece) -> bool:
+def is_mention(text: str, piece: Piece) -> bool:
     """Whether this is an opener in the middle of a sentence, with no closer."""
-    return piece.kind == "malformed" and _PROSE.match(text, piece.end) is not None
+    return piece.kind == "unclosed" and _PROSE.match(text, piece.end) is not None
 
 
-def _add_answer(reply: Reply, content: list[str], text: str, start: int, end: int, pieces: list[Piece]) -> None:
+def _add_answer(reply: Reply, text: str, start: int, end: int, pieces: list[Piece]) -> list[str]:
+    """Give `reply` the calls and errors of `text[start:end]`, and return the text that is left."""
+    content = []
+    last_call = max((piece.start for piece in pieces if piece.calls), default=-1)
     for piece in pieces:
-        if piece.errors and not (_is_mention(text, piece) and pieces[-1].calls):
+        if piece.errors and not (piece.start < last_call and is_mention(text, piece)):
             reply.errors += piece.errors
         if piece.calls or not piece.errors:
             reply.calls += piece.calls
             content.append(text[start : piece.start])
             start = piece.end
-    content.append(text[start:end])
+    return [*content, text[start:end]]
 
 
 def _join(parts: list[str]) -> str:
-    return "\n".join(filter(None, map(str.strip, parts))) if parts else ""
+    return "\n".join(filter(None, map(str.strip, parts)))

@@ -26,7 +26,7 @@ class Malformed(Exception):
 class Cursor:
     """A position in a reply, and the calls and errors found in the current block. Reads skip leading whitespace."""
 
-    __slots__ = ("calls", "errors", "position", "start", "text", "tools")
+    __slots__ = ("calls", "errors", "position", "read_until", "start", "text", "tools")
 
     def __init__(self, text: str, tools: Sequence[Tool] = (), start: int = 0, position: int = 0) -> None:
         self.text = text
@@ -34,6 +34,8 @@ class Cursor:
         self.start = start
         """Where the block's opener begins."""
         self.position = position
+        self.read_until = position
+        """The end of the last whole value. If the block fails later, tags before here are still only text."""
         self.calls: list[ToolCall] = []
         self.errors: list[str] = []
 
@@ -47,11 +49,12 @@ class Cursor:
 
     def take(self, literal: str) -> bool:
         """Step over `literal` if it comes next."""
-        self.peek()
-        if self.text.startswith(literal, self.position):
-            self.position += len(literal)
-            return True
-        return False
+        text, position, literal = self.text, self.position, literal.lstrip()
+        while text[position : position + 1].isspace():
+            position += 1
+        found = text.startswith(literal, position)
+        self.position = position + len(literal) if found else position
+        return found
 
     def expect(self, literal: str) -> None:
         if not self.take(literal):
@@ -81,11 +84,26 @@ class Cursor:
             if depth > MAX_DEPTH:
                 raise Malformed(TOO_DEEP)
             if depth == 0:
+                self.read_until = self.position
                 try:
                     return _decode(text[start : self.position])
                 except ValueError as error:
                     raise Malformed(f"{error}.") from None
         raise Malformed("The JSON is incomplete: close every string and bracket.")
+
+    def short_json(self, closer: str) -> Any:
+        """The usual block in one step: a small JSON value, then `closer`. None, without moving, for any other."""
+        end = self.text.find(closer, self.position, self.position + 1024)
+        body = self.text[self.position : max(end, 0)]
+        if not body or (len(body) > 2 * MAX_DEPTH and body.count("[") + body.count("{") > MAX_DEPTH):
+            return None
+        try:
+            value = _decode(body)
+        except ValueError:
+            return None
+        if value is not None:
+            self.position = end + len(closer)
+        return value
 
     def add_call(self, name: object, arguments: object = None, call_id: str = "") -> None:
         """Record a call, or why it is none. Missing arguments are `{}`, and a JSON string of them is decoded."""

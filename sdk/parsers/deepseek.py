@@ -28,10 +28,10 @@ class DeepSeek(ToolFormat):
             if self.fenced:
                 cursor.expect("```")
             cursor.expect(_END)
+            # Some templates write the closer after every call but the first.
+            cursor.take(self.closer)
             if not cursor.take(_BEGIN):
-                break
-        # Some templates leave the closer out after a single call.
-        cursor.take(self.closer)
+                return
 
     def render_calls(self, calls: Sequence[ToolCall]) -> str:
         body = f"function{_SEPARATOR}{{}}\n```json\n{{}}\n```" if self.fenced else f"{{}}{_SEPARATOR}{{}}"

@@ -40,6 +40,9 @@ class ToolFormat:
 
         Raise Malformed if the block cannot be read. Add nothing if it turns out to be ordinary text.
         """
+        if (value := cursor.short_json(self.closer)) is not None:
+            cursor.add_json_calls(value)
+            return
         cursor.add_json_calls(cursor.json())
         while not cursor.take(self.closer):
             if not cursor.take(",") and cursor.peek() != "{":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokengym.environments.messages import ToolCall, as_text
+from tokengym.sdk.parsers.cursor import Cursor
 from tokengym.sdk.parsers.format import ToolFormat, call_object
 
 
@@ -10,6 +11,10 @@ class Inkling(ToolFormat):
     reasoning_tags = (("<|content_thinking|>", "<|end_message|>"),)
     opener_pattern = r"(?<![\w.:/-])[\w.:/-]*+<\|content_invoke_tool_json\|>"
     framing = r"<\|(?:message_model|content_text|content_model_end_sampling)\|>"
+
+    def read_block(self, cursor: Cursor) -> None:
+        cursor.add_json_calls(cursor.json())
+        cursor.take("<|end_message|>")
 
     def render_calls(self, calls: Sequence[ToolCall]) -> str:
         return "<|message_model|>".join(

@@ -27,7 +27,7 @@ def function_of(tool: Tool) -> dict[str, Any]:
 
 def parameters_of(tools: Sequence[Tool], name: str) -> dict[str, Any]:
     for tool in tools:
-        function = function_of(tool)
+        function = _object(tool.get("function", tool))
         if function.get("name") == name:
             return _object(function.get("parameters"))
     return {}
@@ -42,11 +42,13 @@ def typed_value(raw: str, key: str, parameters: dict[str, Any]) -> Any:
 
     What fits no allowed type stays text, so that the environment's own check can tell the model.
     """
+    word = raw.strip()
+    if word[:1].isalpha() and word.lower() not in _WORDS:
+        return raw
     schema = properties_of(parameters).get(key, parameters.get("additionalProperties"))
     allowed = _types(schema, parameters, set())
     if allowed == {"string"}:
         return raw
-    word = raw.strip()
     if word.lower() in _WORDS:
         value: Any = _WORDS[word.lower()]
         if (not allowed or "string" in allowed) and word not in (str(value), "true", "false", "null"):

@@ -34,7 +34,7 @@ class TaggedArguments:
             key, raw = found[1].strip(), self._value(cursor)
             if key in arguments:
                 raise Malformed("An argument is given twice.")
-            if self._value_end not in raw:
+            if "\n<" in raw and self._value_end not in raw:
                 swallowed.update(inner[1] for inner in self._key_on_new_line.finditer(raw))
             is_string = found[2] if found.re.groups > 1 else None
             arguments[key] = raw if is_string == "true" else typed_value(raw, key, {} if is_string else parameters)
@@ -50,7 +50,7 @@ class TaggedArguments:
             elif quoted_calls:
                 quoted_calls -= boundary["last"] is not None
             else:
-                cursor.position = boundary.end()
+                cursor.position = cursor.read_until = boundary.end()
                 raw = cursor.text[start : boundary.start()]
                 return raw.removeprefix("\n").removesuffix("\n") if self._padded else raw
         cursor.position = len(cursor.text)
