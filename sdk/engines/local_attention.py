@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 from transformers import AttentionInterface, AttentionMaskInterface
 
 MAX_RUN = 256
@@ -98,8 +99,9 @@ class _Group:
         heads, slots, width = stored.shape
         if heads not in self._rows:
             first = torch.arange(heads, device=stored.device)[:, None] * slots
-            self._rows[heads] = [(first + part).ravel() for part in self._slots]
-        shared, own = (stored.view(-1, width).index_select(0, rows) for rows in self._rows[heads])
+            self._rows[heads] = [(first + part).view(-1, 1) for part in self._slots]
+        # A bag of one row is a gather, and on a CPU up to three times faster than index_select.
+        shared, own = (embedding_bag(rows, stored.view(-1, width), mode="sum") for rows in self._rows[heads])
         return shared.view(heads, self.shared, width), own.view(heads, self.shape[0], -1, width)
 
     def attend(

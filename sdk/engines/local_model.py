@@ -44,11 +44,10 @@ class CausalLM:
         self._lock = _locks.setdefault(core, threading.RLock())
 
     @property
-    def tolerance(self) -> float:
-        """How far rounding alone can move a logprob between two ways of computing it."""
+    def computes_in_float32(self) -> bool:
         autocast = hasattr(self.module, "_original_forward")  # accelerate's mixed precision
-        halved = any(p.element_size() < 4 for p in self._parameters)
-        return 0.5 if autocast or halved else 1e-3
+        # A GPU may round float32 products to TF32.
+        return self.device.type == "cpu" and not autocast and all(p.element_size() >= 4 for p in self._parameters)
 
     def weights_version(self) -> int:
         """Changes when an optimizer or `load_state_dict` writes to a parameter."""

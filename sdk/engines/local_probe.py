@@ -74,5 +74,11 @@ def _agrees(model: CausalLM, runner: Runner) -> bool:
     except Exception:
         log.debug("%s cannot run this model.", type(runner).__name__, exc_info=True)
         return False
-    pair = torch.stack(found).float().log_softmax(-1), expected.float().log_softmax(-1)
-    return torch.allclose(*pair, rtol=0, atol=model.tolerance, equal_nan=True)
+    ours, own = torch.stack(found).float().log_softmax(-1), expected.float().log_softmax(-1)
+    # Rounding moves a logprob far less than another context does.
+    allowed = 5e-4 if model.computes_in_float32 else 0.1 * _mean_gap(own[:, 0], own[:, 1])
+    return _mean_gap(ours, own) <= allowed
+
+
+def _mean_gap(one: torch.Tensor, other: torch.Tensor) -> float:
+    return float((one - other).nan_to_num(0, 100, -100).abs().mean())

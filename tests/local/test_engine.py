@@ -155,7 +155,7 @@ async def test_nan_logits_fail_only_the_requests_that_have_them():
 async def test_a_live_module_is_sampled_in_eval_mode_and_left_as_it_was():
     lora = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5, init_lora_weights=False)
     model = peft.get_peft_model(tiny_model(VOCAB, attention_dropout=0.5), lora).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     model.base_model.model.model.layers[1].eval()
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.01, repetition_penalty=9.0)
     modes, torch_state, python_state = [m.training for m in model.modules()], torch.get_rng_state(), random.getstate()
@@ -165,6 +165,25 @@ async def test_a_live_module_is_sampled_in_eval_mode_and_left_as_it_was():
     assert turns[0][0] == turns[3][0] and turns[0][1].token_ids != turns[3][1].token_ids
     model(input_ids=torch.tensor([ids(5)])).logits.sum().backward()
     assert max(gap(model.eval(), *turn) for turn in turns) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["weights", "autocast"])
+async def test_half_precision_keeps_the_fast_path(precision, caplog):
+    model = tiny_model(VOCAB)
+    if precision == "weights":
+        model.bfloat16()
+    else:  # as accelerate does it
+        model._original_forward, model.forward = model.forward, torch.autocast("cpu")(model.forward)
+    assert max(gap(model, *turn) for turn in await play(LocalEngine(model), opening=200)) < 0.1
+    assert "one by one" not in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+async def test_a_model_whose_tokens_also_meet_outside_attention_is_found_out(dtype, caplog):
+    model = tiny_model(VOCAB).to(dtype)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.cumsum(1))
+    assert max(gap(model, *turn) for turn in await play(LocalEngine(model), 2)) < 0.1
+    assert "over the whole history" in caplog.text
 
 
 async def test_prompt_tuning_is_exact():

@@ -1,0 +1,105 @@
+"""Exports an episode as the NeMo Gym rollout that NeMo RL trains on.
+
+Each generation's prompt begins with every token before it, as NeMo RL asserts, and each sampled token appears once.
+"""
+
+from typing import Any
+
+from tokengym.environments.messages import Message
+from tokengym.environments.responses_api import response_items, response_params
+from tokengym.errors import UsageError
+from tokengym.sdk.trajectory import Segment, Trajectory, Turn
+
+Item = dict[str, Any]
+
+
+def to_gym_rollout(episode: Trajectory, *, mask_errors: bool = False) -> dict[str, Any]:
+    """The rollout, ready for `json.dumps`. Its size is quadratic in the turns, since each holds its whole prompt.
+
+    The form needs a number for a reward, so an episode that ended in an error is refused. With `mask_errors` it gets
+    reward 0 and `mask_sample`, for a consumer that keeps masked samples out of its baselines.
+    """
+    segment = _only_segment(episode, mask_errors)
+    # The opening may hold example turns, so the model's own are counted from the end.
+    replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    turns = dict(zip(reversed(replies), reversed(episode.turns), strict=False))
+    if not 0 < len(turns) == len(episode.turns):
+        raise UsageError(f"{_name(episode)} lacks the turns and messages that say where each generation lies.")
+    prefix = f"{episode.run_id}-{episode.group}-{episode.sample}"
+    params = response_params(episode.messages[: min(turns)], episode.tools)
+    output: list[Item] = []
+    for index in range(min(turns), len(episode.messages)):
+        generations = _generations(segment, turns[index]) if index in turns else []
+        output += _items(episode.messages[index], f"{prefix}-{index}", generations)
+    failed = episode.reward is None
+    # NeMo RL logs only the numbers at the top level.
+    return {
+        **episode.task,
+        **episode.metrics,
+        "responses_create_params": params,
+        "response": {
+            "id": f"resp_{prefix}",
+            "object": "response",
+            "created_at": 0,
+            "model": episode.run.model or "",
+            "output": output,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": params["tools"],
+        },
+        "reward": episode.reward or 0.0,
+        "mask_sample": failed,
+        "instance_config": {"mask_sample": failed},  # Gym reads the one above, and NeMo RL this one.
+        "failure_reason": episode.error,
+    }
+
+
+def _only_segment(episode: Trajectory, mask_errors: bool) -> Segment:
+    if episode.reward is None and not mask_errors:
+        raise UsageError(
+            f"{_name(episode)} ended in an error ({episode.error}), and a reward of 0 would enter its group's "
+            "baseline. Leave it out, or pass mask_errors=True."
+        )
+    segments = [segment for segment in episode.segments if any(segment.loss_mask)]
+    if not (episode.on_policy and segments):
+        raise UsageError(f"{_name(episode)} holds no exact sampled tokens, and NeMo RL trains on nothing else.")
+    if len(segments) > 1:
+        raise UsageError(
+            f"{_name(episode)} has {len(segments)} segments, and NeMo RL needs each prompt to extend the last. "
+            'Play it with history="append".'
+        )
+    return segments[0]
+
+
+def _name(episode: Trajectory) -> str:
+    return f"The episode of group {episode.group}, sample {episode.sample}"
+
+
+def _generations(segment: Segment, turn: Turn) -> list[Item]:
+    """One for the turn, or two where a thinking budget put untrained tokens in the middle of it."""
+    stretches: list[list[int]] = []
+    for span in turn.spans:
+        if stretches and stretches[-1][1] == span.start:
+            stretches[-1][1] = span.end
+        else:
+            stretches.append([span.start, span.end])
+    return [
+        {
+            "prompt_token_ids": segment.token_ids[:start],
+            "generation_token_ids": segment.token_ids[start:end],
+            "generation_log_probs": segment.logprobs[start:end],
+        }
+        for start, end in stretches
+    ]
+
+
+def _items(message: Message, label: str, generations: list[Item]) -> list[Item]:
+    """The last generation goes on the message's last item, and one that a budget cut short on its reasoning."""
+    items = response_items(message, label)
+    if len(generations) > 1:
+        if items[0]["type"] != "reasoning":
+            items.insert(0, {"type": "reasoning", "id": f"rs_{label}", "summary": []})
+        items[0] |= generations[0]
+    if generations:
+        items[-1] |= generations[-1]
+    return items
