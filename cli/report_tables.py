@@ -1,0 +1,101 @@
+"""A report or a comparison as a person reads it, one column for each file."""
+
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tokengym.cli.terminal import printable
+from tokengym.environments.messages import as_text
+from tokengym.sdk.intervals import Estimate
+from tokengym.sdk.report import Comparison, Difference, Report, TaskChange
+
+_BAR = 20
+_LONGEST_QUOTE = 200
+
+
+def show(result: Report | Comparison, names: list[str]) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 160)
+    reports = [result] if isinstance(result, Report) else [result.first, result.second]
+    block = "█" if console.encoding.startswith("utf") else "#"
+    columns = [{"file": name} | _facts(report, block) for name, report in zip(names, reports, strict=True)]
+    labels = [label for label in columns[0] if any(column[label] for column in columns)]
+    _print(console, ([label, *(column[label] or "-" for column in columns)] for label in labels))
+    if isinstance(result, Comparison):
+        console.print(Text(f"\nSecond against first, on {result.shared_tasks:,} shared tasks", "bold underline"))
+        _print(console, _changes(result))
+    console.print(Text("\nBrackets hold 95% intervals over tasks. Errors enter no score.", "dim"))
+
+
+def _print(console: Console, rows: Iterable[Iterable[str]]) -> None:
+    table = Table(show_header=False, box=None, padding=(0, 3, 0, 0), pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
+    console.print(table)
+
+
+def _facts(report: Report, block: str) -> dict[str, str]:
+    tokens, seconds = report.tokens, report.seconds
+    causes = [f"{count:,} x {cause[:_LONGEST_QUOTE]}" for cause, count in report.error_causes.items()]
+    most = max(report.guesses.values(), default=0)
+    attempts = report.calls + report.malformed_calls
+    return {
+        "environment": ", ".join(report.envs),
+        "model": ", ".join(report.models),
+        "episodes": f"{report.episodes:,} in {report.groups:,} groups, on {report.tasks:,} tasks",
+        "errors": "\n".join([f"{report.errors:,}", *causes]),
+        "reward": _interval(report.reward, ".3f"),
+        "win rate": _interval(report.win_rate, ".1%"),
+        "pass@k": "\n".join(f"pass@{k:<3} {_interval(value, '.1%')}" for k, value in report.pass_at_k.items()),
+        "guesses": "\n".join(
+            f"{turns:>4} {count:>{len(f'{most:,}')},} {block * -(-_BAR * count // most)}"
+            for turns, count in report.guesses.items()
+        ),
+        "stop reasons": ", ".join(f"{reason} {count:,}" for reason, count in report.stop_reasons.items()),
+        "malformed calls": _share(report.malformed_call_rate, f"of {attempts:,} calls"),
+        "no gradient": _share(report.no_gradient_share, "of groups (all rewards equal)"),
+        "turns": "" if report.turns_per_episode is None else f"{report.turns_per_episode:.2f} an episode",
+        "tokens": f"{tokens.total:,}; {tokens.sampled:,} sampled, {tokens.sampled_per_episode:,.1f} an episode"
+        if tokens.total
+        else "",
+        "cache hits": _share(tokens.cache_hit_rate, "of prompt tokens"),
+        "time, summed": f"engine {seconds.engine:,.2f} s, environment {seconds.environment:,.2f} s",
+        "mean metrics": "\n".join(f"{name} {value:.3f}" for name, value in report.metrics.items()),
+    }
+
+
+def _changes(result: Comparison) -> Iterator[tuple[str, str]]:
+    yield "reward", _difference(result.reward, ".3f")
+    if result.win_rate:
+        yield "win rate", _difference(result.win_rate, ".1%")
+    yield "tasks", f"better on {result.better:,}, worse on {result.worse:,}, tied on {result.tied:,}"
+    for label, changes in (("largest losses", result.largest_losses), ("largest gains", result.largest_gains)):
+        if changes:
+            yield label, "\n".join(map(_task_change, changes))
+
+
+def _task_change(change: TaskChange) -> str:
+    return f"{change.first:.3f} -> {change.second:.3f}  {change.task_id}  {as_text(change.task)[:60]}"
+
+
+def _difference(change: Difference, spec: str) -> str:
+    low, high = change.difference.low, change.difference.high
+    if low is None or high is None:
+        verdict = "too few tasks to tell"
+    else:
+        verdict = "the second is higher" if low > 0 else "the second is lower" if high < 0 else "no clear difference"
+    return f"{change.first:{spec}} -> {change.second:{spec}}, {_interval(change.difference, '+' + spec)}: {verdict}"
+
+
+def _interval(value: Estimate | None, spec: str) -> str:
+    if value is None:
+        return ""
+    return f"{value.mean:{spec}}" + ("" if value.low is None else f" [{value.low:{spec}}, {value.high:{spec}}]")
+
+
+def _share(rate: float | None, of_what: str) -> str:
+    return "" if rate is None else f"{rate:.1%} {of_what}"

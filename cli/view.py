@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengym.cli.terminal import printable
+
+_USUAL_PORT = 8090
+
+
+def view(
+    path: Annotated[Path, typer.Argument(help="A trajectory file, or a folder of them.", show_default=False)],
+    port: Annotated[int | None, typer.Option(min=0, max=65535, show_default=f"{_USUAL_PORT}, or a free one")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    tokenizer: Annotated[str | None, typer.Option(help="A name or a folder; by default, each record's own.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page, when run from a desktop's terminal.")] = True,
+) -> None:
+    """Browse episodes in a local page: conversations, groups, boards and tokens."""
+    from tokengym.errors import UsageError
+    from tokengym.server import running
+    from tokengym.server.viewer.app import create_app
+
+    try:
+        port = running.claim_port(host, _USUAL_PORT if port is None else port)
+    except UsageError:
+        if port is not None:
+            raise
+        port = running.claim_port(host, 0)
+    app = create_app(path, tokenizer=tokenizer, loopback_only=running.is_loopback(host))
+    running.warn_if_exposed(host, None, "Prefer loopback and an SSH tunnel.")
+    url = running.base_url(host, port)
+    print(f"Showing {printable(str(path))} at {url} (Ctrl-C stops it)", flush=True)
+    if browser:
+        _open_soon(url)
+    running.run(app, host, port, timeout_graceful_shutdown=1)
+
+
+def _open_soon(url: str) -> None:
+    import os
+    import sys
+    import threading
+    import webbrowser
+
+    # With no desktop, `webbrowser` would start a text browser in this terminal.
+    has_desktop = sys.platform in ("darwin", "win32") or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
+    if has_desktop and sys.stdout.isatty():
+        opener = threading.Timer(0.7, webbrowser.open, [url])
+        opener.daemon = True
+        opener.start()

@@ -1,0 +1,105 @@
+"""The few numbers of each episode that reports and lists need, read without decoding its text or its tokens."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from tokengym.sdk.files import FilePath, scan
+from tokengym.sdk.trajectory import StopReason, Turn
+
+
+class _Message(Struct, gc=False):
+    role: str = ""
+    tool_calls: list[Raw] | None = None
+
+
+class _Segment(Struct, gc=False):
+    loss_mask: Raw
+
+
+class _Run(Struct, gc=False):
+    model: str | None = None
+    engine: str = ""
+
+
+class _Line(Struct, kw_only=True, gc=False):
+    format: int
+    run_id: str
+    env: str
+    task: dict[str, Any]
+    task_id: str
+    group: int
+    sample: int
+    reward: float | None
+    stop_reason: StopReason
+    error: str | None = None
+    metrics: dict[str, float | None] = {}
+    run: _Run | None = None
+    turns: list[Turn] = []
+    messages: list[_Message] = []
+    segments: list[_Segment] = []
+
+
+class Digest(Struct, kw_only=True, gc=False):
+    place: range
+    """The line's bytes in the file, once unzipped."""
+    run_id: str
+    env: str
+    model: str
+    task: dict[str, Any]
+    task_id: str
+    group: int
+    sample: int
+    reward: float | None
+    stop_reason: StopReason
+    error: str | None
+    metrics: dict[str, float | None]
+    turns: int = 0
+    calls: int = 0
+    malformed_calls: int = 0
+    tokens: int = 0
+    sampled_tokens: int = 0
+    cached_tokens: int = 0
+    cache_queries: int = 0
+    """The prompt tokens of those turns for which the engine said how many were cached."""
+    engine_seconds: float = 0.0
+    env_seconds: float = 0.0
+
+
+def digests(path: FilePath) -> Iterator[Digest]:
+    tasks: dict[str, dict[str, Any]] = {}
+    for _, place, line in scan(path, _Line):
+        known = tasks.setdefault(line.task_id, line.task)
+        replies = [message for message in line.messages if message.role == "assistant"]
+        if line.turns:
+            replies = replies[-len(line.turns) :]  # Those before them are the opening's examples.
+        digest = Digest(
+            place=place,
+            run_id=line.run_id,
+            env=line.env,
+            model=(line.run.model or line.run.engine) if line.run else "",
+            task=known if known == line.task else line.task,  # A group shares one copy.
+            task_id=line.task_id,
+            group=line.group,
+            sample=line.sample,
+            reward=None if line.stop_reason == "error" else line.reward,
+            stop_reason=line.stop_reason,
+            error=line.error,
+            metrics=line.metrics,
+            turns=len(line.turns) or (0 if line.run else len(replies)),
+            calls=sum([len(reply.tool_calls or ()) for reply in replies]) if line.turns or not line.run else 0,
+        )
+        for turn in line.turns:
+            digest.malformed_calls += turn.malformed_calls
+            digest.engine_seconds += turn.engine_seconds
+            digest.env_seconds += turn.env_seconds
+            if turn.cached_tokens is not None and turn.spans:
+                digest.cached_tokens += turn.cached_tokens
+                digest.cache_queries += turn.spans[0].start
+        for segment in line.segments:
+            mask = bytes(segment.loss_mask)
+            sampled = mask.count(b"1")
+            digest.sampled_tokens += sampled
+            digest.tokens += sampled + mask.count(b"0")
+        yield digest

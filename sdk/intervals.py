@@ -1,0 +1,75 @@
+"""95% intervals for a mean when values come in clusters, as the episodes of one task do.
+
+Only the clusters are taken to be independent. With fewer than two there is no interval.
+"""
+
+import math
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+_Z = 1.959964
+_T_FOR_FEW = (12.7062, 4.3027, 3.1824, 2.7764)
+
+
+class Estimate(Struct):
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+
+def estimate(clusters: Sequence[Sequence[float]], *, share: bool = False, plain: bool = False) -> Estimate | None:
+    """The mean of all the values, by Student's t on the leave-one-cluster-out standard error.
+
+    That covers too rarely near a bound. So a `share` (of values from 0 to 1), and values of which most lie at their
+    least or greatest, get Wilson's interval for the number of independent values that would vary as much.
+    `plain` keeps to t, for differences, whose observed extremes are no bounds.
+    """
+    clusters = [cluster for cluster in clusters if cluster]
+    values = [value for cluster in clusters for value in cluster]
+    if not values:
+        return None
+    least, greatest = min(values), max(values)
+    mean = least if least == greatest else math.fsum(values) / len(values)
+    if len(clusters) < 2:
+        return Estimate(mean)
+    count = len(clusters)
+    shifts = [(mean * len(cluster) - sum(cluster)) / (len(values) - len(cluster)) for cluster in clusters]
+    centre = sum(shifts) / count
+    error = math.sqrt((count - 1) / count) * math.hypot(*(shift - centre for shift in shifts))
+    t = _t_quantile(count - 1)
+
+    if share:
+        least, greatest = 0.0, 1.0
+    elif plain or least == greatest or 2 * max(values.count(least), values.count(greatest)) <= len(values):
+        return Estimate(mean, mean - t * error, mean + t * error)
+    width = greatest - least
+    rate = (mean - least) / width
+    if rate * (1 - rate) <= 0:
+        # Nothing shows how alike a cluster's values are, so assume the worst.
+        low, high = _wilson(rate, count, _Z)
+    else:
+        size = rate * (1 - rate) / max((error / width) ** 2, 1e-300)
+        two_valued = values.count(least) + values.count(greatest) == len(values)
+        low, high = _wilson(rate, min(size, len(values)) if two_valued else size, t)
+    return Estimate(mean, min(least + width * low, mean), max(least + width * high, mean))
+
+
+def _wilson(rate: float, size: float, quantile: float) -> tuple[float, float]:
+    pull = quantile**2 / size
+    centre = (rate + pull / 2) / (1 + pull)
+    half = math.sqrt(max(pull * rate * (1 - rate), 0.0) + pull**2 / 4) / (1 + pull)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def _t_quantile(degrees: int) -> float:
+    """Student's 97.5% point, within 0.001, from its expansion around the normal one."""
+    if degrees <= len(_T_FOR_FEW):
+        return _T_FOR_FEW[degrees - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        (79 * _Z**9 + 776 * _Z**7 + 1482 * _Z**5 - 1920 * _Z**3 - 945 * _Z) / 92160,
+    )
+    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))

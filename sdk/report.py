@@ -1,0 +1,272 @@
+"""What a trajectory file says about a model, and how two files differ on the tasks that they share.
+
+An episode that ended in `error` is counted, and enters no score. Intervals treat tasks as the independent unit.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from msgspec import Struct
+
+from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.digest import Digest, digests
+from tokengym.sdk.files import FilePath
+from tokengym.sdk.intervals import Estimate, estimate
+
+FORMAT = 1
+WIN_METRICS = ("won", "success", "exact", "correct")
+_LISTED = 5
+
+Score = Callable[[Digest], float | None]
+
+
+class Tokens(Struct):
+    total: int
+    sampled: int
+    sampled_per_episode: float
+    cached: int
+    cache_hit_rate: float | None
+
+
+class Seconds(Struct):
+    """Summed over episodes, which overlap in time."""
+
+    engine: float
+    environment: float
+
+
+class Report(Struct, kw_only=True):
+    format: int = FORMAT
+    envs: list[str]
+    models: list[str]
+    episodes: int
+    scored: int
+    errors: int
+    error_causes: dict[str, int]
+    groups: int
+    tasks: int
+    reward: Estimate | None
+    win_metric: str | None
+    win_rate: Estimate | None
+    pass_at_k: dict[int, Estimate]
+    guesses: dict[str, int]
+    stop_reasons: dict[str, int]
+    metrics: dict[str, float]
+    turns_per_episode: float | None
+    calls: int
+    malformed_calls: int
+    malformed_call_rate: float | None
+    no_gradient_share: float | None
+    tokens: Tokens
+    seconds: Seconds
+
+
+class Difference(Struct):
+    """Means over the shared tasks, each of which counts once. `difference` is the second less the first."""
+
+    first: float
+    second: float
+    difference: Estimate
+
+
+class TaskChange(Struct):
+    task_id: str
+    task: dict[str, Any]
+    first: float
+    second: float
+
+
+class Comparison(Struct, kw_only=True):
+    format: int = FORMAT
+    first: Report
+    second: Report
+    shared_tasks: int
+    reward: Difference
+    win_rate: Difference | None
+    better: int
+    worse: int
+    tied: int
+    largest_gains: list[TaskChange]
+    largest_losses: list[TaskChange]
+
+
+def report(path: FilePath, *, win_metric: str | None = None) -> Report:
+    """An episode is won if its `win_metric` is at least 1. By default that is the first of WIN_METRICS in the file."""
+    return summarize(_read(path), win_metric)
+
+
+def compare(first: FilePath, second: FilePath, *, win_metric: str | None = None) -> Comparison:
+    """Pairs the files by task, so that one task's being harder than another adds no noise."""
+    return compare_episodes(_read(first), _read(second), win_metric)
+
+
+def compare_episodes(first: Sequence[Digest], second: Sequence[Digest], win_metric: str | None = None) -> Comparison:
+    changes = _paired(first, second, _reward)
+    if not changes:
+        raise UsageError(
+            "The two files share no scored task. Play both with the same environment, tasks, split and seed."
+        )
+    reports = [summarize(episodes, win_metric) for episodes in (first, second)]
+    wins = _paired(first, second, _winning(reports[0].win_metric or reports[1].win_metric))
+    gains = [change for change in changes if change.second > change.first and not _tied(change)]
+    losses = [change for change in changes if change.second < change.first and not _tied(change)]
+    return Comparison(
+        first=reports[0],
+        second=reports[1],
+        shared_tasks=len(changes),
+        reward=_difference(changes),
+        win_rate=_difference(wins) if wins else None,
+        better=len(gains),
+        worse=len(losses),
+        tied=len(changes) - len(gains) - len(losses),
+        largest_gains=sorted(gains, key=lambda change: change.first - change.second)[:_LISTED],
+        largest_losses=sorted(losses, key=lambda change: change.second - change.first)[:_LISTED],
+    )
+
+
+def summarize(episodes: Sequence[Digest], win_metric: str | None = None) -> Report:
+    scored = [episode for episode in episodes if episode.reward is not None]
+    metrics: dict[str, list[float]] = {}
+    for episode in scored:
+        for name, value in episode.metrics.items():
+            if value is not None:
+                metrics.setdefault(name, []).append(value)
+    if win_metric is None:
+        win_metric = next((name for name in WIN_METRICS if name in metrics), None)
+    elif scored and win_metric not in metrics:
+        raise unknown_name("metric", win_metric, metrics)
+
+    groups = _by_group(scored)
+    tasks = _by_task(groups)
+    rewards = [[_scores(group, _reward) for group in task] for task in tasks]
+    wins = [[_scores(group, _winning(win_metric)) for group in task] for task in tasks]
+    calls = sum(episode.calls for episode in scored)
+    malformed = sum(episode.malformed_calls for episode in scored)
+    sampled = sum(episode.sampled_tokens for episode in episodes)
+    cached = sum(episode.cached_tokens for episode in episodes)
+    causes = Counter(episode.error or "" for episode in episodes if episode.reward is None)
+    return Report(
+        envs=sorted({episode.env for episode in episodes}),
+        models=sorted({episode.model for episode in episodes} - {""}),
+        episodes=len(episodes),
+        scored=len(scored),
+        errors=len(episodes) - len(scored),
+        error_causes=dict(causes.most_common(_LISTED)),
+        groups=len({(episode.run_id, episode.group) for episode in episodes}),
+        tasks=len({episode.task_id for episode in episodes}),
+        reward=estimate([_flat(task) for task in rewards]),
+        win_metric=win_metric,
+        win_rate=estimate([_flat(task) for task in wins], share=True),
+        pass_at_k=_pass_at_k(wins),
+        guesses=_guesses(scored),
+        stop_reasons=dict(Counter[str](episode.stop_reason for episode in episodes).most_common()),
+        metrics={name: fmean(values) for name, values in metrics.items()},
+        turns_per_episode=_ratio(sum(episode.turns for episode in scored), len(scored)),
+        calls=calls,
+        malformed_calls=malformed,
+        malformed_call_rate=_ratio(malformed, calls + malformed),
+        no_gradient_share=_ratio(sum(len(set(group)) == 1 for task in rewards for group in task), len(groups)),
+        tokens=Tokens(
+            total=sum(episode.tokens for episode in episodes),
+            sampled=sampled,
+            sampled_per_episode=sampled / max(len(episodes), 1),
+            cached=cached,
+            cache_hit_rate=_ratio(cached, sum(episode.cache_queries for episode in episodes)),
+        ),
+        seconds=Seconds(
+            engine=sum(episode.engine_seconds for episode in episodes),
+            environment=sum(episode.env_seconds for episode in episodes),
+        ),
+    )
+
+
+def _by_group(episodes: Iterable[Digest]) -> list[list[Digest]]:
+    groups: dict[tuple[str, int], list[Digest]] = {}
+    for episode in episodes:
+        groups.setdefault((episode.run_id, episode.group), []).append(episode)
+    return list(groups.values())
+
+
+def _read(path: FilePath) -> list[Digest]:
+    if episodes := list(digests(path)):
+        return episodes
+    raise UsageError(f"{path} holds no episodes.")
+
+
+def _by_task(groups: list[list[Digest]]) -> list[list[list[Digest]]]:
+    """Groups that played one task are not independent either, unless it is the only task that there is."""
+    tasks: dict[str, list[list[Digest]]] = {}
+    for group in groups:
+        tasks.setdefault(group[0].task_id, []).append(group)
+    return list(tasks.values()) if len(tasks) > 1 else [[group] for group in groups]
+
+
+def _reward(episode: Digest) -> float | None:
+    return episode.reward
+
+
+def _winning(metric: str | None) -> Score:
+    def won(episode: Digest) -> float | None:
+        value = episode.metrics.get(metric) if metric and episode.reward is not None else None
+        return None if value is None else float(value >= 1)
+
+    return won
+
+
+def _scores(episodes: Iterable[Digest], score: Score) -> list[float]:
+    return [value for value in map(score, episodes) if value is not None]
+
+
+def _flat(groups: list[list[float]]) -> list[float]:
+    return groups[0] if len(groups) == 1 else [value for group in groups for value in group]
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _pass_at_k(wins: list[list[list[float]]]) -> dict[int, Estimate]:
+    """The chance that k episodes drawn from a group hold a win, over the groups that have k scored ones."""
+    counts = [[(len(group), int(sum(group))) for group in task] for task in wins]
+    largest = max((size for task in counts for size, _ in task), default=0)
+    estimates = {}
+    for k in sorted({largest, *(2**power for power in range(largest.bit_length()))} - {0}):
+        chances = [
+            [1 - math.comb(size - won, k) / math.comb(size, k) for size, won in task if size >= k] for task in counts
+        ]
+        if found := estimate(chances, share=True):
+            estimates[k] = found
+    return estimates
+
+
+def _guesses(scored: list[Digest]) -> dict[str, int]:
+    """Wins by the number of guesses that they took, and then the losses."""
+    counts = Counter(int(turns) for episode in scored if (turns := episode.metrics.get("turns_if_won")) is not None)
+    if not counts:
+        return {}
+    return {str(turns): counts[turns] for turns in sorted({*range(1, 7), *counts} - {0})} | {"lost": counts[0]}
+
+
+def _paired(first: Sequence[Digest], second: Sequence[Digest], score: Score) -> list[TaskChange]:
+    sides: tuple[dict[str, list[float]], ...] = {}, {}
+    for side, episodes in zip(sides, (first, second), strict=True):
+        for episode in episodes:
+            if (value := score(episode)) is not None:
+                side.setdefault(episode.task_id, []).append(value)
+    tasks = {episode.task_id: episode.task for episode in first}
+    return [
+        TaskChange(id_, tasks[id_], fmean(sides[0][id_]), fmean(sides[1][id_])) for id_ in sides[0] if id_ in sides[1]
+    ]
+
+
+def _tied(change: TaskChange) -> bool:
+    return math.isclose(change.first, change.second, abs_tol=1e-12)
+
+
+def _difference(changes: list[TaskChange]) -> Difference:
+    difference = estimate([[change.second - change.first] for change in changes], plain=True)
+    assert difference is not None
+    return Difference(fmean(c.first for c in changes), fmean(c.second for c in changes), difference)

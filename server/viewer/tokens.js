@@ -1,0 +1,101 @@
+// The token view. Each stretch between two seams is a block; a trained token has a colour and a bar for its logprob.
+
+import { count, fixed, h, percent } from "./dom.js";
+
+const LEVELS = [
+  [Math.log(0.9), "≥ 90%"],
+  [Math.log(0.5), "≥ 50%"],
+  [Math.log(0.1), "≥ 10%"],
+  [-Infinity, "< 10%"],
+];
+
+export function tokensView({ segments, texts, controls, problem }, { turns, on_policy }) {
+  if (segments.length === 0) return h("p.empty", "This episode holds no tokens.");
+  const isControl = new Set(controls);
+  const tokens = [];
+  const seams = [];
+
+  function token(number, position, turn) {
+    const { token_ids, loss_mask, logprobs } = segments[number];
+    const [id, trained, text] = [token_ids[position], loss_mask[position] === 1, texts?.[number][position]];
+    const logprob = trained && on_policy ? (logprobs[position] ?? null) : null;
+    const level = logprob === null ? 0 : LEVELS.findIndex(([least]) => logprob >= least);
+    const classes = (trained ? `.trained.level${level}` : "") + (isControl.has(id) ? ".control" : "");
+    const shown = text === undefined ? String(id) : text.replaceAll("\n", "↵\n") || "·";
+    const element = h(`span.token${classes}`, { "data-index": tokens.length }, shown);
+    tokens.push({ element, number, position, turn, id, trained, text, logprob });
+    return element;
+  }
+
+  const blocks = segments.map((segment, number) => {
+    const trained = segment.loss_mask.filter(Boolean).length;
+    const sizes = `${count(segment.token_ids.length)} tokens · ${count(trained)} trained`;
+    const parts = stretches(segment, number, turns).map(({ start, end, label, turn }) => {
+      seams.push(tokens.length);
+      const elements = Array.from({ length: end - start }, (_, offset) => token(number, start + offset, turn));
+      const gutter = h(".gutter", h("b", label), h("span.dim", `${start}–${end - 1}`));
+      return h(segment.loss_mask[start] ? ".stretch.sampled" : ".stretch", gutter, h(texts ? "pre" : "pre.ids", elements));
+    });
+    return h("section", h("h3.seam", `Segment ${number + 1} of ${segments.length}`, h("span.dim", sizes)), parts);
+  });
+
+  const readout = h("output.readout", "Point at a token, or step with ← and →.");
+  const legend = h(
+    ".legend",
+    h("span.token", "not trained"),
+    h("span.dim", "trained, by probability:"),
+    LEVELS.map(([, label], level) => h(`span.token.trained.level${level}`, label)),
+  );
+  const view = h(".tokens", h(".bar", legend, readout), problem && h("p.notice", problem), blocks);
+  let current = -1;
+
+  function point(index) {
+    tokens[current]?.element.classList.remove("current");
+    current = index;
+    tokens[current].element.classList.add("current");
+    readout.textContent = describe(tokens[current]);
+  }
+
+  view.onpointerover = ({ target }) => target.dataset.index && point(+target.dataset.index);
+  view.step = (direction, toSeam) => {
+    const seam = direction > 0 ? seams.find((at) => at > current) : seams.findLast((at) => at < current);
+    const start = Math.max(tokens.findIndex((each) => each.trained), 0);
+    const index = current < 0 ? start : toSeam ? seam : current + direction;
+    if (!tokens[index]) return;
+    point(index);
+    tokens[index].element.scrollIntoView({ block: "nearest" });
+  };
+  return view;
+}
+
+// Cuts a segment wherever the mask, the turn or the weights change.
+function stretches({ token_ids, loss_mask }, number, turns) {
+  const owners = new Array(token_ids.length);
+  turns.forEach(({ spans = [] }, turn) => {
+    for (const span of spans.filter((each) => each.segment === number)) {
+      owners.fill({ turn: turn + 1, version: span.weight_version }, span.start, span.end);
+    }
+  });
+  const found = [];
+  for (let at = 0; at < token_ids.length; at++) {
+    const owner = owners[at];
+    if (at === 0 || loss_mask[at] !== loss_mask[at - 1] || owner !== owners[at - 1]) {
+      const label = !loss_mask[at] ? (at === 0 ? "Prompt" : "Added") : owner ? `Turn ${owner.turn}` : "Trained";
+      found.push({ start: at, label, turn: owner });
+    }
+    found.at(-1).end = at + 1;
+  }
+  return found;
+}
+
+function describe({ position, turn, id, trained, text, logprob }) {
+  const facts = [
+    text !== undefined && JSON.stringify(text),
+    `ID ${id}`,
+    `position ${position}`,
+    `mask ${+trained}`,
+    logprob !== null && `logprob ${fixed(logprob, 4)} (${percent(Math.exp(logprob))})`,
+    turn?.version && `weights ${turn.version}`,
+  ];
+  return facts.filter(Boolean).join("  ·  ");
+}

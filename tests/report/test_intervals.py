@@ -1,0 +1,72 @@
+"""The intervals cover the truth about 95% of the time. Run with -s to see each rate."""
+
+import numpy as np
+import pytest
+
+from tokengym.sdk.digest import Digest
+from tokengym.sdk.intervals import Estimate, estimate
+from tokengym.sdk.report import compare_episodes, summarize
+
+TRIALS = 500  # A rate's standard error is then one point.
+
+
+def run(rng, chances, size):
+    """Wins pay 1 to 1.6, and a tenth of the episodes are lost to errors."""
+    shape = len(chances), size
+    won, failed = rng.random(shape) < chances[:, None], rng.random(shape) < 0.1
+    rewards = won * rng.uniform(1, 1.6, shape)
+    same = {"place": range(0), "run_id": "r", "env": "e", "model": "", "task": {}, "error": None, "stop_reason": "done"}
+    return [
+        Digest(task_id=str(group), group=group, sample=0, reward=reward, metrics={"won": float(reward > 0)}, **same)
+        for group, (row, lost) in enumerate(zip(rewards.tolist(), failed.tolist(), strict=True))
+        for reward, is_lost in zip(row, lost, strict=True)
+        if not is_lost
+    ]
+
+
+def covers(interval, truth):
+    return interval.low <= truth <= interval.high
+
+
+@pytest.mark.parametrize(
+    ("tasks", "size", "a", "b"),
+    [(40, 4, 1, 1), (10, 8, 2, 3), (30, 4, 0.3, 0.3), (40, 4, 0.4, 4), (30, 4, 9, 1), (80, 1, 1, 2)],
+)
+def test_coverage_when_tasks_differ_in_difficulty(tasks, size, a, b):
+    rng = np.random.default_rng(0)
+    reports = [summarize(run(rng, rng.beta(a, b, tasks), size)) for _ in range(TRIALS)]
+    rate = a / (a + b)
+    rates = {
+        "reward": np.mean([covers(report.reward, 1.3 * rate) for report in reports]),
+        "win rate": np.mean([covers(report.win_rate, rate) for report in reports]),
+    }
+    if size > 1:
+        pass_at_2 = 1 - b * (b + 1) / ((a + b) * (a + b + 1))
+        rates["pass@2"] = np.mean([covers(report.pass_at_k[2], pass_at_2) for report in reports])
+    print(tasks, size, a, b, {name: round(float(value), 3) for name, value in rates.items()})
+    assert all(0.925 <= value <= 0.985 for value in rates.values()), rates
+
+
+def test_ignoring_groups_would_not_cover():
+    rng = np.random.default_rng(0)
+    runs = [run(rng, rng.beta(0.3, 0.3, 30), 4) for _ in range(TRIALS)]
+    assert np.mean([covers(estimate([[each.reward] for each in episodes]), 0.65) for episodes in runs]) < 0.85
+
+
+def test_coverage_of_a_paired_difference():
+    rng = np.random.default_rng(0)
+    hits = []
+    for _ in range(TRIALS):
+        chances = rng.uniform(0, 0.8, 25)
+        result = compare_episodes(run(rng, chances, 3), run(rng, chances + 0.1, 3))
+        hits.append([covers(result.reward.difference, 0.13), covers(result.win_rate.difference, 0.1)])
+    rates = np.mean(hits, axis=0)
+    print("paired", rates)
+    assert all(0.925 <= value <= 0.975 for value in rates)
+
+
+def test_known_intervals():
+    assert estimate([[1.0], [2.0], [3.0], [4.0], [5.0], [6.0]]).high == pytest.approx(3.5 + 1.9633, abs=2e-3)
+    assert estimate([[0.0] * 8] * 10, share=True) == Estimate(0.0, 0.0, pytest.approx(0.2775, abs=1e-4))
+    assert estimate([[1.0, 2.0]]) == Estimate(1.5)
+    assert estimate([]) is None
