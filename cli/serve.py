@@ -51,7 +51,7 @@ def serve(
     check_workers(settings.store, workers)
     port = running.claim_port(host, port)
     running.show_logs(settings.log_level)
-    app = application.create_app(settings)  # also with workers, so that a mistake is reported once, here
+    app = application.lean_app(settings)  # also with workers, so that a mistake is reported once, here
     running.warn_if_exposed(host, settings.token, application.TOKEN_ADVICE)
     running.log.info("Listening on %s, with the API at /docs.", running.base_url(host, port))
     if workers == 1:

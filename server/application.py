@@ -3,13 +3,14 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import sys
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import tokengym
 from tokengym.errors import UsageError
@@ -22,38 +23,42 @@ from tokengym.server.settings import Settings
 from tokengym.server.stores import check_workers, open_store, store_kind
 from tokengym.server.stores.base import Store
 
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
 log = logging.getLogger("tokengym.server")
 
 TOKEN_ADVICE = "Set TOKENGYM_TOKEN."
 _STARTUP_FAILURE = 3  # the exit code on which uvicorn stops, and does not start the worker again
 
 
-def create_app(settings: Settings | None = None) -> FastAPI:
+def create_app(settings: Settings | None = None) -> "FastAPI":
     """A resource server. Routes and middleware that you add to it work as on any FastAPI app."""
     settings = settings or Settings()
     store = open_store(settings, load_environments(settings))
-
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        log.info("Serving %s from the %s store.", ", ".join(store.hosted), store_kind(settings.store))
-        sweeper = asyncio.create_task(_sweep_for_ever(store))
-        try:
-            yield
-        finally:
-            sweeper.cancel()
-            await store.shut_down()
-            log.info("Stopped.")
-
-    class ResourceServer(FastAPI):
-        def openapi(self) -> dict[str, Any]:
-            return self.openapi_schema or describe(store, super().openapi())
-
-    app = ResourceServer(title="tokengym resource server", version=tokengym.__version__, lifespan=lifespan)
+    app = _documentation(store)
     app.add_middleware(Front, store=store)
     return app
 
 
-def app_from_environ() -> FastAPI:
+def lean_app(settings: Settings) -> ASGIApp:
+    """The same server, which loads FastAPI only when asked for the docs, and so starts in half the time."""
+    store = open_store(settings, load_environments(settings))
+    documentation = functools.cache(lambda: _documentation(store))
+
+    async def the_rest(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            return await documentation()(scope, receive, send)
+        await receive()
+        async with _lifespan(store):
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+        return await send({"type": "lifespan.shutdown.complete"})
+
+    return Front(the_rest, store)
+
+
+def app_from_environ() -> "FastAPI":
     """The app for `uvicorn tokengym.server:app`, with the checks that `tokengym serve` makes on its own flags."""
     program = sys.argv[0].removesuffix("__main__.py").rstrip("/\\") if sys.argv else ""
     launched = os.path.basename(program).startswith(("uvicorn", "gunicorn"))
@@ -70,10 +75,33 @@ def app_from_environ() -> FastAPI:
         sys.exit(_STARTUP_FAILURE)
 
 
-def app_for_worker() -> FastAPI:
+def app_for_worker() -> ASGIApp:
     settings = Settings.from_environ()
     running.show_logs(settings.log_level)
-    return create_app(settings)
+    return lean_app(settings)
+
+
+def _documentation(store: Store) -> "FastAPI":
+    from fastapi import FastAPI
+
+    class ResourceServer(FastAPI):
+        def openapi(self) -> dict[str, Any]:
+            return self.openapi_schema or describe(store, super().openapi())
+
+    title = "tokengym resource server"
+    return ResourceServer(title=title, version=tokengym.__version__, lifespan=lambda app: _lifespan(store))
+
+
+@contextlib.asynccontextmanager
+async def _lifespan(store: Store) -> AsyncIterator[None]:
+    log.info("Serving %s from the %s store.", ", ".join(store.hosted), store_kind(store.settings.store))
+    sweeper = asyncio.create_task(_sweep_for_ever(store))
+    try:
+        yield
+    finally:
+        sweeper.cancel()
+        await store.shut_down()
+        log.info("Stopped.")
 
 
 def _check_launcher(settings: Settings) -> None:

@@ -51,21 +51,25 @@ class Front:
         self._metrics = metrics.Metrics(store)
         self._root = next(iter(store.hosted.values()))
         self._cookie_names = {cookie_name(kind, name) for kind in COOKIE_KINDS for name in store.hosted}
+        self._plain_paths = {f"/{path}": (self._root, path) for _, path in _ROUTES} | {
+            f"/envs/{name}/{path}": (host, path) for name, host in store.hosted.items() for _, path in _ROUTES
+        }
         self._logged: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, method = perf_counter(), scope["method"]
-        host, path = self._locate(scope)
-        cookies = self._cookies(scope)
+        host, path = self._plain_paths.get(scope["path"]) or self._locate(scope)
+        headers = dict(scope["headers"])
+        cookies = self._cookies(headers[b"cookie"]) if b"cookie" in headers else {}
         route = _ROUTES.get(("GET" if method == "HEAD" else method, path))
         if route is None and method == "POST" and (cookies or path in tool_methods(host.spec.cls)):
             route = _TOOL
         if route is None:
             return await self._serve_other(scope, receive, send, path, cookies)
         try:
-            if route.handler not in _OPEN_HANDLERS:
+            if self._settings.token and route.handler not in _OPEN_HANDLERS:
                 guards.check_bearer(scope, self._settings.token)
             body = await guards.read_body(scope, receive, self._settings.max_body) if method == "POST" else b""
             request = Request(self._store, host, path, body, cookies)
@@ -76,7 +80,7 @@ class Front:
             status, reply = self._refuse(error, host, route.path)
         is_text = route is _TOOL and not reply.startswith((b"{", b"["))
         kind = b"text/plain; charset=utf-8" if is_text else guards.JSON
-        await guards.respond(send, status, reply, _headers(status, cookies), kind)
+        await guards.respond(send, status, reply, _headers(status, cookies) if cookies or status > 200 else (), kind)
         self._metrics.observe(host.name, route.path, status, perf_counter() - started)
         return None
 
@@ -89,9 +93,7 @@ class Front:
                 return host, _without_rollout("/" + rest)[1:]
         return self._root, path[1:]
 
-    def _cookies(self, scope: Scope) -> dict[str, str]:
-        if not (sent := guards.header(scope, b"cookie")):
-            return {}
+    def _cookies(self, sent: bytes) -> dict[str, str]:
         return {name: value for name, value in _COOKIE.findall(sent.decode("latin-1")) if name in self._cookie_names}
 
     async def _serve_other(

@@ -31,6 +31,7 @@ STATUS: dict[Code, int] = {
     "store_down": 503,
 }
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as signed bytes
+_NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
@@ -42,10 +43,8 @@ class Refusal(Exception):
 
 def header(scope: Scope, name: bytes) -> bytes:
     """A header by its lower-case name, or nothing."""
-    for key, value in scope["headers"]:
-        if key == name:
-            return bytes(value)
-    return b""
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    return headers.get(name, b"")
 
 
 def check_bearer(scope: Scope, token: str | None) -> None:
@@ -59,8 +58,8 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
     """The whole body. One that is announced as too large is refused unread."""
     announced = header(scope, b"content-length")
     chunks: list[bytes] = []
-    size = 0
-    while size <= limit and not (announced.isdigit() and int(announced) > limit):
+    size = limit + 1 if announced.isdigit() and int(announced) > limit else 0
+    while size <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise Refusal("bad_request", "The client left before it had sent the body.")
@@ -72,7 +71,7 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
 
 def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
-    if body.count(b"{") + body.count(b"[") > MAX_NESTING and _depth(body) > MAX_NESTING:
+    if len(body) > 2 * MAX_NESTING and _is_too_deep(body):
         raise Refusal("bad_request", f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
     try:
         return decoder.decode(body)
@@ -80,10 +79,12 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
         raise Refusal("bad_request", f"The body is not what this route takes: {str(error)[:300]}") from None
 
 
-def _depth(body: bytes) -> int:
+def _is_too_deep(body: bytes) -> bool:
+    if len(body.translate(None, _NOT_OPENING)) <= MAX_NESTING:
+        return False
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_CHANGE, _NOT_STRUCTURE)
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    return max(itertools.accumulate(memoryview(outside_strings).cast("b")), default=0)
+    return max(itertools.accumulate(memoryview(outside_strings).cast("b")), default=0) > MAX_NESTING
 
 
 async def respond(

@@ -29,13 +29,12 @@ def load_environments(settings: Settings) -> dict[str, Hosted]:
         by_env[name][option] = value
     hosted: dict[str, Hosted] = {}
     for env in settings.envs:
-        options = by_env.pop("", {})
-        name = env if isinstance(env, str) and ":" not in env else registry.load(env, options).name
+        name = registry.name_of(env)
         if name in hosted:
             raise UsageError(f"Two environments are named {name!r}. Give one of the classes another `name`.")
         if "/" in name:
             raise UsageError(f"The environment name {name!r} goes in a URL, so it may hold no slash.")
-        hosted[name] = Hosted(registry.load(env, options | by_env.pop(name, {})))
+        hosted[name] = Hosted(registry.load(env, by_env.pop("", {}) | by_env.pop(name, {})))
     if by_env:
         raise unknown_name("environment in the options:", next(iter(by_env)), hosted)
     return hosted

@@ -1,5 +1,6 @@
 """What a route's handler is given, and how a route describes itself."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
@@ -29,6 +30,7 @@ class Request:
         self.cookies[cookie_name(kind, self.host.name)] = session
 
 
+@functools.cache
 def cookie_name(kind: str, env: str) -> str:
     return f"tokengym_{kind}_{quote(env)}"
 

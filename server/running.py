@@ -1,6 +1,7 @@
 """Runs any of our apps under uvicorn: a taken port is a plain error, and an open door a warning."""
 
 import contextlib
+import gc
 import ipaddress
 import logging
 import socket
@@ -55,6 +56,7 @@ def run(app: Any, host: str, port: int, **uvicorn_options: Any) -> None:
     import uvicorn
 
     _allow_many_connections()
+    gc.freeze()  # what is loaded by now stays, so no collection need walk it
     defaults = {
         "log_level": "warning",
         "access_log": False,

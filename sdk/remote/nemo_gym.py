@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokengym.environments.messages import Message, Opening, Outcome, Reply, Step, Task, ToolCall, as_text, text_of
-from tokengym.environments.responses_api import opening_overrides
+from tokengym.environments.messages import Message, Opening, Outcome, Reply, Step, Task, ToolCall
+from tokengym.environments.responses_api import opening_overrides, response_items, response_params
 from tokengym.environments.task_files import TaskRow, check_rows
 from tokengym.errors import EnvError, UsageError
 from tokengym.sdk import http
@@ -42,9 +42,9 @@ _OBSERVED = msgspec.json.Decoder(_Observed)
 class _GymSession:
     def __init__(self, link: Link, task: Task) -> None:
         self._link = link
-        self._row = task if _PARAMS in task else task | {_PARAMS: _params_of(task)}
         messages, tools = opening_overrides(task)
         self._opening = Opening(messages or [], tools or [])
+        self._row = task if _PARAMS in task else task | {_PARAMS: response_params(messages or [], tools or [])}
         self._cookies: dict[str, str] = {}
         self._turn = 0
 
@@ -67,7 +67,7 @@ class _GymSession:
             "object": "response",
             "created_at": 0,
             "model": "tokengym",
-            "output": [item for index, message in enumerate(messages) for item in _items(message, index)],
+            "output": [item for index, message in enumerate(messages) for item in response_items(message, index)],
             "parallel_tool_calls": True,
             "tool_choice": "auto",
             "tools": [],
@@ -182,34 +182,6 @@ class GymEnv:
 
     def open(self, task: Task) -> ToolRouteSession | ResetStepSession:
         return self._session(self._link, task)
-
-
-def _params_of(task: Task) -> dict[str, Any]:
-    """Gym's form of the `input` and `tools` at a row's top level."""
-    messages, tools = opening_overrides(task)
-    flat = [{"type": "function", "parameters": {}, "strict": False, **tool["function"]} for tool in tools or ()]
-    return {"input": [item for n, message in enumerate(messages or ()) for item in _items(message, n)], "tools": flat}
-
-
-def _items(message: Message, index: int) -> list[dict[str, Any]]:
-    """A chat message as Responses items."""
-    text = text_of(message.get("content"))
-    if message["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
-    if message["role"] != "assistant":
-        return [{"type": "message", "role": message["role"], "content": text}]
-    items: list[dict[str, Any]] = []
-    if reasoning := message.get("reasoning_content"):
-        items.append(
-            {"type": "reasoning", "id": f"rs_{index}", "summary": [{"type": "summary_text", "text": reasoning}]}
-        )
-    if text or not message.get("tool_calls"):
-        content = [{"type": "output_text", "text": text, "annotations": []}]
-        items.append({"type": "message", "id": f"msg_{index}", "role": "assistant", "content": content})
-    for call in message.get("tool_calls", ()):
-        name, arguments = call["function"]["name"], as_text(call["function"]["arguments"])
-        items.append({"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments})
-    return items
 
 
 def _as_user(observation: str | None) -> list[Message]:

@@ -9,8 +9,9 @@ from msgspec.json import Decoder, encode
 
 from tokengym.environments.hooks import call_hook
 from tokengym.environments.messages import Message, Reply, Task, as_text, text_of
+from tokengym.environments.responses_api import unwrapped_row
 from tokengym.environments.session import LocalSession
-from tokengym.server.dialects.gym_rows import ModelResponse, task_of
+from tokengym.server.dialects.gym_output import ModelResponse
 from tokengym.server.episode import Episode, Record, close
 from tokengym.server.guards import Refusal, decode
 from tokengym.server.request import Request, Route
@@ -41,7 +42,7 @@ _ROW, _STEP = Decoder(Task), Decoder(GymStep)
 
 async def reset(request: Request) -> bytes:
     """Begin a session on a task row, and set its cookie. A row with no `input` gets the opening as an observation."""
-    task = task_of(decode(request.body, _ROW))
+    task = unwrapped_row(decode(request.body, _ROW))
     params = task.get("responses_create_params")
     has_prompt = isinstance(params, dict) and params.get("input")
 
@@ -86,22 +87,20 @@ async def close_episode(request: Request) -> bytes:
 async def _play(episode: Episode, message: Message) -> GymStepResult:
     session, transcript = episode.live(), episode.record.transcript
     calls = message.get("tool_calls", ())
-    read = [Reply.from_message({"tool_calls": [call]}) for call in calls]
-    reply = Reply(message["content"], [], message.get("reasoning_content", ""))
-    for one in read:
-        reply.calls += one.calls
-        reply.errors += one.errors
+    reply = Reply.from_message(message)
     step = await session.step(reply)
-    transcript += [reply.to_message(), *step.messages]
+    transcript += [reply.to_message() if reply.errors else message, *step.messages]
 
     # Gym wants an output for every call, so that is where a malformed one gets its complaint.
-    results = (text_of(m.get("content")) for m in step.messages if m.get("role") == "tool")
-    outputs = [
-        {"call_id": call["id"], "output": as_text({"error": one.errors[0]}) if one.errors else next(results, "")}
-        for call, one in zip(calls, read, strict=True)
-    ]
-    complaints = reply.error_messages()
-    observation = _joined([m for m in step.messages if m.get("role") != "tool" and m not in complaints])
+    results = iter([text_of(m.get("content")) for m in step.messages if m.get("role") == "tool"])
+    outputs = []
+    for call in calls:
+        errors = reply.errors and Reply.from_message({"tool_calls": [call]}).errors
+        outputs.append(
+            {"call_id": call["id"], "output": as_text({"error": errors[0]}) if errors else next(results, "")}
+        )
+    spoken = [m for m in step.messages if m.get("role") != "tool" and m not in reply.error_messages()]
+    observation = _joined(spoken) if spoken else None
     if step.done:
         earned = session.progress.earned
         outcome = await episode.finish(transcript)

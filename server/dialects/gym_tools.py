@@ -12,10 +12,10 @@ import msgspec
 from msgspec.json import Decoder, encode
 
 from tokengym.environments.messages import Message, Outcome, Reply, Task, ToolCall, text_of
-from tokengym.environments.responses_api import opening_overrides
+from tokengym.environments.responses_api import opening_overrides, unwrapped_row
 from tokengym.errors import UsageError
 from tokengym.server.dialects import gym_replay
-from tokengym.server.dialects.gym_rows import ModelResponse, task_of
+from tokengym.server.dialects.gym_output import ModelResponse
 from tokengym.server.episode import Episode, Record, close
 from tokengym.server.guards import Refusal, decode
 from tokengym.server.request import Request, Route
@@ -78,7 +78,7 @@ async def seed_session(request: Request) -> bytes:
             episode.record.tools = [tool.get("function", tool)["name"] for tool in opening.tools]
         return typed.receipt() if typed else b"{}"
 
-    new = Record(request.host.name, typed.task_data if typed else task_of(row), follows_another=bool(earlier))
+    new = Record(request.host.name, typed.task_data if typed else unwrapped_row(row), follows_another=bool(earlier))
     reply = await request.store.apply(key, begin, new)
     request.set_cookie(KIND, session)
     return reply
@@ -168,7 +168,7 @@ def _is_control_reply(output: str) -> bool:
 
 def _swapped(request: Request, episode: Episode) -> bool:
     """Whether the row to be scored names another task than the session played."""
-    spec, sent = episode.spec, task_of(decode(request.body, _OBJECT))
+    spec, sent = episode.spec, unwrapped_row(decode(request.body, _OBJECT))
     try:
         return spec.task_type is not None and spec.check_task(sent) != spec.check_task(episode.record.task)
     except UsageError:

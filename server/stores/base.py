@@ -58,12 +58,22 @@ class Store(ABC):
 
     async def _act(self, episode: Episode, action: Action) -> bytes | Refusal:
         """The action's reply, or the refusal to send once the episode's failure is stored."""
+        task, limit = asyncio.current_task(), self.settings.tool_timeout
+        assert task is not None
+        late = False
+
+        def interrupt() -> None:
+            nonlocal late
+            late = task.cancel()
+
+        timer = task.get_loop().call_later(limit, interrupt)  # asyncio.timeout would be a tenth of a step's cost
         try:
-            async with asyncio.timeout(self.settings.tool_timeout):
-                return await action(episode)
-        except TimeoutError:
-            limit = self.settings.tool_timeout
-            failure = Failure(f"The environment took longer than the limit of {limit:g} s.", "episode_failed")
+            return await action(episode)
+        except asyncio.CancelledError:
+            if task.uncancel() if late else task.cancelling():
+                raise
+            cause = f"took longer than the limit of {limit:g} s" if late else "awaited something that was cancelled"
+            failure = Failure(f"The environment {cause}.", "episode_failed")
             log.error("An episode of %s failed: %s", episode.host.name, failure.error)
             if session := episode.session:  # its thread may still hang, so nobody waits for this
                 episode.session = None
@@ -78,6 +88,8 @@ class Store(ABC):
         except Exception as error:  # such as a message that JSON cannot hold
             failure = Failure(f"The environment's answer cannot be sent: {_sendable(error)}", "episode_failed")
             log.exception("An episode of %s failed.", episode.host.name)
+        finally:
+            timer.cancel()
         episode.end(failure=failure)
         return Refusal(failure.code, failure.error)
 

@@ -1,12 +1,14 @@
-"""The parts of NeMo Gym's requests that its dialects share: a task row, and the model's output items."""
+"""The model's output, as NeMo Gym's agents send it in either dialect."""
 
 from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from tokengym.environments.messages import Message, Task
+from tokengym.environments.messages import Message
 from tokengym.environments.responses_api import chat_messages
 from tokengym.server.guards import Refusal
+
+_READ = ("message", "reasoning", "function_call", "function_call_output")
 
 
 class Text(TypedDict, total=False):
@@ -35,14 +37,3 @@ class ModelResponse(Struct):
             return chat_messages([{"role": "assistant", **item} for item in items])
         except KeyError as error:
             raise Refusal("bad_request", f"An item of `response.output` lacks {error}.") from None
-
-
-_READ = ("message", "reasoning", "function_call", "function_call_output")
-
-
-def task_of(row: dict[str, Any]) -> Task:
-    """A row as a task, with Gym's newer wrapping taken off."""
-    wrapped = row.get("task_input")
-    if isinstance(wrapped, dict) and isinstance(wrapped.get("task_data", {}), dict):
-        return {**wrapped.get("task_data", {}), **{key: wrapped[key] for key in wrapped.keys() - {"task_data"}}}
-    return row
