@@ -50,9 +50,8 @@ def tasks(
     if out is not None and out.is_file() and not overwrite:
         raise UsageError(f"{out} exists. Replace it with --overwrite.")
     spec = load(env, env_options(env_option))
-    rows = _chosen(spec, which, split, seed)
-    if form == "nemo-gym":
-        rows = _gym_rows(spec, rows, agent or f"{spec.name}_gymnasium_agent")
+    chosen = _chosen(spec, which, split, seed)
+    rows = _gym_rows(chosen, agent) if form == "nemo-gym" else (row for _, row in chosen)
     lines = (f"{as_text(row)}\n".encode() for row in rows)
     if out is None:
         sys.stdout.buffer.writelines(lines)
@@ -61,34 +60,50 @@ def tasks(
         print(f"Wrote {out}", file=sys.stderr)
 
 
-def _chosen(spec: "EnvSpec", which: str, split: str, seed: int) -> Iterable[dict[str, Any]]:
-    from tokengym.environments.task_files import check_rows, read_tasks
+def _chosen(spec: "EnvSpec", which: str, split: str, seed: int) -> Iterable[tuple["EnvSpec", dict[str, Any]]]:
+    """Each task, with its environment."""
 
     if which == "all":
         whole = spec.cls.tasks(spec.options, split, random.Random(seed))
         if not isinstance(whole, Sized):
             raise UsageError(f"{spec.name} makes up its tasks as it goes, so there is no `all`. Give a number.")
-        return itertools.islice(spec.make_tasks(split, seed), max(len(whole), 1))
+        which = str(max(len(whole), 1))
     if not which.removeprefix("-").isdecimal():
-        return check_rows(spec, read_tasks(which, spec.task_fields))
+        return list(_from_file(spec, which))
     if not 0 < int(which) <= sys.maxsize:
         raise UsageError("There must be at least one task.")
-    return itertools.islice(spec.make_tasks(split, seed), int(which))
+    return ((spec, row) for row in itertools.islice(spec.make_tasks(split, seed), int(which)))
 
 
-def _gym_rows(spec: "EnvSpec", rows: Iterable[dict[str, Any]], agent: str) -> Iterator[dict[str, Any]]:
+def _from_file(main: "EnvSpec", path: str) -> Iterator[tuple["EnvSpec", dict[str, Any]]]:
+    from tokengym.environments.registry import load
+    from tokengym.environments.task_files import check_row, read_tasks
+
+    specs = {main.name: main}
+    for row in read_tasks(path, main.task_fields):
+        name = main.name if row.env is None or "env" in main.task_fields else row.env
+        if name not in specs:
+            try:
+                specs[name] = load(name)
+            except UsageError as error:
+                raise UsageError(f"{row.place}: {error}") from None
+        yield specs[name], check_row(specs[name], row)
+
+
+def _gym_rows(chosen: Iterable[tuple["EnvSpec", dict[str, Any]]], agent: str | None) -> Iterator[dict[str, Any]]:
     from tokengym.environments.responses_api import response_params
     from tokengym.environments.sync_runner import SyncRunner
 
     runner = SyncRunner()
-    for row in rows:
+    for spec, row in chosen:
         session = spec.open(row)
         try:
             opening = runner.run(session.start())
         finally:
             runner.run(session.close())
         params = (row.get("responses_create_params") or {}) | response_params(opening.messages, opening.tools)
-        yield row | {"responses_create_params": params, "agent_ref": {"type": "responses_api_agents", "name": agent}}
+        agent_ref = {"type": "responses_api_agents", "name": agent or f"{spec.name}_gymnasium_agent"}
+        yield row | {"responses_create_params": params, "agent_ref": agent_ref}
 
 
 def _write_whole(path: Path, lines: Iterable[bytes]) -> None:

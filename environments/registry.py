@@ -1,10 +1,14 @@
 """Finds an environment by built-in name, entry point, `module:Class` or `file.py:Class`."""
 
 import importlib
+import importlib.machinery
 import importlib.metadata
+import importlib.util
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tokengym.environments.environment import Environment
@@ -12,7 +16,7 @@ from tokengym.environments.spec import EnvSpec, own_name
 from tokengym.errors import UsageError, unknown_name
 
 ENTRY_POINT_GROUP = "tokengym.environments"
-_BUILT_IN = {
+BUILT_IN = {
     "wordle": "tokengym.environments.wordle:Wordle",
     "function_calling": "tokengym.environments.function_calling:FunctionCalling",
     "helpdesk": "tokengym.environments.helpdesk:Helpdesk",
@@ -33,7 +37,7 @@ def _find(env: str | type[Environment]) -> tuple[type[Environment], str]:
     if not isinstance(env, str) or ":" in env:
         cls = _import_class(env) if isinstance(env, str) else _checked(env, repr(env))
         return cls, own_name(cls)
-    targets = _BUILT_IN if env in _BUILT_IN else _installed() | _BUILT_IN
+    targets = BUILT_IN if env in BUILT_IN else _installed() | BUILT_IN
     if env not in targets:
         raise UsageError(f"{unknown_name('environment', env, targets)} Name your own as module:Class.")
     return _import_class(targets[env]), env
@@ -45,20 +49,43 @@ def _installed() -> dict[str, str]:
 
 def _import_class(target: str) -> type[Environment]:
     module_name, _, class_name = target.rpartition(":")
-    # Console scripts do not have the working directory on their path, as `python` does.
-    folder = Path.cwd()
-    if module_name.endswith(".py"):
-        folder, module_name = Path(module_name).resolve().parent, Path(module_name).stem
-    if str(folder) not in sys.path and not module_name.startswith("tokengym."):
-        sys.path.append(str(folder))
     try:
-        module = importlib.import_module(module_name)
+        module = _import_file(Path(module_name)) if module_name.endswith(".py") else _import_module(module_name)
     except Exception as error:
         raise UsageError(f"Cannot import {module_name!r}: {type(error).__name__}: {error}") from error
     if not hasattr(module, class_name):
         classes = [name for name, value in vars(module).items() if isinstance(value, type)]
         raise unknown_name(f"class in {module.__file__}:", class_name, classes)
     return _checked(getattr(module, class_name), target)
+
+
+def _import_module(name: str) -> ModuleType:
+    # Console scripts do not have the working directory on their path, as `python` does.
+    if not name.startswith("tokengym.") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name where that leads to it, and else under one that no other module has."""
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError("no such file")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found and found.origin and Path(found.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    name = f"_tokengym_env_{zlib.crc32(bytes(path)):08x}"
+    if name not in sys.modules:
+        sys.modules[name] = module = ModuleType(name)  # before it runs, as dataclasses demand
+        module.__file__ = str(path)
+        try:
+            importlib.machinery.SourceFileLoader(name, str(path)).exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def _checked(cls: object, label: str) -> type[Environment]:

@@ -19,6 +19,7 @@ def chat_messages(items: str | list[dict[str, Any]]) -> list[Message]:
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     messages: list[Message] = []
+    names: dict[str, str] = {}  # some chat templates print the tool's name in its result
 
     def model_turn() -> Message:
         if not messages or messages[-1]["role"] != "assistant":
@@ -31,8 +32,12 @@ def chat_messages(items: str | list[dict[str, Any]]) -> list[Message]:
                 function = {"name": item["name"], "arguments": item.get("arguments") or "{}"}
                 call = {"id": item.get("call_id", ""), "type": "function", "function": function}
                 model_turn().setdefault("tool_calls", []).append(call)
+                names[call["id"]] = item["name"]
             case "function_call_output", _:
-                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": text_of(item["output"])})
+                named = {"name": names[item["call_id"]]} if item["call_id"] in names else {}
+                messages.append(
+                    {"role": "tool", "tool_call_id": item["call_id"], **named, "content": text_of(item["output"])}
+                )
             case "reasoning", _:
                 model_turn()["reasoning_content"] = text_of(item.get("summary") or item.get("content"))
             case "message", "assistant" if "tool_calls" not in item:

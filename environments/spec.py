@@ -66,7 +66,7 @@ class EnvSpec:
             task = dict(row) if self.task_type is None else msgspec.convert(row, self.task_type, strict=False)
             self.cls.check_task(task, self.options)
         except (msgspec.ValidationError, ValueError) as error:
-            raise UsageError(f"Not a valid {self.name} task: {error}") from None
+            raise UsageError(f"Not a valid {self.name} task: {_with_value(error, row)}") from None
         return task
 
     def clean_task(self, row: Task) -> Task:
@@ -111,11 +111,17 @@ class EnvSpec:
             options = read_cells(options, declared_fields(self.options_type))
             return msgspec.convert(options, self.options_type, strict=False, dec_hook=lambda kind, value: Path(value))
         except msgspec.ValidationError as error:
-            raise UsageError(f"Invalid {self.name} options: {error}") from None
+            raise UsageError(f"Invalid {self.name} options: {_with_value(error, options)}") from None
 
 
 def own_name(cls: type[Environment]) -> str:
     return cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+
+def _with_value(error: Exception, given: Mapping[str, Any]) -> str:
+    """msgspec says where a value is wrong, but not what it was."""
+    field = re.search(r" - at `\$\.(\w+)`$", str(error))
+    return f"{error}, which is {given[field[1]]!r:.60}" if field and field[1] in given else str(error)
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:

@@ -9,7 +9,7 @@ from tokengym.environments.environment import Environment, MaybeAsync
 from tokengym.environments.hooks import call_hook
 from tokengym.environments.messages import Message, Opening, Reply, Step, Tool, ToolCall
 from tokengym.environments.tools import ToolError, ToolMethod
-from tokengym.errors import UsageError
+from tokengym.errors import EnvError, TokengymError, UsageError
 
 
 class ToolEnvironment(Environment):
@@ -62,6 +62,12 @@ class ToolEnvironment(Environment):
             return await call_hook(self, getattr(self, method.attribute), **method.check(call.arguments))
         except ToolError as error:
             return {"error": str(error)}
+        except TokengymError:
+            raise
+        except Exception as error:
+            raise EnvError(
+                f"{type(self).__name__}.{method.attribute} raised {type(error).__name__}: {error}"
+            ) from error
 
 
 @cache

@@ -21,7 +21,7 @@ OFFENSIVE = re.compile(
     codecs.decode(
         ".*(shpx|fuvg|phag|avtt|juber|ovgpu|cbea|betnfz|cvff).*|(nany|nahf|nefr|nff|nffubyr|onfgneq|ovzob|obare|obbo"
         "|obbol|oebgury|ohttre|ohgpu|ohgg|ohggbpx|puvax|pyvgbevf|pbpx|pbvghf|pbaqbz|pbba|penc|penccl|pevccyr|phz|qnza"
-        "|qvpx|qvyqb|qbhpur|qlxr|rebgvp|rebgvpn|rerpgvba|snt|snttbg|sneg|srpny|srprf|travgny|tbbx|tevatb|tlc|tlcfl"
+        "|qvpx|qvyqb|qbhpur|qlxr|rebgvp|rebgvpn|rerpgvba|snt|sntt?bg|snaal|zbeba|ahqr[ef]g?|sneg|srpny|srprf|travgny|tbbx|tevatb|tlc|tlcfl"
         "|unerz|uneybg|ubzb|ubaxl|ubbxre|ubeal|uhffl|ulzra|vaprfg|wvunq|xvaxl|xenhg|ynovn|yrcre|ylapu|zvqtrg|zbyrfg"
         "|zhynggb|anmv|arteb|avccyr|ahqr|ahqvfg|ahqvgl|betl|cravyr|cravf|cunyyvp|cunyyhf|cvzc|cevpx|chovp|chffl"
         "|cltzl|dhrre|encr|encvfg|erpgny|erpghz|ergneq|fpebghz|frzra|frk|frkl|frkhny|frkhnyyl|fvffl|fynir|fyhg|fzhg"
@@ -45,9 +45,11 @@ def is_inflected(word: str, stems: set[str]) -> bool:
     """Whether `word` is a regular plural, third person or past tense of one of `stems`."""
     if word.endswith(("ss", "eed")):
         return False
-    endings = [("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("ed", ""), ("ed", "e"), ("ied", "y")]
+    if re.search("[^aiou]s$", word):  # the stem may be no word of its own, as in "stats"
+        return True
+    endings = [("s", ""), ("ed", ""), ("ed", "e"), ("ied", "y")]
     candidates = [word.removesuffix(ending) + stem_end for ending, stem_end in endings if word.endswith(ending)]
-    if re.search(r"(.)\1e[sd]$", word):  # a doubled consonant, as in "hopped"
+    if re.search(r"(.)\1ed$", word):  # a doubled consonant, as in "hopped"
         candidates.append(word[:-3])
     return any(len(stem) > 1 and stem in stems for stem in candidates)
 

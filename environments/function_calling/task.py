@@ -26,7 +26,7 @@ class FunctionTask(msgspec.Struct, omit_defaults=True):
     id: Any = None
     question: str | list[Any] | None = None
     function: list[dict[str, Any]] | dict[str, Any] | None = None
-    ground_truth: list[dict[str, dict[str, Any]]] | None = None
+    ground_truth: list[Any] | None = None
 
 
 class Problem(NamedTuple):
@@ -40,9 +40,9 @@ class Problem(NamedTuple):
 def read_problem(task: FunctionTask) -> Problem:
     """Raise ValueError for a row that is incomplete, or that no reply could get right."""
     try:
-        tools = _tools(task)
+        messages, tools = _messages(task), _tools(task)
         is_bfcl = task.expected_calls is None
-        return Problem(_messages(task), tools, _bfcl_expected(task) if is_bfcl else _expected(task, tools), is_bfcl)
+        return Problem(messages, tools, _bfcl_expected(task) if is_bfcl else _expected(task, tools), is_bfcl)
     except KeyError as error:
         raise ValueError(f"a message, tool or expected call has no {error}.") from None
     except (AttributeError, TypeError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,8 @@ def _plain(value: Any) -> Any:
 
 def _file_rows(path: Path, fields: Sequence[str]) -> Iterator[TaskRow]:
     text = read_text(path)
+    if fence := re.match(r"(\s*)```\w*\n", text):  # pasted from a chat
+        text = fence[1] + "\n" + text[fence.end() :].rstrip().removesuffix("```")
     return json_rows(text, path, fields) if is_json(text) else table_rows(text, path, fields)
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tokengym.environments.messages import Task
+from tokengym.environments.registry import BUILT_IN
 
 
 class TaskRow(NamedTuple):
@@ -21,7 +22,8 @@ class TaskRow(NamedTuple):
     def env(self) -> str | None:
         """The environment that the row names, in a mixed run."""
         fields = self.value if isinstance(self.value, dict) else {}
-        return next((str(value).strip() or None for key, value in fields.items() if fold(key) == "env" and value), None)
+        name = next((str(value).strip() for key, value in fields.items() if fold(key) == "env" and value), "")
+        return (name.lower() if name.lower() in BUILT_IN else name) or None
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +15,7 @@ from tokengym.errors import UsageError
 
 WORD_HEADINGS = ("word", "words", "target", "targets", "answer", "answers", "secret", "solution", "guesses")
 _TITLE = re.compile(r"word|target|task|list|secret|answer|guess|export|report|:$", re.IGNORECASE)
-_DRESSED_WORD = re.compile(r'"?\s*(\w+)\s*(?:"[,;\s]*|[,;][,;\s]*)')  # in quotes, or before a comma
-_DELIMITERS = "\t;,|"
+_DRESSED_WORD = re.compile(r'[,;\s]*+("?)\s*+(\w++)\s*+\1[,;\s]*+')  # in quotes, or beside empty cells
 _HEAD = 50  # records among which the header is looked for
 _END = "\0"  # no text holds it, so a cell that does has run on from an unclosed quote
 _PADDING = " \t\n\xa0\u200b\u2009\u202f\u3000"
@@ -38,18 +38,19 @@ class _Layout(NamedTuple):
 
 
 def table_rows(text: str, path: Path, fields: Sequence[str]) -> Iterator[TaskRow]:
-    delimiters = _DELIMITERS
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    delimiters = "\t,;|" if ".tsv" in suffixes else ",;\t|"  # the first wins a tie
     if hint := re.match(r'"?sep=(.)"?$', text, re.MULTILINE):  # Excel's own way to name it
         delimiters, text = hint[1], text[hint.end() :]
     layouts = [layout for delimiter in delimiters if (layout := _layout(text, path, delimiter, fields))]
     if not layouts:
         return iter(())
-    best = max(layouts, key=lambda layout: (layout.named, layout.width, text.count(layout.delimiter, 0, 2**16)))
+    best = max(layouts, key=lambda layout: (layout.named, layout.width))
     records = _records(text, path, best.delimiter)
-    is_sheet = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
+    is_sheet = bool({".csv", ".tsv"} & suffixes)
     if best.named or (is_sheet and not fields):
         return _under_header(records, best.header, path)
-    if best.width == 1 and is_sheet:
+    if best.width == 1 and is_sheet and '"' in text:
         return _plain_list(((r.line, best.delimiter.join(r.cells).lstrip(best.delimiter)) for r in records), path)
     if best.width > 1 and "\n" in text.strip() and (is_sheet or not fields or best.delimiter == "\t"):
         return _under_header(records, best.header, path)
@@ -68,7 +69,7 @@ def _records(text: str, path: Path, delimiter: str) -> Iterator[_Record]:
             cells = [cell.strip(_PADDING) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not _is_comment(cells[0]):
+            if cells and not (len(cells) == 1 and _is_comment(cells[0])):
                 yield _Record(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -78,7 +79,7 @@ def _records(text: str, path: Path, delimiter: str) -> Iterator[_Record]:
 
 
 def _is_comment(text: str) -> bool:
-    return text.startswith(("# ", "## "))
+    return text.startswith(("# ", "## ")) and "\n" not in text
 
 
 def _layout(text: str, path: Path, delimiter: str, fields: Sequence[str]) -> _Layout | None:
@@ -116,9 +117,9 @@ def _under_header(records: Iterator[_Record], header: _Record, path: Path) -> It
     for name, count in Counter(fold(name) for name in names if name).items():
         if count > 1:
             raise UsageError(f"{header_place}: two columns are called {name!r}. Rename or remove one.")
-    for line, cells in records:
-        if cells == names:  # two exports, joined
-            continue
+    rows = [record for record in records if record.cells != names]  # exports that were joined repeat the header
+    _refuse_totals(rows, path)
+    for line, cells in rows:
         if len(cells) > len(names):
             raise UsageError(
                 f"{path}, line {line}: {len(cells)} cells, but the header names {len(names)}. "
@@ -141,11 +142,27 @@ def _refuse_rows_above(above: list[_Record], header: _Record, path: Path) -> Non
         )
 
 
+def _refuse_totals(rows: list[_Record], path: Path) -> None:
+    """A row of sums could pass for a task: "total" is a fair Wordle target."""
+    if len(rows) < 3 or fold(rows[-1].cells[0]).rstrip(":") not in ("total", "totals", "grandtotal", "sum"):
+        return
+    if any(_is_sum(column, rows) for column in range(len(rows[-1].cells))):
+        raise UsageError(f"{path}, line {rows[-1].line}: this looks like a row of totals. Remove it, or move it up.")
+
+
+def _is_sum(column: int, rows: list[_Record]) -> bool:
+    try:
+        *parts, total = (float(row.cells[column]) for row in rows)
+    except (ValueError, IndexError):
+        return False
+    return total != 0 and math.isclose(total, sum(parts))
+
+
 def _plain_list(lines: Iterable[tuple[int, str]], path: Path) -> Iterator[TaskRow]:
     entries = [(line, text) for line, text in lines if text.strip(",;") and not _is_comment(text)]
     if len(entries) == 1 and _one_length(words := [w.strip('"') for w in re.findall(r"[^\s,;]+", entries[0][1])]):
         entries = [(entries[0][0], word) for word in words]
-    entries = [(line, word[1] if (word := _DRESSED_WORD.fullmatch(text)) else text) for line, text in entries]
+    entries = [(line, word[2] if (word := _DRESSED_WORD.fullmatch(text)) else text) for line, text in entries]
     for line, text in entries[_heading_lines(entries, path) :]:
         yield TaskRow(f"{path}, line {line}", text)
 
