@@ -29,7 +29,7 @@ _REMOTE = {"url", "model", "api_key", "header", "timeout", "retries"}
 _FLAGS_BY_ENGINE = {
     "local": _SAMPLING | _TOKENS | {"model", "device", "dtype"},
     "vllm": _SAMPLING | _TOKENS | _REMOTE,
-    "dynamo": _SAMPLING | _TOKENS | _REMOTE,
+    "dynamo": _SAMPLING | _TOKENS | _REMOTE | {"discovery_url", "allow_missing_stop_token"},
     "openai": _SAMPLING | _REMOTE,
     "solver": set(),
 }
@@ -59,6 +59,8 @@ class PolicyFlags:
     header: Annotated[list[str] | None, _flag("'Name: value' for the engine; repeatable. Never recorded.")] = None
     timeout: Annotated[float | None, _flag("Seconds to wait for one generation. Default: 600.")] = None
     retries: Annotated[int | None, _flag("Further tries after a passing failure. Default: 4.")] = None
+    discovery_url: Annotated[str | None, _flag("Dynamo's address at DYN_RL_PORT, to record weight versions.")] = None
+    allow_missing_stop_token: Annotated[bool | None, _flag("Trust a Dynamo `stop` that has no stop token.")] = None
     device: Annotated[str | None, _flag("The local engine's device. Default: CUDA if there is one.")] = None
     dtype: Annotated[str | None, _flag("The local engine's precision, such as float32.")] = None
 

@@ -21,6 +21,7 @@ from tokengym.sdk.files import load
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import ToolFormat, parse_reply, register_tool_format
 from tokengym.sdk.policy import Policy
+from tokengym.sdk.routers import RouterConfig, run_router
 from tokengym.sdk.trajectory import Segment, Trajectory
 from tokengym.sdk.verify import Verification, verify
 
@@ -37,6 +38,7 @@ __all__ = [
     "HistoryError",
     "Policy",
     "Request",
+    "RouterConfig",
     "Sampling",
     "Segment",
     "TemplateError",
@@ -52,6 +54,7 @@ __all__ = [
     "parse_reply",
     "register_tool_format",
     "rollout",
+    "run_router",
     "stream",
     "verify",
 ]

@@ -4,13 +4,16 @@ Making a policy checks its options and does no other work; the first rollout con
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
 
 from msgspec import Meta
 
 from tokengym.errors import UsageError, require_extra
+from tokengym.sdk import weights
 from tokengym.sdk.engines.base import Engine, Generation, Request, Sampling
+from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.vllm import VllmEngine
 from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds, read_options
 from tokengym.sdk.parsers import get_format
@@ -24,18 +27,28 @@ if TYPE_CHECKING:
     import torch
 
 
-class TokenKeywords(SamplingKeywords, total=False):
+class HostedKeywords(SamplingKeywords, total=False):
+    timeout: float | None
+    retries: int
+
+
+class TokenKeywords(HostedKeywords, total=False):
     tokenizer: Any
     chat_template: str | os.PathLike[str] | None
     tool_format: str | None
     history: History
     thinking: bool | None
     thinking_budget: int | None
-    timeout: float | None
-    retries: int
 
 
-class TokenOptions(SamplingOptions, kw_only=True):
+class HostedOptions(SamplingOptions, kw_only=True):
+    timeout: Seconds | None = 600.0
+    """The longest wait for one generation."""
+    retries: Annotated[int, Meta(ge=0)] = 4
+    """Further tries after a timeout, an abort, an overload or a lost connection."""
+
+
+class TokenOptions(HostedOptions, kw_only=True):
     tokenizer: Any = None
     """A name, a folder or a tokenizer; by default the model's."""
     chat_template: str | None = None
@@ -47,10 +60,6 @@ class TokenOptions(SamplingOptions, kw_only=True):
     """None leaves it to the template."""
     thinking_budget: Count | None = None
     """After this many tokens of a turn, open reasoning is closed with untrained tokens."""
-    timeout: Seconds | None = 600.0
-    """The longest wait for one generation."""
-    retries: Annotated[int, Meta(ge=0)] = 4
-    """Further tries after a timeout, an abort, an overload or a lost connection."""
 
 
 class Policy:
@@ -82,10 +91,53 @@ class Policy:
         model: str | None = None,
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
+        workers: Sequence[str] | None = None,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
-        """A stock vLLM server."""
-        return cls(VllmEngine(url, model=model, api_key=api_key, headers=headers), **keywords)
+        """A stock vLLM server, or a router. Weight updates go to `workers`: by default, those that it lists."""
+        return cls(VllmEngine(url, model=model, api_key=api_key, headers=headers, workers=workers), **keywords)
+
+    @classmethod
+    def dynamo(
+        cls,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        discovery_url: str | None = None,
+        allow_missing_stop_token: bool = False,
+        **keywords: Unpack[TokenKeywords],
+    ) -> Self:
+        """A Dynamo frontend. Weight updates and versions need `discovery_url`, its address at DYN_RL_PORT."""
+        engine = DynamoEngine(
+            url,
+            model=model,
+            api_key=api_key,
+            headers=headers,
+            discovery_url=discovery_url,
+            allow_missing_stop_token=allow_missing_stop_token,
+        )
+        return cls(engine, **keywords)
+
+    @classmethod
+    def openai(
+        cls,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        **keywords: Unpack[HostedKeywords],
+    ) -> Self:
+        """A hosted chat model, to evaluate. Its records hold messages, and no tokens."""
+        options = read_options(HostedOptions, keywords)
+        from tokengym.sdk.hosted import HostedActor
+
+        actor = HostedActor(
+            url, model=model, api_key=api_key, headers=headers, timeout=options.timeout, retries=options.retries
+        )
+        return cls.__new__(cls)._use(actor, options)
 
     @classmethod
     def local(
@@ -94,6 +146,8 @@ class Policy:
         *,
         device: str | None = None,
         dtype: "str | torch.dtype | None" = None,
+        max_batch: int = 256,
+        cache_tokens: int | None = None,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
         """A transformers model in this process: a name, a folder, or the live module that you are training."""
@@ -101,12 +155,56 @@ class Policy:
         from tokengym.sdk.engines.local import LocalEngine
 
         keywords.setdefault("timeout", None)  # a queue on a CPU is slow, not down
-        return cls(LocalEngine(model, device=device, dtype=dtype), **keywords)
+        engine = LocalEngine(model, device=device, dtype=dtype, max_batch=max_batch, cache_tokens=cache_tokens)
+        return cls(engine, **keywords)
 
     @classmethod
     def solver(cls) -> Self:
         """The environment's reference player. Its records hold messages, and no tokens."""
         return cls.__new__(cls)._use(SolverActor(), SamplingOptions())
+
+    def update_weights(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | int | None = None,
+        check: bool = True,
+        timeout: float | None = 600.0,
+    ) -> None:
+        """Pause every worker, load the folder, clear the prefix cache, set the version and resume. Episodes wait.
+
+        `version` defaults to the folder's name. `check=False` is for a folder that only the workers can see.
+        `timeout` bounds each step on each worker.
+        """
+        weights.Update(self._sampler(), version, timeout).from_folder(path, check)
+
+    async def aupdate_weights(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | int | None = None,
+        check: bool = True,
+        timeout: float | None = 600.0,
+    ) -> None:
+        """The async twin of `update_weights`."""
+        await weights.Update(self._sampler(), version, timeout).afrom_folder(path, check)
+
+    def paused(
+        self, *, version: str | int | None = None, timeout: float | None = 600.0
+    ) -> AbstractContextManager[None]:
+        """Wrap your own transfer of weights. If the block raises, the workers stay paused, and the error says so."""
+        return weights.Update(self._sampler(), version, timeout).paused()
+
+    def apaused(
+        self, *, version: str | int | None = None, timeout: float | None = 600.0
+    ) -> AbstractAsyncContextManager[None]:
+        """The async twin of `paused`."""
+        return weights.Update(self._sampler(), version, timeout).apaused()
+
+    def _sampler(self) -> Sampler:
+        if not isinstance(self._actor, TokenActor):
+            raise UsageError("A solver or a hosted model has no weights to update.")
+        return self._actor.sampler
 
     def _use(self, actor: Actor, defaults: SamplingOptions) -> Self:
         self._actor, self._defaults = actor, defaults

@@ -1,17 +1,32 @@
-"""Asks an engine for one generation, with a timeout and bounded retries, and passes on only what can be trusted."""
+"""Asks an engine for one generation, with a timeout and bounded retries, and passes on only what can be trusted.
+
+Time and tries lost to a weight update are not counted.
+"""
 
 import asyncio
+import logging
 import math
 import random
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
 
 from tokengym.errors import EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import Engine, Generation, Request
+from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request
+from tokengym.sdk.engines.http_engine import HttpEngine
+from tokengym.sdk.engines.versions import one_span
+from tokengym.sdk.gate import Gate
+from tokengym.sdk.shared_question import SharedQuestion
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 10.0
+_OUTSIDE_PAUSE_POLL_SECONDS = 0.5
+_LONGEST_OUTSIDE_PAUSE_SECONDS = 1800.0
 _ROUNDING = 1e-3
 _jitter = random.Random()
+_log = logging.getLogger("tokengym")
 
 
 class Sampler:
@@ -19,34 +34,85 @@ class Sampler:
         self.engine = engine
         self.timeout = timeout
         self.retries = retries
+        self.gate = Gate()
         self.last_success = 0.0
         """When a generation last came back, on the monotonic clock."""
+        self.reports_versions = isinstance(engine, HttpEngine) and engine.reports_versions
+        """Whether the engine says at which token the weights changed, so that an update need not wait for a turn."""
+        self._is_paused = SharedQuestion(engine.is_paused) if isinstance(engine, HttpEngine) else None
+        self._waiting = 0
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[EngineInfo]:
+        self.gate.check()
+        async with self.engine.running() as info:
+            yield info
 
     async def generate(self, request: Request) -> Generation:
-        for attempt in range(self.retries):
+        gate, failures = self.gate, 0
+        while True:
+            if gate.reopened is not None or gate.fault:
+                await gate.wait()
+            updates = gate.updates
             try:
                 return await self._attempt(request)
             except EngineUnavailable:
-                pause = min(_FIRST_PAUSE_SECONDS * 2**attempt, _LONGEST_PAUSE_SECONDS)
-                await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
-        return await self._attempt(request)
+                if gate.updates != updates or gate.reopened or gate.fault or await self._sit_out_pause():
+                    continue
+                if failures >= self.retries:
+                    raise
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
+            failures += 1
 
     async def _attempt(self, request: Request) -> Generation:
+        gate, deadline = self.gate, asyncio.timeout(self.timeout)
+        gate.in_flight[deadline] = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(self.timeout) as deadline:
+            if gate.reopened is not None:
+                raise EngineUnavailable("A weight update began.")
+            before = gate.version
+            async with deadline:
                 generation = await self.engine.generate(request)
+            after = gate.version
         except TokengymError:
             raise
         except Exception as error:
             if deadline.expired():
                 raise EngineUnavailable(
-                    f"The engine gave no reply in {self.timeout:g} s. Check its load, or raise `timeout`."
+                    f"The engine gave no reply in {self.timeout or 0:g} s. Check its load, or raise `timeout`."
                 ) from None
             kind = EngineUnavailable if isinstance(error, ConnectionError | TimeoutError) else EngineError
             raise kind(f"The engine raised {type(error).__name__}: {error}") from error
+        finally:
+            del gate.in_flight[deadline]
         _check(generation, request)
         self.last_success = time.monotonic()
+        if not generation.weight_versions:
+            self.reports_versions = False
+            if after is not None:
+                return replace(generation, weight_versions=one_span(before, after, len(generation.token_ids)))
         return generation
+
+    async def _sit_out_pause(self) -> bool:
+        """Wait while another process has the engine paused, and say whether one had."""
+        if self._is_paused is None or not await self._is_paused():
+            return False
+        if not self._waiting:
+            _log.warning("Waiting for %s, which is paused.", self.engine)
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(_LONGEST_OUTSIDE_PAUSE_SECONDS):
+                while not self.gate.fault and await self._is_paused():
+                    await asyncio.sleep(_OUTSIDE_PAUSE_POLL_SECONDS)
+        except TimeoutError:
+            raise EngineError(
+                f"{self.engine} has been paused for {_LONGEST_OUTSIDE_PAUSE_SECONDS / 60:g} minutes. "
+                "Look for a weight update that failed; one that succeeds resumes it."
+            ) from None
+        finally:
+            self._waiting -= 1
+        return True
 
 
 def _check(generation: Generation, request: Request) -> None:

@@ -57,7 +57,7 @@ class TokenActor:
 
     @asynccontextmanager
     async def running(self, settings: RunSettings) -> AsyncIterator[RunSettings]:
-        async with self.sampler.engine.running() as info:
+        async with self.sampler.running() as info:
             if self._chat_format is None:
                 self._chat_format = await asyncio.to_thread(self._load_chat_format, info)
             sampling = settings.sampling or Sampling()

@@ -1,28 +1,26 @@
-"""What the engines behind an OpenAI-style server share: the address, the headers, the model list and failures.
+"""What the engines behind an OpenAI-style server share: the model list, and the way to their workers."""
 
-No message raised here holds a key or a header's value, since messages end up in records.
-"""
-
-import re
-from collections.abc import AsyncIterator, Mapping
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
 import msgspec
-from yarl import URL
 
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
-from tokengym.sdk import http
-from tokengym.sdk.engines.base import Engine, EngineInfo
+from tokengym.sdk.engines.base import Engine, EngineInfo, Request
+from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer, base_url
+from tokengym.sdk.engines.workers import Worker
 
-T = TypeVar("T")
+__all__ = ["NULL", "HttpEngine", "ModelCard", "Usage", "base_url"]
 
-_PROBE_SECONDS = 10
-_WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
+NULL = msgspec.Raw(b"null")
+_ROUTE_CHECK_SECONDS = 600
 
 
 class ModelCard(msgspec.Struct):
     id: str
+    owned_by: str | None = None
     root: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
@@ -33,9 +31,22 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
-class HttpEngine(Engine):
-    session_headers: tuple[str, ...] = ("X-Session-ID", "X-SMG-Routing-Key")
-    """Each carries the episode's key, so that any router keeps the episode on one worker."""
+class _CacheUse(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+    prompt_tokens_details: _CacheUse | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+
+class HttpEngine(HttpServer, Engine):
+    reports_versions = False
+    """Whether its replies say which weights sampled which tokens."""
 
     def __init__(
         self,
@@ -45,18 +56,19 @@ class HttpEngine(Engine):
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.url = base_url(url)
+        super().__init__(url, api_key=api_key, headers=headers)
         self.model = model
-        self.headers = dict(headers or {})
-        self._secrets = [secret for secret in (api_key, *self.headers.values()) if secret and len(secret) > 3]
-        if api_key:
-            self.headers["Authorization"] = f"Bearer {api_key.strip()}"
-        for name, value in self.headers.items():
-            if not (name.isprintable() and value.isprintable()):
-                raise UsageError(f"Header {name!r} holds a line break or another control character.")
+        self._route_checked = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
+        info = await self.describe()
+        if not self._route_checked:
+            await self.check_route()
+            self._route_checked = True
+        yield info
+
+    async def describe(self) -> EngineInfo:
         cards = {card.id: card for card in await self.list_models()}
         if not cards:
             raise EngineUnavailable(f"{self} serves no model yet. Check that its workers are up.")
@@ -68,55 +80,65 @@ class HttpEngine(Engine):
         if self.model not in cards:
             raise unknown_name("model", self.model, cards)
         card = cards.get(cards[self.model].parent or "", cards[self.model])  # an adapter has its base's tokenizer
-        yield EngineInfo(model=self.model, tokenizer=card.root, max_context=card.max_model_len or card.context_window)
+        return EngineInfo(model=self.model, tokenizer=card.root, max_context=card.max_model_len or card.context_window)
 
     async def list_models(self) -> list[ModelCard]:
-        status, body = await self.send("GET", "/v1/models", timeout=_PROBE_SECONDS)
-        if status != 200:
-            raise self.failure(status, body)
-        return self.decode(body, _ModelList).data
+        return (await self.get("/v1/models", _ModelList)).data
 
-    async def send(
-        self, method: str, path: str, body: bytes | None = None, *, session: str = "", timeout: float | None = None
-    ) -> tuple[int, bytes]:
-        headers = self.headers | dict.fromkeys(self.session_headers, session) if session else self.headers
+    async def is_router(self) -> bool:
+        """Both routers have this route, and ask no key for it; vLLM and Dynamo do not have it."""
+        status, body = await self.send("GET", "/readiness", timeout=PROBE_SECONDS)
+        return status in (200, 503) and (b"healthy_workers" in body or b"not ready" in body)
+
+    async def check_route(self) -> None:
+        """Routers rewrite requests, so send one token through before any episode depends on it."""
+        if not await self.is_router():
+            return
         try:
-            return await http.request(method, self.url + path, body, headers, timeout)
-        except http.TransportError as error:
-            raise EngineUnavailable(
-                f"No reply from {self} ({self._redact(str(error)) or type(error).__name__}). "
-                "Check that it is running and has finished loading, that the URL is right, and its log."
-            ) from None
+            async with asyncio.timeout(_ROUTE_CHECK_SECONDS):
+                await self.generate(Request(prompt_ids=[1, 2, 3], max_tokens=1, session=secrets.token_hex(16)))
+        except (EngineUnavailable, TimeoutError):
+            return  # that says nothing about the route, and every reply is checked anyway
+        except EngineError as error:
+            raise UsageError(f"Exact tokens cannot cross this router. {error}") from None
 
-    def decode(self, body: bytes, kind: type[T]) -> T:
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise EngineError(f"{self} gave a reply that cannot be used: {error}.") from None
+    async def workers(self) -> Sequence[Worker]:
+        """Every process that holds a copy of the weights, as of now."""
+        raise UsageError(f"The workers of {self} cannot be paused or updated.")
 
-    def failure(self, status: int, body: bytes) -> EngineError:
-        """The error for a reply that is not 200."""
-        message = f"{self} answered {status}: {self._redact(body.decode(errors='replace'))[:500]}"
-        if status in (401, 403):
-            return EngineError(f"{message} Check `api_key`.")
-        return EngineUnavailable(message) if status in _WORTH_RETRYING else EngineError(message)
+    async def is_paused(self) -> bool:
+        """Whether anyone, in any process, has a worker paused. False where that cannot be told."""
+        return False
 
-    def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+    def weights_changed(self, version: str) -> None:
+        """This process has given every worker that version."""
 
-    def __str__(self) -> str:
-        return f"the {self.name} server at {URL(self.url).with_user(None)}"
+    def check_echo(self, echo: msgspec.Raw, sent: msgspec.Raw, prompt_ids: list[int], advice: str) -> None:
+        # Equal bytes spare decoding the echo; a proxy may space the same list differently.
+        if echo != sent and self.decode(bytes(echo), list[int]) != prompt_ids:
+            raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
 
+    def sampling_fields(self, request: Request) -> dict[str, object]:
+        """Every sampling value is sent, so that the model's `generation_config.json` fills in none."""
+        return {
+            "model": self.model,
+            "max_tokens": request.max_tokens,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "top_k": request.sampling.top_k,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "seed": request.seed,
+            "stop_token_ids": request.stop_token_ids,
+        }
 
-def base_url(url: str) -> str:
-    """A server's address without the `/v1` that OpenAI clients want."""
-    try:
-        parsed = URL(url.strip())
-        valid = parsed.scheme in ("http", "https") and parsed.host and parsed.port
-    except ValueError:
-        valid = False
-    if not valid:
-        raise UsageError(f"{url!r} is not a URL such as http://127.0.0.1:8000.")
-    return re.sub(r"(/v1)?/*$", "", url.strip())
+    def chat_fields(self, request: Request) -> dict[str, object]:
+        """A chat request that still lacks its prompt's IDs. The message is required, and unused."""
+        return self.sampling_fields(request) | {
+            "messages": ({"role": "user", "content": "."},),
+            "top_k": request.sampling.top_k or -1,  # SMG refuses 0
+            "logprobs": True,
+            "top_logprobs": 0,
+        }

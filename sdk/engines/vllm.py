@@ -1,102 +1,173 @@
-"""A stock vLLM server, through `/v1/completions` with token IDs as the prompt.
+"""A stock vLLM server, or a router before several, through `/v1/completions` with token IDs as the prompt.
 
-Every sampling value is sent, so that the model's `generation_config.json` fills in none. A reply counts only if it
-echoes the prompt unchanged and accounts for every token; an abort is never an ending.
+SMG refuses such prompts, so through it the IDs go to the chat route, in the field that vLLM has for a prefill stage's
+IDs. A reply counts only if it echoes the prompt unchanged and accounts for every token; an abort is never an ending.
 """
 
+import asyncio
 import re
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import Generation, Request, WeightSpan
-from tokengym.sdk.engines.http_engine import HttpEngine
+from tokengym.sdk.engines.http_engine import NULL, HttpEngine, ModelCard, Usage
+from tokengym.sdk.engines.workers import VllmWorker
 
 # As worded by the releases from 0.10 to 0.35.
-_OVERFLOW = re.compile(rb"maximum (context|model) length|max_tokens.{0,40}(too large|at least 1)")
-_NULL = Raw(b"null")
+_OVERFLOW = re.compile(rb"maximum (context|model) length|max_(completion_)?tokens.{0,40}(too large|at least 1)")
+_TEXT_PROMPTS_ONLY = b"StringOrArray"
+"""In SMG's refusal of a list of IDs."""
+_REWRITTEN = "Check for a proxy that rewrites prompts."
+_OLD_VLLM = (
+    "SMG refuses IDs as a prompt, and its workers did not read them from `kv_transfer_params`, as vLLM 0.35 does. "
+    "Upgrade them, use vLLM Router, or put `tokengym gateway` before each worker and use Policy.dynamo."
+)
+
+
+class _TokenLogprob(Struct, gc=False):
+    logprob: float
 
 
 class _Logprobs(Struct):
-    token_logprobs: list[float]
+    token_logprobs: list[float] | None = None
+    content: list[_TokenLogprob] | None = None
+    """The chat route's form."""
 
 
 class _Choice(Struct):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
-    prompt_token_ids: Raw = _NULL
+    prompt_token_ids: Raw = NULL
     logprobs: _Logprobs | None = None
     weight_versions: list[WeightSpan] | None = None
 
 
-class _CacheUse(Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(Struct):
-    completion_tokens: int | None = None
-    prompt_tokens_details: _CacheUse | None = None
-
-
 class _Completion(Struct):
     choices: tuple[_Choice]
-    usage: _Usage | None = None
+    usage: Usage | None = None
+    prompt_token_ids: Raw = NULL
+    """Where the chat route puts them."""
+
+
+class _Routed(Struct):
+    url: str
+    model_id: str = "unknown"
+    labels: dict[str, str] = {}
+
+
+class _RoutedList(Struct):
+    workers: list[_Routed]
 
 
 class VllmEngine(HttpEngine):
     name = "vllm"
+    reports_versions = True
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        workers: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(url, model=model, api_key=api_key, headers=headers)
+        if isinstance(workers, str):
+            raise UsageError("`workers` is a list of URLs, even of one.")
+        self._named_workers = self._connect(workers or ())
+        self._through_chat = False
+        self._is_stock = True
 
     async def generate(self, request: Request) -> Generation:
-        prompt = Raw(msgspec.json.encode(request.prompt_ids))
-        fields = {
-            "model": self.model,
-            "prompt": prompt,
-            "max_tokens": request.max_tokens,
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "top_k": request.sampling.top_k,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "seed": request.seed,
-            "stop_token_ids": request.stop_token_ids,
-            "skip_special_tokens": False,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": True,
-        }
-        status, body = await self.send("POST", "/v1/completions", msgspec.json.encode(fields), session=request.session)
+        prompt, through_chat = Raw(msgspec.json.encode(request.prompt_ids)), self._through_chat
+        if through_chat:
+            path, fields = "/v1/chat/completions", self.chat_fields(request)
+            fields["kv_transfer_params"] = {"prompt_token_ids": prompt}
+        else:
+            path, fields = "/v1/completions", self.sampling_fields(request)
+            fields.update(prompt=prompt, skip_special_tokens=False, logprobs=0)
+        fields.update(return_token_ids=True, return_weight_versions=True)
+        status, body = await self.send("POST", path, msgspec.json.encode(fields), session=request.session)
+        if status == 200:
+            return self._read(self.decode(body, _Completion), prompt, request)
+        if status == 400 and _TEXT_PROMPTS_ONLY in body and not through_chat:
+            self._through_chat = True
+            return await self.generate(request)
         if status == 400 and _OVERFLOW.search(body):
             raise ContextOverflow(str(self.failure(status, body)))
-        if status != 200:
-            raise self.failure(status, body)
-        return self._read(self.decode(body, _Completion), prompt, request)
+        if status == 400 and b"Unsupported parameter(s)" in body:
+            raise EngineError(f"{self.failure(status, body)} If this is Dynamo, use Policy.dynamo (--engine dynamo).")
+        raise self.failure(status, body)
+
+    async def list_models(self) -> list[ModelCard]:
+        cards = await super().list_models()
+        self._is_stock = all(card.owned_by == "vllm" for card in cards)
+        if not any(card.owned_by == "self_hosted" for card in cards):
+            return cards
+        # SMG writes a list of its own, and keeps what the workers said under its workers' labels.
+        routed = await self.look_for("/workers", _RoutedList) or _RoutedList([])
+        labels = {worker.model_id: worker.labels for worker in routed.workers}
+        return [_labelled(card, labels.get(card.id, {})) for card in cards]
+
+    async def check_route(self) -> None:
+        if not self._is_stock:  # whatever relays vLLM's own model list relays its requests too
+            await super().check_route()
+
+    async def workers(self) -> Sequence[VllmWorker]:
+        if self._named_workers:
+            return self._named_workers
+        if not await self.is_router():
+            return self._connect([self.url])
+        # vLLM Router would hand a control request to any one worker, and leave the rest as they were.
+        routed = await self.look_for("/workers", _RoutedList) or _RoutedList([])
+        ours = [w.url for w in routed.workers if self.model is None or w.model_id in ("unknown", self.model)]
+        if not ours:
+            raise UsageError(f"{self} is a router that does not list its workers. Check `api_key`, or pass `workers`.")
+        return self._connect([re.sub(r"@\d+$", "", url) for url in ours])  # one entry for each data-parallel rank
+
+    async def is_paused(self) -> bool:
+        try:
+            return any(await asyncio.gather(*(worker.is_paused() for worker in await self.workers())))
+        except (EngineError, UsageError):
+            return False
+
+    def _connect(self, urls: Sequence[str]) -> list[VllmWorker]:
+        workers = [VllmWorker(url, headers=self.headers) for url in urls]
+        return list({worker.url: worker for worker in workers}.values())
 
     def _read(self, completion: _Completion, prompt: Raw, request: Request) -> Generation:
-        (choice,), usage = completion.choices, completion.usage or _Usage()
+        (choice,), usage = completion.choices, completion.usage or Usage()
         if choice.finish_reason not in ("stop", "length"):
             raise EngineUnavailable(f"{self} did not finish the generation: {choice.finish_reason!r}.")
-        if choice.token_ids is None or choice.prompt_token_ids == _NULL:
+        echo = completion.prompt_token_ids if choice.prompt_token_ids == NULL else choice.prompt_token_ids
+        if choice.token_ids is None or echo == NULL:
             raise EngineError(
                 f"{self} returned no token IDs. It must be vLLM 0.10.2 or later, "
                 "and any proxy before it must pass `return_token_ids` on."
             )
-        if choice.logprobs is None:
+        given = choice.logprobs or _Logprobs()
+        logprobs = [token.logprob for token in given.content] if given.content else given.token_logprobs
+        if logprobs is None:
             raise EngineError(f"{self} returned no logprobs.")
-        # Equal bytes spare decoding the echo; a proxy may space the same list differently.
-        echo = choice.prompt_token_ids
-        if echo != prompt and self.decode(bytes(echo), list[int]) != request.prompt_ids:
-            raise EngineError(f"{self} echoed another prompt than was sent. Check for a proxy that rewrites prompts.")
+        self.check_echo(echo, prompt, request.prompt_ids, _OLD_VLLM if self._through_chat else _REWRITTEN)
         if usage.completion_tokens not in (None, len(choice.token_ids)):
             raise EngineError(
                 f"{self} counted {usage.completion_tokens} tokens but returned {len(choice.token_ids)} IDs."
             )
         return Generation(
             choice.token_ids,
-            choice.logprobs.token_logprobs,
+            logprobs,
             "stop" if choice.finish_reason == "stop" else "length",
-            usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
+            usage.cached_tokens,
             choice.weight_versions or [],
         )
+
+
+def _labelled(card: ModelCard, labels: dict[str, str]) -> ModelCard:
+    length = labels.get("max_model_len", "")
+    return replace(card, root=labels.get("model_path"), max_model_len=int(length) if length.isdecimal() else None)

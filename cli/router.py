@@ -1,0 +1,63 @@
+"""`tokengym router`: a real router before some workers, until it is stopped."""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokengym.errors import UsageError
+
+
+def router(
+    worker_urls: Annotated[list[str] | None, typer.Argument(help="The workers.", show_default=False)] = None,
+    backend: Annotated[str | None, typer.Option(help="vllm_router (default) or smg.", show_default=False)] = None,
+    policy: Annotated[str | None, typer.Option(help="Default: consistent_hash.", show_default=False)] = None,
+    worker: Annotated[list[str] | None, typer.Option("--worker", "--worker-urls", hidden=True)] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML or JSON file with a `router` block.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: a free one.", show_default=False)] = None,
+    startup_timeout: Annotated[float | None, typer.Option(help="Seconds. Default: 600.", show_default=False)] = None,
+    python: Annotated[str | None, typer.Option(help="The interpreter that has the router, if not this one.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="The key that the workers require.", envvar="TOKENGYM_ENGINE_API_KEY")
+    ] = None,
+) -> None:
+    """Run vLLM Router or SMG on loopback. Prints its URL once every worker is ready."""
+    from tokengym.sdk.options import read_options
+    from tokengym.sdk.routers import RouterConfig
+    from tokengym.sdk.routers.launch import RouterProcess
+
+    flags = {
+        "worker_urls": [*(worker or ()), *(worker_urls or ())] or None,
+        "backend": backend,
+        "policy": policy,
+        "port": port,
+        "startup_timeout": startup_timeout,
+        "python": python,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = read_options(RouterConfig, (_read_block(config) if config else {}) | given)
+    if not settings.enabled:
+        raise UsageError(f"The router in {config} is not enabled.")
+    for stop in signal.SIGINT, signal.SIGTERM:
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        with RouterProcess(settings, api_key) as process:
+            print(process.url, flush=True)
+            process.wait()
+    except KeyboardInterrupt:
+        return
+
+
+def _read_block(path: Path) -> dict[str, Any]:
+    import yaml
+
+    from tokengym.environments.text_files import read_text
+
+    try:
+        document = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {error}") from None
+    if not (isinstance(document, dict) and isinstance(block := document.get("router"), dict)):
+        raise UsageError(f"{path} has no `router` block, such as `router: {{backend: smg, worker_urls: [URL]}}`.")
+    return block

@@ -1,0 +1,174 @@
+"""A Dynamo frontend, through its chat route with the prompt's IDs in `nvext.token_data`.
+
+IDs and logprobs come from `nvext.engine_data` and from nowhere else. A reply counts only if it echoes the prompt and
+accounts for every token, and a cancelled generation, which Dynamo calls `stop`, is never an ending.
+"""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
+from tokengym.sdk.engines.base import EngineInfo, Generation, Request
+from tokengym.sdk.engines.dynamo_workers import Discovery
+from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
+from tokengym.sdk.engines.http_server import HttpServer
+from tokengym.sdk.engines.versions import one_span
+from tokengym.sdk.engines.workers import Worker
+
+_NOT_FINITE = -1e30
+"""What a worker sends in place of a logprob that JSON cannot hold."""
+
+
+class _CacheHit(Struct):
+    reused_tokens: int | None = None
+
+
+class _EngineData(Struct):
+    prompt_token_ids: Raw = NULL
+    completion_token_ids: list[int] | None = None
+    completion_logprobs: list[float] | None = None
+    finished: bool = True
+    kv_cache_hit: _CacheHit | None = None
+
+
+class _Extension(Struct):
+    engine_data: _EngineData | None = None
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+
+
+class _Completion(Struct):
+    choices: tuple[_Choice]
+    usage: Usage | None = None
+    nvext: _Extension | None = None
+
+
+class _Details(Struct):
+    type: str | None = None
+    limit: int | None = None
+
+
+class _Refusal(Struct):
+    details: _Details | None = None
+
+
+class DynamoEngine(HttpEngine):
+    name = "dynamo"
+    session_headers = (*HttpEngine.session_headers, "X-Dynamo-Session-ID")
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        discovery_url: str | None = None,
+        allow_missing_stop_token: bool = False,
+    ) -> None:
+        super().__init__(url, model=model, api_key=api_key, headers=headers)
+        self._discovery = Discovery(HttpServer(discovery_url, headers=self.headers)) if discovery_url else None
+        self._allow_missing_stop_token = allow_missing_stop_token
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[EngineInfo]:
+        async with super().running() as info:
+            if self._discovery:
+                await self._discovery.survey(self.model)
+            yield info
+
+    async def generate(self, request: Request) -> Generation:
+        if self._discovery is None:
+            return await self._complete(request)
+        before = self._discovery.last_version
+        generation = await self._complete(request)
+        generation.weight_versions = one_span(before, await self._discovery.version(), len(generation.token_ids))
+        return generation
+
+    async def workers(self) -> Sequence[Worker]:
+        await self.describe()
+        if self._discovery:
+            return await self._discovery.workers(self.model)
+        try:
+            return await Discovery(self).workers(self.model)  # an ingress may put both on one port
+        except UsageError:
+            raise UsageError(
+                "Dynamo lists its workers on a port of its own. Start the frontend with DYN_ENABLE_RL=1 and "
+                "DYN_RL_PORT=PORT, and pass `discovery_url='http://HOST:PORT'` to Policy.dynamo."
+            ) from None
+
+    def weights_changed(self, version: str) -> None:
+        if self._discovery:
+            self._discovery.last_version = version
+
+    async def _complete(self, request: Request) -> Generation:
+        prompt = Raw(msgspec.json.encode(request.prompt_ids))
+        fields = self.chat_fields(request)
+        fields["nvext"] = {"token_data": prompt, "extra_fields": ("engine_data",)}
+        body = msgspec.json.encode(fields)
+        status, body = await self.send("POST", "/v1/chat/completions", body, session=request.session)
+        if status == 200:
+            return self._read(self.decode(body, _Completion), prompt, request)
+        if status == 400 and b"context_length" in body:
+            # Unlike vLLM, Dynamo also refuses a prompt that fits when `max_tokens` more would not.
+            limit = (self.decode(body, _Refusal).details or _Details()).limit or 0
+            if 0 < (room := limit - len(request.prompt_ids)) < request.max_tokens:
+                return await self._complete(replace(request, max_tokens=room))
+            raise ContextOverflow(str(self.failure(status, body)))
+        raise self.failure(status, body)
+
+    def failure(self, status: int, body: bytes) -> EngineError:
+        error = super().failure(status, body)
+        if status == 404:
+            return EngineUnavailable(f"{error} It has no worker for the model yet, or all have shut down.")
+        if status == 400 and b"Unsupported parameter" in body:
+            return EngineError(
+                f"{error} A router before it, such as vLLM Router, adds fields that Dynamo refuses. "
+                "Start the frontend with DYN_IGNORE_OPENAI_FE_UNSUPPORTED_FIELDS=1."
+            )
+        return error
+
+    def _read(self, completion: _Completion, prompt: Raw, request: Request) -> Generation:
+        (choice,), usage = completion.choices, completion.usage or Usage()
+        data = completion.nvext.engine_data if completion.nvext else None
+        if choice.finish_reason not in ("stop", "length", "tool_calls") or (data and not data.finished):
+            raise EngineUnavailable(f"{self} did not finish the generation. Check its workers' logs.")
+        if data is None:
+            raise EngineError(
+                f"{self} returned no `nvext.engine_data`. Its workers must be `dynamo.vllm` (SGLang, TensorRT-LLM and "
+                "the mocker send none), DYN_DISABLE_FRONTEND_NVEXT must be unset, and any proxy must pass `nvext` on."
+            )
+        ids, logprobs = data.completion_token_ids, data.completion_logprobs
+        if ids is None or data.prompt_token_ids == NULL:
+            raise EngineError(f"{self} put no token IDs in `engine_data`. Its workers must be `dynamo.vllm`.")
+        advice = "Check for a proxy that drops `nvext.token_data`, and that DYN_DISABLE_FRONTEND_NVEXT is unset."
+        self.check_echo(data.prompt_token_ids, prompt, request.prompt_ids, advice)
+        stopped = bool(ids) and ids[-1] in request.stop_token_ids
+        cut_off = not stopped and (choice.finish_reason == "length" or len(ids) == request.max_tokens)
+        unexplained = not (stopped or cut_off) and bool(request.stop_token_ids)
+        if not ids or (unexplained and not self._allow_missing_stop_token):
+            raise EngineUnavailable(
+                f"{self} said `stop` after {len(ids)} tokens with no stop token, which is how a cancelled generation "
+                "arrives. If its back end always leaves the stop token out, pass `allow_missing_stop_token=True`."
+            )
+        if logprobs is None or len(logprobs) != len(ids):
+            raise EngineError(
+                f"{self} put {len(ids)} token IDs but {len(logprobs or ())} logprobs in `engine_data`. A worker leaves "
+                "them out if a proxy drops `logprobs`, or if its engine gave too few."
+            )
+        counted = usage.completion_tokens
+        if counted is not None and counted not in (len(ids), len(ids) + unexplained):
+            raise EngineError(
+                f"{self} counted {counted} tokens but put {len(ids)} IDs in `engine_data`. "
+                "Check for a worker that was replaced during the request, or that trims its output."
+            )
+        if min(logprobs) <= _NOT_FINITE:
+            raise EngineError(f"{self} returned a logprob that is not finite. Check the weights and their precision.")
+        cached = data.kv_cache_hit.reused_tokens if data.kv_cache_hit else usage.cached_tokens
+        return Generation(ids, logprobs, "length" if cut_off else "stop", cached)

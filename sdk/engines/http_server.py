@@ -1,0 +1,97 @@
+"""One server's address and headers, and the errors for what goes wrong in talking to it.
+
+No message raised here holds a key or a header's value, since messages end up in records.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+from yarl import URL
+
+from tokengym.errors import EngineError, EngineUnavailable, UsageError
+from tokengym.sdk import http
+
+T = TypeVar("T")
+
+PROBE_SECONDS = 10
+_WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
+
+
+class HttpServer:
+    name = "HTTP"
+    session_headers: tuple[str, ...] = ("X-Session-ID", "X-SMG-Routing-Key")
+    """Each carries the episode's key, so that any router keeps the episode on one worker."""
+
+    def __init__(self, url: str, *, api_key: str | None = None, headers: Mapping[str, str] | None = None) -> None:
+        self.url = base_url(url)
+        self.headers = dict(headers or {})
+        if api_key:
+            self.headers["Authorization"] = f"Bearer {api_key.strip()}"
+        for name, value in self.headers.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise UsageError(f"Header {name!r} must have text as its name and value.")
+            if not (name.isprintable() and value.isprintable()):
+                raise UsageError(f"Header {name!r} holds a line break or another control character.")
+
+    async def send(
+        self, method: str, path: str, body: bytes | None = None, *, session: str = "", timeout: float | None = None
+    ) -> tuple[int, bytes]:
+        headers = self.headers | dict.fromkeys(self.session_headers, session) if session else self.headers
+        try:
+            return await http.request(method, self.url + path, body, headers, timeout)
+        except http.TransportError as error:
+            raise EngineUnavailable(
+                f"No reply from {self} ({self._redact(str(error)) or type(error).__name__}). "
+                "Check that it is running and has finished loading, that the URL is right, and its log."
+            ) from None
+
+    async def get(self, path: str, kind: type[T]) -> T:
+        status, body = await self.send("GET", path, timeout=PROBE_SECONDS)
+        if status != 200:
+            raise self.failure(status, body)
+        return self.decode(body, kind)
+
+    async def look_for(self, path: str, kind: type[T]) -> T | None:
+        """As `get`, for a route that only some servers have. A server that is down or overloaded still raises."""
+        try:
+            return await self.get(path, kind)
+        except EngineUnavailable:
+            raise
+        except EngineError:
+            return None
+
+    def decode(self, body: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise EngineError(f"{self} gave a reply that cannot be used: {error}.") from None
+
+    def failure(self, status: int, body: bytes) -> EngineError:
+        """The error for a reply that reports one."""
+        message = f"{self} answered {status}: {self._redact(body.decode(errors='replace'))[:500]}"
+        if status in (401, 403):
+            return EngineError(f"{message} Check `api_key`.")
+        return EngineUnavailable(message) if status in _WORTH_RETRYING else EngineError(message)
+
+    def _redact(self, text: str) -> str:
+        for secret in (*(value.removeprefix("Bearer ") for value in self.headers.values()), URL(self.url).password):
+            if secret and len(secret) > 3:
+                text = text.replace(secret, "***")
+        return text
+
+    def __str__(self) -> str:
+        return f"the {self.name} server at {URL(self.url).with_user(None)}"
+
+
+def base_url(url: str) -> str:
+    """A server's address without the `/v1` that OpenAI clients want."""
+    try:
+        parsed = URL(url.strip())
+        valid = parsed.scheme in ("http", "https") and parsed.host and parsed.port
+    except (ValueError, AttributeError):
+        valid = False
+    if not valid:
+        raise UsageError(f"{url!r} is not a URL such as http://127.0.0.1:8000.")
+    return re.sub(r"(/v1)?/*$", "", url.strip())

@@ -1,0 +1,128 @@
+"""The control routes of one worker. A call returns only if the worker did what was asked, whatever its status code.
+
+Workers pause in `keep` mode: requests from any process wait in the worker's queue, and none is aborted or refused.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+
+from tokengym.errors import EngineError, EngineUnavailable
+from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
+
+_TRIES = 4
+_FIRST_PAUSE_SECONDS = 0.1
+
+
+class _NoSuchRoute(EngineError):
+    pass
+
+
+class Worker(HttpServer, ABC):
+    set_up: str
+    """How to start a worker so that it has these routes."""
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def load(self, folder: str) -> None: ...
+
+    @abstractmethod
+    async def clear_cache(self) -> None: ...
+
+    @abstractmethod
+    async def set_version(self, version: str) -> None: ...
+
+    @abstractmethod
+    async def resume(self) -> None: ...
+
+    async def _command(self, path: str, *, timeout: float | None = None, **fields: Any) -> Any:
+        status, body = await self.send("POST", path, msgspec.json.encode(fields), timeout=timeout)
+        if status in (404, 405):
+            raise _NoSuchRoute(f"{self} has no route {path.partition('?')[0]}. {self.set_up}")
+        reply = self.decode(body, object) if status == 200 and body.strip() else None
+        if status != 200 or _reports_failure(reply):
+            raise self.failure(status, body)
+        return reply
+
+    async def _repeatable(self, path: str, *, again_on: type[EngineError] = EngineUnavailable, **fields: Any) -> None:
+        """A command that does no harm if it is carried out twice."""
+        for attempt in range(_TRIES):
+            try:
+                await self._command(path, **fields)
+                return
+            except again_on as error:
+                if attempt == _TRIES - 1 or isinstance(error, _NoSuchRoute):
+                    raise
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS * 2**attempt)
+
+
+class _PauseState(msgspec.Struct):
+    is_paused: bool
+
+
+class VllmWorker(Worker):
+    name = "vllm"
+    set_up = "Start vLLM with VLLM_SERVER_DEV_MODE=1. Behind a proxy, name the servers themselves in `workers`."
+
+    async def pause(self) -> None:
+        await self._repeatable("/pause?mode=keep&clear_cache=true")
+
+    async def load(self, folder: str) -> None:
+        await self._command("/collective_rpc", method="reload_weights", kwargs={"weights_path": folder})
+
+    async def clear_cache(self) -> None:
+        # vLLM answers `success: false` while any block is still held.
+        await self._repeatable("/reset_prefix_cache?reset_running_requests=true", again_on=EngineError)
+
+    async def set_version(self, version: str) -> None:
+        try:
+            await self._repeatable("/update_weight_version", new_version=version)
+        except _NoSuchRoute:
+            return  # an older vLLM reports no versions either, so the sampler labels its turns
+
+    async def resume(self) -> None:
+        await self._repeatable("/resume")
+
+    async def is_paused(self) -> bool:
+        try:
+            return (await self.get("/is_paused", _PauseState)).is_paused
+        except EngineError:
+            return False
+
+
+class DynamoWorker(Worker):
+    name = "dynamo worker's"
+    set_up = "It must be a `dynamo.vllm` worker, started with --enable-rl and DYN_SYSTEM_PORT."
+
+    async def pause(self) -> None:
+        await self._repeatable("/engine/pause_generation", mode="keep", clear_cache=True)
+
+    async def load(self, folder: str) -> None:
+        await self._command("/engine/update_weights_from_disk", model_path=folder)
+
+    async def clear_cache(self) -> None:
+        await self._repeatable("/engine/flush_cache")
+
+    async def set_version(self, version: str) -> None:
+        await self._repeatable("/engine/set_weight_version", weight_version=version)
+
+    async def resume(self) -> None:
+        await self._repeatable("/engine/resume_generation")
+
+    async def version(self) -> str | None:
+        reply = await self._command("/engine/get_weight_version", timeout=PROBE_SECONDS)
+        version = reply.get("version") if isinstance(reply, dict) else None
+        return None if version is None else str(version)
+
+
+def _reports_failure(reply: object) -> bool:
+    if not isinstance(reply, dict):
+        return False
+    if reply.get("status") in ("error", "failed") or reply.get("success") is False or reply.get("error"):
+        return True
+    ranks = reply.get("results")
+    return isinstance(ranks, list) and any(map(_reports_failure, ranks))

@@ -1,0 +1,70 @@
+"""Holds back one policy's generations, on every thread and loop of this process, while its weights change.
+
+An open gate takes no lock. A turn joins `in_flight` in the same step that finds the gate open and then looks again,
+and an update closes the gate before it reads `in_flight`, so one of the two always sees the other.
+"""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from tokengym.errors import EngineError, UsageError
+
+_DRAIN_POLL_SECONDS = 0.005
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.updates = 0
+        """How many have begun. A failure that overlaps one is not the engine's fault."""
+        self.version: str | None = None
+        """The last one that this process set."""
+        self.fault: str | None = None
+        """Why nothing may be sampled until an update succeeds."""
+        self.reopened: Future[None] | None = None
+        """Set while the gate is closed."""
+        self.in_flight: dict[asyncio.Timeout, asyncio.AbstractEventLoop] = {}
+        self._closing = threading.Lock()
+
+    async def wait(self) -> None:
+        while (reopened := self.reopened) is not None:
+            await asyncio.wrap_future(reopened)
+        self.check()
+
+    def check(self) -> None:
+        if self.fault and self.reopened is None:
+            raise EngineError(self.fault)
+
+    def close(self) -> None:
+        with self._closing:
+            if self.reopened is not None:
+                raise UsageError("This policy is in a weight update already. Let that one end first.")
+            reopened: Future[None] = Future()
+            reopened.set_running_or_notify_cancel()  # or one cancelled episode would cancel it for all
+            self.reopened = reopened
+            self.updates += 1
+
+    async def drain(self, blocked: asyncio.AbstractEventLoop | None) -> None:
+        """Wait for the turns in flight, but for those on a loop that is itself waiting for the update."""
+        while any(loop is not blocked and loop.is_running() for loop in self.in_flight.copy().values()):
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    def open(self, fault: str | None) -> None:
+        """With a fault, every turn fails now: those that a paused worker holds would otherwise hang."""
+        self.fault = fault
+        reopened, self.reopened = self.reopened, None
+        if reopened is not None:
+            reopened.set_result(None)
+        for deadline, loop in self.in_flight.copy().items() if fault else ():
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                loop.call_soon_threadsafe(self._expire, deadline)
+
+    def _expire(self, deadline: asyncio.Timeout) -> None:
+        if deadline in self.in_flight and not deadline.expired():
+            deadline.reschedule(0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process hears of no update, so it must not claim to know the version."""
+        return Gate, ()

@@ -1,0 +1,162 @@
+"""Changes the weights of every worker behind a policy, while its episodes wait.
+
+Each step ends on all workers before the next begins, so no token is sampled from a mixed fleet. A failure before any
+weight can have changed resumes the fleet. A later one leaves it paused, says so, and fails the policy's turns until
+an update succeeds.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from numbers import Integral
+from pathlib import Path
+
+from tokengym.errors import EngineError, TokengymError, UsageError
+from tokengym.sdk import background
+from tokengym.sdk.engines.http_engine import HttpEngine
+from tokengym.sdk.engines.workers import Worker
+from tokengym.sdk.sampler import Sampler
+from tokengym.sdk.weight_folder import check_folder
+
+_REPAIR = "Call update_weights with a good folder, or run `with policy.paused(): pass` to resume them as they are."
+_log = logging.getLogger("tokengym")
+
+
+class Update:
+    """One update. Its plain methods run the async ones on the background loop."""
+
+    def __init__(self, sampler: Sampler, version: str | int | None, timeout: float | None) -> None:
+        if not isinstance(version, str | Integral | None) or not str(version).strip():
+            raise UsageError(f"`version` must be a name or a step number, not {version!r}.")
+        if timeout is not None and not timeout > 0:
+            raise UsageError(f"`timeout` must be above 0, or None, not {timeout}.")
+        self._sampler, self._gate, self._timeout = sampler, sampler.gate, timeout
+        self._version = None if version is None else str(version)
+        self._workers: Sequence[Worker] = ()
+        self._blocked: asyncio.AbstractEventLoop | None = None
+
+    def from_folder(self, path: str | os.PathLike[str], check: bool) -> None:
+        self._blocked = asyncio._get_running_loop()
+        background.run(self.afrom_folder(path, check))
+
+    async def afrom_folder(self, path: str | os.PathLike[str], check: bool) -> None:
+        engine = self._sampler.engine
+        if not isinstance(engine, HttpEngine):
+            raise UsageError(
+                "update_weights is for vLLM and Dynamo. Policy.local samples from a live module as it is now. "
+                "To change any engine's weights yourself during a rollout, do it inside `with policy.paused(...)`."
+            )
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"`path` must name a folder of weights, not {type(path).__name__} {str(path)[:60]!r}.")
+        folder = os.fspath(path)
+        if check:
+            folder = os.path.abspath(os.path.expanduser(folder))  # the workers have another working directory
+            await asyncio.to_thread(check_folder, Path(folder))
+            await asyncio.to_thread(check_folder, Path(folder), (await engine.describe()).tokenizer)
+        self._version = self._version or Path(folder).name
+        await self._begin()
+        await self._end(folder)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._blocked = asyncio._get_running_loop()
+        background.run(self._begin())
+        with self._guarding_transfer():
+            yield
+        background.run(self._end())
+
+    @asynccontextmanager
+    async def apaused(self) -> AsyncIterator[None]:
+        await self._begin()
+        with self._guarding_transfer():
+            yield
+        await self._end()
+
+    async def _begin(self) -> None:
+        engine, gate = self._sampler.engine, self._gate
+        gate.close()
+        try:
+            workers = await engine.workers() if isinstance(engine, HttpEngine) else ()
+            if not self._sampler.reports_versions:
+                await gate.drain(self._blocked)
+            self._workers = workers
+            await self._on_all("pause", lambda worker: worker.pause())
+        except BaseException as error:
+            await self._back_out(error)
+            raise
+
+    async def _back_out(self, error: BaseException) -> None:
+        outcome = "No weights were changed, and no worker is left paused."
+        try:
+            if self._gate.fault:
+                outcome = self._gate.fault  # an earlier update's workers must stay as they are
+            else:
+                await self._on_all("resume", lambda worker: worker.resume())
+        except EngineError as failure:
+            outcome = f"No weights were changed, but those that did not resume may still be paused. {failure}"
+        finally:
+            self._gate.open(self._gate.fault)
+        if self._workers:
+            _say(error, outcome)
+
+    @contextmanager
+    def _guarding_transfer(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            outcome = f"The transfer did not finish, so the weights may be half updated and stay paused. {_REPAIR}"
+            error.add_note(outcome)
+            _log.error(outcome)
+            self._gate.open(outcome)
+            raise
+
+    async def _end(self, folder: str | None = None) -> None:
+        engine, version = self._sampler.engine, self._version
+        outcome = "All workers stay paused, and their weights may be half updated."
+        try:
+            if folder is not None:
+                await self._on_all(f"load {folder}", lambda worker: worker.load(folder))
+            outcome = "All workers have the new weights, and stay paused."
+            await self._on_all("clear the prefix cache", lambda worker: worker.clear_cache())
+            if not isinstance(engine, HttpEngine):
+                async with engine.running():  # an engine keeps nothing that it computed before a call began
+                    pass
+            if version is not None:
+                await self._on_all("set the version", lambda worker: worker.set_version(version))
+                self._gate.version = version
+                if isinstance(engine, HttpEngine):
+                    engine.weights_changed(version)
+            outcome = "All workers have the new weights, but those that did not resume are still paused."
+            await self._on_all("resume", lambda worker: worker.resume())
+        except BaseException as error:
+            cause = f"{error} " if isinstance(error, TokengymError) else ""
+            self._gate.open(f"The last weight update failed. {cause}{outcome} {_REPAIR}")
+            _say(error, f"{outcome} {_REPAIR}")
+            raise
+        self._gate.open(None)
+
+    async def _on_all(self, step: str, act: Callable[[Worker], Awaitable[None]]) -> None:
+        async def attempt(worker: Worker) -> str | None:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    await act(worker)
+            except TimeoutError:
+                return f"{worker} did not finish in {self._timeout:g} s (`timeout`)."
+            except EngineError as error:
+                return str(error)
+            return None
+
+        if failures := [failure for failure in await asyncio.gather(*map(attempt, self._workers)) if failure]:
+            lines = "".join(f"\n- {failure}" for failure in failures)
+            raise EngineError(f"{len(failures)} of {len(self._workers)} workers failed to {step}:{lines}\n")
+
+
+def _say(error: BaseException, outcome: str) -> None:
+    """Put the fleet's state where it will be seen. A cancellation is not what the caller sees, so that is logged."""
+    if isinstance(error, TokengymError):
+        error.args = (f"{error}{outcome}",)
+    else:
+        error.add_note(outcome)
+        _log.error("A weight update was interrupted. %s", outcome)
