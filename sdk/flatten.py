@@ -1,29 +1,84 @@
-"""The one way to get off-policy data: an episode as its chat template renders it, for supervised training."""
+"""The one way to get off-policy data: episodes as a chat template renders them, for supervised training."""
 
-import msgspec
+import os
+from collections.abc import Iterable
+from typing import Any, overload
 
-from tokengym.environments.messages import Message
-from tokengym.errors import TemplateError
-from tokengym.sdk.tokens import ChatFormat, probes
-from tokengym.sdk.tokens.chat_format import split_turns
-from tokengym.sdk.tokens.seam import MARKER
-from tokengym.sdk.tokens.template import Context
-from tokengym.sdk.trajectory import Segment, Trajectory
+from msgspec.structs import replace
+
+from tokengym.errors import UsageError
+from tokengym.sdk.batch import Batch
+from tokengym.sdk.tokenizer_loading import load_template, load_tokenizer
+from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.tokens.chat_format import hash_of, template_source
+from tokengym.sdk.tokens.masking import masked_rendering
+from tokengym.sdk.trajectory import RunSettings, Trajectory
 
 
-def flatten(trajectory: Trajectory, chat_format: ChatFormat) -> Trajectory:
-    """A copy with one segment: the template's rendering of the messages, with a loss mask over the model's turns.
+@overload
+def flatten(episodes: Trajectory, tokenizer: Any = None, **options: Any) -> Trajectory: ...
+@overload
+def flatten(episodes: Iterable[Trajectory], tokenizer: Any = None, **options: Any) -> Batch: ...
+def flatten(  # type: ignore[misc]
+    episodes: Trajectory | Iterable[Trajectory],
+    tokenizer: Any = None,
+    *,
+    chat_template: str | os.PathLike[str] | None = None,
+    tool_format: str | None = None,
+    thinking: bool | None = None,
+) -> Trajectory | Batch:
+    """Copies with one segment each: the template's rendering of the messages, masked to the model's turns.
 
     No model sampled these tokens, so `on_policy` is false, every logprob is 0, and the turns have no spans. Example
-    turns in the opening are not trained. The record needs no tokens of its own, so a solver's will do.
+    turns in the opening are not trained. A record needs no tokens of its own, so a solver's will do.
+
+    Args:
+        episodes: One episode, or many. Pass them together: the template is examined once for each call.
+        tokenizer: A name, a folder or a tokenizer. By default, the one that each episode's run names.
+        chat_template: A file, or the template's text. By default, the tokenizer's.
+        tool_format: By default the run's if it used the same template, and otherwise detected.
+        thinking: By default the run's if it used the same template.
     """
-    return msgspec.structs.replace(
-        trajectory,
+    formats: dict[tuple[Any, ...], ChatFormat] = {}
+
+    def flattened(episode: Trajectory) -> Trajectory:
+        if isinstance(tokenizer, ChatFormat):
+            return _flattened(episode, tokenizer)
+        run = episode.run
+        key = (run.tokenizer, run.template_hash, run.tool_format, run.thinking)
+        if key not in formats:
+            formats[key] = _chat_format(run, tokenizer, load_template(chat_template), tool_format, thinking)
+        return _flattened(episode, formats[key])
+
+    return flattened(episodes) if isinstance(episodes, Trajectory) else Batch(map(flattened, episodes))
+
+
+def _chat_format(
+    run: RunSettings, tokenizer: Any, chat_template: str | None, tool_format: str | None, thinking: bool | None
+) -> ChatFormat:
+    if tokenizer is None and run.tokenizer is None:
+        raise UsageError("The episode does not name a tokenizer. Pass the one to flatten it with.")
+    loaded = load_tokenizer(run.tokenizer if tokenizer is None else tokenizer)
+    if hash_of(template_source(loaded, chat_template)) == run.template_hash:
+        tool_format = tool_format or run.tool_format
+        thinking = run.thinking if thinking is None else thinking
+    elif tokenizer is None and chat_template is None:
+        raise UsageError(f"The run did not use the chat template of {run.tokenizer}. Pass one as `chat_template`.")
+    return ChatFormat(loaded, chat_template=chat_template, tool_format=tool_format, thinking=thinking)
+
+
+def _flattened(episode: Trajectory, chat_format: ChatFormat) -> Trajectory:
+    said = sum(message.get("role") == "assistant" for message in episode.messages)
+    # A record from a run lists the model's turns. In any other, every assistant turn is the model's.
+    examples = max(0, said - len(episode.turns)) if episode.turns or episode.run.engine else 0
+    return replace(
+        episode,
         on_policy=False,
-        segments=_segments(trajectory, chat_format),
-        turns=[msgspec.structs.replace(turn, spans=[]) for turn in trajectory.turns],
-        run=msgspec.structs.replace(
-            trajectory.run,
+        segments=[masked_rendering(chat_format, episode.messages, episode.tools, examples)] if said > examples else [],
+        turns=[replace(turn, spans=[]) for turn in episode.turns],
+        run=replace(
+            episode.run,
+            tokenizer=chat_format.tokenizer.name_or_path or None,
             template_hash=chat_format.template_hash,
             tool_format=chat_format.tool_format,
             thinking=chat_format.thinking,
@@ -31,55 +86,3 @@ def flatten(trajectory: Trajectory, chat_format: ChatFormat) -> Trajectory:
             logprob_mode=None,
         ),
     )
-
-
-def _segments(trajectory: Trajectory, chat_format: ChatFormat) -> list[Segment]:
-    opening, exchanges = split_turns(trajectory.messages)
-    # A record with a run's settings counts its turns. In any other, every assistant turn is the model's.
-    counted = trajectory.turns or trajectory.run.engine
-    examples = max(0, len(exchanges) - len(trajectory.turns)) if counted else 0
-    if examples == len(exchanges):
-        return []
-    seam, codec = chat_format.seam, chat_format.codec
-    context = chat_format.context(opening + [m for turn in exchanges[:examples] for m in turn], trajectory.tools)
-    first = len(context.messages)
-    last_turn = exchanges[-1][0]
-    if len(exchanges[-1]) == 1 and (seam.last_turn_is_prefill or seam.ends_with_role):
-        # Such templates end a turn only when something follows it.
-        results = [probes.result(id_=call.get("id", "")) for call in last_turn.get("tool_calls") or ()]
-        exchanges[-1] += results or [probes.user()]
-    for exchange in exchanges[examples:]:
-        context = context.extended(chat_format.dialect.exchange(exchange))
-
-    text = chat_format.template.render(context, prompt=False)
-    ids = codec.encode(text)
-    mask = [0] * len(ids)
-    end = 0
-    for index, message in enumerate(context.messages[first:], first):
-        if message["role"] == "assistant":
-            start_at = len(text) - _distance_from_end(chat_format, context, index)
-            if not (ending := seam.end_of(message).search(text, start_at)):
-                raise TemplateError(f"The chat template does not show message {index}, so it cannot be trained on.")
-            start = len(probes.shared_start(ids, codec.encode(text[:start_at])))
-            end = len(codec.encode(text[: ending.end()]))
-            mask[start:end] = [1] * (end - start)
-    return [Segment(ids[:end], mask[:end], [0.0] * end)]
-
-
-def _distance_from_end(chat_format: ChatFormat, context: Context, index: int) -> int:
-    """How many characters of the rendering lie from the start of this turn: where it parts from the turn's prompt."""
-    template = chat_format.template
-    before = [*context.messages[: index - 1], _marked(context.messages[index - 1])]
-    prompt = probes.after(template.render(context.replaced(before)), MARKER)
-    whole = probes.after(template.render(context.replaced(before + context.messages[index:]), prompt=False), MARKER)
-    shared = probes.shared_start(prompt, whole)
-    if shared != prompt:
-        # The prompt ends with something that history lacks, such as `<think>`, which may begin like the turn.
-        controls = [found.end() for found in chat_format.codec.controls.pattern.finditer(shared)]
-        shared = shared[: max([shared.rfind("\n") + 1, *controls])]
-    return len(whole) - len(shared)
-
-
-def _marked(message: Message) -> Message:
-    is_parts = isinstance(message["content"], list)
-    return message | {"content": [{"type": "text", "text": MARKER}] if is_parts else MARKER}

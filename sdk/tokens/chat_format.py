@@ -45,8 +45,8 @@ class ChatFormat:
         self.codec = Codec(tokenizer)
         self.vocab_size = self.codec.vocab_size
 
-        source = chat_template or _own_template(tokenizer)
-        self.template_hash = hashlib.sha256(source.encode()).hexdigest()[:16]
+        source = template_source(tokenizer, chat_template)
+        self.template_hash = hash_of(source)
         self.template = Template(source, self.codec.controls, dict(tokenizer.special_tokens_map))
         self.dialect = Dialect(self.template, tool_format)
         self.tool_format = self.dialect.format.name
@@ -58,12 +58,21 @@ class ChatFormat:
         stops = self.seam.stop_tokens | {tokenizer.eos_token}
         self.stop_token_ids = tuple(sorted(self.codec.ids[token] for token in stops if token in self.codec.ids))
 
-        self._known_tags = find_tags(self.template, self.dialect)
-        self.reasoning_tags = self._known_tags or self.dialect.format.reasoning_tags[0]
+        tags = find_tags(self.template, self.dialect)
+        self.has_reasoning = tags is not None
+        self.reasoning_tags = tags or self.dialect.format.reasoning_tags[0]
         self.reasoning_end = closing_text(self.template, self.dialect, self.reasoning_tags[1])
         self.text_only_format = _without_calls(self.dialect.format)
         self.altered_texts = [needle for needle in self.template.needles if self._alters(needle)]
         """What the template deletes or replaces in a user's text."""
+        probe = self.template.render_plainly(self.dialect.opening([p.user(), p.assistant(), p.user(p.FOLLOW_UP)]), [])
+        if not self.codec.agrees_on(probe):
+            warnings.warn(
+                "The tokenizer matches its added tokens in an unusual way (`normalized` or `single_word`), so the "
+                "template's text may be split differently than by `apply_chat_template`. Sampled tokens stay exact.",
+                TemplateWarning,
+                stacklevel=1,
+            )
         self._toolboxes: Cache[bytes, tuple[list[Tool], str]] = Cache(8_000_000)
 
     def open(self, messages: list[Message], tools: list[Tool] | None = None) -> Tape:
@@ -78,23 +87,26 @@ class ChatFormat:
         opening, exchanges = split_turns(messages)
         if not exchanges or len(exchanges[-1]) > 1:
             raise UsageError("To resume from token IDs, the messages must end with the assistant turn that they hold.")
-        tape = Tape(self, self.context(opening, tools), tools or [], len(exchanges))
+        tape = Tape(self, self.context(opening, tools), tools or [], earlier_turns=0)
         tape.restore(exchanges, token_ids)
         return tape
 
     def check_thinking_budget(self) -> None:
-        if self.thinking is False or self._known_tags is None:
+        if self.thinking is False or not self.has_reasoning:
             cause = "`thinking` is off" if self.thinking is False else "the chat template has no reasoning tags"
             raise TemplateError(f"`thinking_budget` has no reasoning to close, because {cause}. Leave it unset.")
 
     def context(self, messages: list[Message], tools: list[Tool] | None) -> Context:
         if not messages:
             raise UsageError("A conversation needs at least one message.")
-        key = msgspec.json.encode(tools or [])
+        try:
+            key = msgspec.json.encode(tools or [])
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Tools must be JSON: {error}") from None
         shown_tools, instructions = self._toolboxes.get(key) or self._toolboxes.keep(key, self._toolbox(key), len(key))
         shown = self.dialect.opening(messages, instructions, self._switch_text)
         self.warn_of_altered_text(messages)
-        return self.template.context(shown, shown_tools)
+        return self.template.context(shown, shown_tools, key)
 
     def warn_of_altered_text(self, messages: list[Message]) -> None:
         for needle in self.altered_texts:
@@ -140,8 +152,12 @@ def split_turns(messages: list[Message]) -> tuple[list[Message], list[list[Messa
     return groups[0], groups[1:]
 
 
-def _own_template(tokenizer: Any) -> str:
-    template = tokenizer.chat_template
+def hash_of(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def template_source(tokenizer: Any, chat_template: str | None) -> str:
+    template = chat_template or tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("tool_use") or template.get("default")
     if not template:

@@ -46,20 +46,22 @@ class Codec:
         self._at_start = _Plain(backend, spaces, prefixes={"first", "always"})
         self._after_control = _Plain(backend, spaces, prefixes={"always"})
         self._mid_text = _Plain(backend, spaces, prefixes=set())
-        self._words_stand_alone = self._mid_text.splits_at_word_gaps()
+        self._words_stand_alone = not spaces and self._mid_text.keeps_words_apart()
         self._runs: Cache[str, list[int]] = Cache(2_000_000)
         self._words: Cache[str, list[int]] = Cache(4_000_000)
-        self._anchor = self._mid_text.encode("a")
-        self._anchor_length = len(self._backend.decode(self._anchor))
+        # A decoder may drop the space that starts a text, so a plain token goes first.
+        self._anchor = [next((id_ for id_ in range(self.vocab_size) if backend.decode([id_]).isalnum()), 0)]
+        self._anchor_length = len(backend.decode(self._anchor, skip_special_tokens=False))
 
     def encode(self, markup: str, *, continues: bool = False) -> list[int]:
         """The IDs of a whole prompt or, with `continues`, of text that follows other tokens."""
         first, *rest = self.controls.pattern.split(markup)
+        first = unshield(first)
         if rest and rest[0] in self._strips_left:
             first = first.rstrip()
         ids = self._encode_run(first, self._mid_text if continues else self._at_start) if first else []
         for index in range(0, len(rest), 2):
-            control, run = rest[index], rest[index + 1]
+            control, run = rest[index], unshield(rest[index + 1])
             ids.append(self.ids[control])
             if control in self._strips_right:
                 run = run.lstrip()
@@ -71,9 +73,17 @@ class Codec:
                 )
         return ids
 
+    def agrees_on(self, markup: str) -> bool:
+        """Whether the tokenizer itself gives the same IDs for markup that hides nothing."""
+        ours = self.encode(markup)
+        theirs: list[int] = self._backend.encode(markup, add_special_tokens=False).ids
+        # The backend remembers the padding and truncation of its last caller.
+        return bool(self._backend.padding or self._backend.truncation) or ours == theirs
+
     def decode(self, ids: list[int]) -> str:
         """The text of tokens that follow others, so a leading space is kept."""
-        return self._backend.decode(self._anchor + ids, skip_special_tokens=False)[self._anchor_length :]  # type: ignore[no-any-return]
+        text: str = self._backend.decode(self._anchor + ids, skip_special_tokens=False)
+        return text[self._anchor_length :]
 
     def decode_markup(self, ids: list[int]) -> str:
         """As `decode`, but a control token that was only spelt out stays text."""
@@ -86,8 +96,7 @@ class Codec:
         """The index of the token that holds this character of `decode(ids)`."""
         return bisect_right(range(len(ids)), character, key=lambda index: len(self.decode(ids[: index + 1])))
 
-    def _encode_run(self, run: str, plain: "_Plain") -> list[int]:
-        text = unshield(run)
+    def _encode_run(self, text: str, plain: "_Plain") -> list[int]:
         ids = self._encode_by_word(text, plain) if self._words_stand_alone else plain.encode(text)
         return ids if self._forbidden.isdisjoint(ids) else [id_ for old in ids for id_ in self._spelt_out(old, text)]
 
@@ -97,7 +106,7 @@ class Codec:
         if None in known:
             missing = list({word for word, ids in zip(words, known, strict=True) if ids is None})
             found = dict(zip(missing, self._mid_text.encode_each([" " + word for word in missing]), strict=True))
-            known = [ids or found[word] for word, ids in zip(words, known, strict=True)]
+            known = [found[word] if ids is None else ids for word, ids in zip(words, known, strict=True)]
             for word, ids in found.items():
                 self._words.keep(word, ids, len(word) + _ENTRY_COST)
         return [*plain.encode_cached(first), *chain.from_iterable(known)]  # type: ignore[arg-type]
@@ -105,7 +114,8 @@ class Codec:
     def _spelt_out(self, id_: int, text: str) -> list[int]:
         """Some models hold control tokens in their own vocabulary too, and can reach them from plain text."""
         spelling = self._backend.id_to_token(id_)
-        if id_ not in self._forbidden or spelling not in text:
+        normalizer = self._backend.normalizer
+        if id_ not in self._forbidden or spelling not in (normalizer.normalize_str(text) if normalizer else text):
             return [id_]  # The unknown token, or a byte that is listed as an added token.
         return [part for character in spelling for part in self._mid_text.encode(character)]
 
@@ -135,22 +145,28 @@ class _Plain:
             each[word].append(id_)
         return each
 
-    def splits_at_word_gaps(self) -> bool:
-        """Whether the pre-tokenizer cuts before a word gap whatever is around it, so words can be encoded apart."""
-        splitter, normalizer = self._tokenizer.pre_tokenizer, self._tokenizer.normalizer
+    def keeps_words_apart(self) -> bool:
+        """Whether the tokens on one side of a word gap never depend on the other side, so words can be cached."""
         visible = string.ascii_letters + string.digits + string.punctuation
-        words = [a + b for a in visible for b in "aZ7.'\"}"] + [b + a for a in visible for b in "aZ7.'\"{"]
-        words += [a * 2 for a in visible] + ["of", "the", "12345", "it's", "x\n\ny", "x  y", "x \n y", "é,", "a/\n/b"]
-        words = ["start", *(" " + word for word in words if not _WORD_GAP.search(word) and word[0].isascii())]
-        text = "".join(words)
-        if splitter is None or self._true_ids:
-            return False
-        if normalizer is not None and normalizer.normalize_str(text) != "".join(map(normalizer.normalize_str, words)):
-            return False
-        if normalizer is not None and normalizer.normalize_str(" a") != " a":
-            return False
-        apart = [piece for word in words for piece, _ in splitter.pre_tokenize_str(word)]
-        return apart == [piece for piece, _ in splitter.pre_tokenize_str(text)]
+        words = [word for a in visible for b in "aZ7.'\"}" for word in (a + b, b + a, a + a)]
+        words += ["of", "the", "12345", "it's", "x\n\ny", "x  y", "x \n y", "cafe\u0301,", "a/\n/b"]
+        words = ["start", *(" " + word for word in words)]
+        if self._pieces("".join(words)) == [piece for word in words for piece in self._pieces(word)]:
+            return True
+        # SentencePiece's BPE does not cut text up first, but it can only merge into tokens that it has.
+        model = self._tokenizer.model
+        return (
+            isinstance(model, models.BPE)
+            and not (model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix)
+            and self._pieces(" a b") == ["▁a▁b"]
+            and self._pieces("".join(words)) == ["".join(piece for word in words for piece in self._pieces(word))]
+            and not re.search("[!-~]▁", "\n".join(self._tokenizer.get_vocab()))
+        )
+
+    def _pieces(self, text: str) -> list[str]:
+        normalizer, splitter = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer is not None else text
+        return [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter is not None else [text]
 
     def _ids(self, encoding: Any) -> list[int]:
         ids: list[int] = encoding.ids

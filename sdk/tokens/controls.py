@@ -13,7 +13,7 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _DIGITS = "".join(map(chr, range(0xFDE0, 0xFDF0)))
 _TO_DIGITS = str.maketrans("0123456789abcdef", _DIGITS)
 _FROM_DIGITS = str.maketrans(_DIGITS, "0123456789abcdef")
-_ESCAPED = re.compile(f"{_OPEN}([{_DIGITS}]*){_CLOSE}")
+_ESCAPED = re.compile(f"{_OPEN}([{_DIGITS}]+){_CLOSE}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 FENCE = _OPEN + _CLOSE
@@ -35,8 +35,7 @@ class Controls:
         self._to_escape = re.compile(f"(?={spellings}|{_OPEN}).", re.DOTALL)
 
     def shield(self, text: str) -> str:
-        if not text.isascii():
-            text = _SURROGATE.sub("\ufffd", text)  # No tokenizer can encode half a character.
+        text = encodable(text)
         if _OPEN not in text and not self.pattern.search(text):
             return text
         return self._to_escape.sub(lambda match: _OPEN + f"{ord(match[0]):x}".translate(_TO_DIGITS) + _CLOSE, text)
@@ -64,10 +63,20 @@ class Controls:
         return content if isinstance(content, Markup) else self.shield(content)
 
 
+def is_shielded(markup: str) -> bool:
+    return _OPEN in markup
+
+
+def encodable(text: str) -> str:
+    """`text` without halves of characters, which JSON can spell but no tokenizer can encode."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def unshield(markup: str) -> str:
+    markup = markup.replace(FENCE, "")
     if _OPEN not in markup:
         return markup
-    return _ESCAPED.sub(lambda match: match[1] and chr(int(match[1].translate(_FROM_DIGITS), 16)), markup)
+    return _ESCAPED.sub(lambda match: chr(int(match[1].translate(_FROM_DIGITS), 16)), markup)
 
 
 def _alternatives(words: list[str]) -> str:

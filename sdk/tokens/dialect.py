@@ -4,7 +4,7 @@ What a template ignores (the tool list, calls, results) is written into the text
 """
 
 import re
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import msgspec
@@ -29,26 +29,25 @@ class Dialect:
         self.repairs: list[Repair] = []
         self.text_as_parts = p.QUESTION not in template.attempt([p.user()], [])
         self.arguments_as_text = False
-        self.shows_reasoning = self.shows_calls = self.shows_results = True
+        self.shows_calls = self.shows_results = True
         if p.QUESTION not in self._show([p.user()], []):
-            template.render_once([p.user()], [])
+            template.render_plainly([p.user()], [])
             raise TemplateError("The chat template does not show a user's message. Pass another as `chat_template`.")
 
-        self.detected_format = self._detect_format()
+        as_object, as_json = (self._show_call(choice) for choice in (False, True))
+        written = [_reader_of(as_object), _reader_of(as_json)]
+        self.arguments_as_text = not written[0] and (bool(written[1]) or p.ARGUMENT not in as_object)
+        writes_calls = p.ARGUMENT in as_object + as_json
+        self.detected_format = written[0] or written[1] or (None if writes_calls else self._taught_format())
         """The format that the template itself writes or teaches, if a parser reads it."""
         self.format = get_format(tool_format or self.detected_format or DEFAULT_FORMAT)
-        shows_calls = p.ARGUMENT in self._show([p.user(), p.calling(), p.result()])
-        self.unreadable_calls = shows_calls and self.detected_format is None
+        self.unreadable_calls = writes_calls and self.detected_format is None
         """The template writes calls in a format that no parser reads."""
-        native = self.detected_format is not None or (shows_calls and tool_format is not None)
+        native = self.detected_format is not None or (writes_calls and tool_format is not None)
         self.shows_tools = native and p.TOOL_NAME in self._show([p.user()])
-        self.shows_calls = native and shows_calls
+        self.shows_calls = native and writes_calls
         self.shows_results = native and p.RESULT in self._show([p.user(), p.calling(), p.result()])
-        thinking = p.assistant(reasoning_content=p.THOUGHT)
-        self.shows_reasoning = any(
-            p.THOUGHT in self._show(probe, prompt=False)
-            for probe in ([p.user(), thinking], [p.user(), p.calling(reasoning_content=p.THOUGHT), p.result()])
-        )
+        self.reads_reasoning = bool(re.search(r"reasoning_content|message\W+thinking\b", template.source))
         for repair in REPAIRS:
             if self._needs(repair):
                 self.repairs.append(repair)
@@ -96,19 +95,10 @@ class Dialect:
             shown["tool_call_id"] = message.get("tool_call_id") or ""
         elif role == "assistant":
             if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-                shown = self._with_reasoning(shown, reasoning)
+                shown["reasoning_content"] = shown["thinking"] = reasoning
             if calls := message.get("tool_calls"):
                 shown = self._with_calls(shown, calls)
         return shown
-
-    def _with_reasoning(self, message: Message, reasoning: str) -> Message:
-        if self.shows_reasoning:
-            return message | {"reasoning_content": reasoning, "thinking": reasoning}
-        # Written out as the model wrote it, so the template decides whether it stays.
-        opening, closing = self.format.reasoning_tags[0]
-        text = self._controls.markup(message["content"])
-        markup = f"{opening}\n{self._controls.shield(reasoning)}\n{closing}\n\n{text}"
-        return message | {"content": self._controls.content(markup)}
 
     def _with_calls(self, message: Message, calls: list[dict[str, Any]]) -> Message:
         functions = [call.get("function", call) for call in calls]
@@ -138,8 +128,8 @@ class Dialect:
                 shown += run
         return shown
 
-    def _show(self, probe: list[Message], tools: list[Tool] = p.TOOLS, *, prompt: bool = True) -> str:
-        return unshield(self._template.attempt(self.exchange(probe), tools, prompt=prompt))
+    def _show(self, probe: list[Message], tools: list[Tool] = p.TOOLS) -> str:
+        return unshield(self._template.attempt(self.exchange(probe), tools))
 
     def _needs(self, repair: Repair) -> bool:
         if repair.needs_calls and not self.shows_calls:
@@ -147,29 +137,27 @@ class Dialect:
         shown = self._show(repair.probe, p.TOOLS if repair.needs_calls else [])
         return not re.search(".*".join(repair.must_show), shown, re.DOTALL)
 
-    def _detect_format(self) -> str | None:
-        """Also settles whether the template takes a call's arguments as an object or as JSON text."""
-        expected = [(p.TOOL_NAME, {"text": p.ARGUMENT})]
-        for self.arguments_as_text in (False, True):
-            turn = p.between(self._show([p.user(), p.calling(), p.result()]), p.QUESTION, p.RESULT)
-            readers = [
-                (len(reply.content), name)
-                for name in FORMATS
-                for reply in [parse_reply(turn, name, p.TOOLS)]
-                if [(call.name, call.arguments) for call in reply.calls] == expected
-            ]
-            if readers:
-                return min(readers, key=lambda reader: reader[0])[1]  # The one that accounts for most of the text.
-        self.arguments_as_text = False
-        if p.ARGUMENT in self._show([p.user(), p.calling(), p.result()]):
-            return None
-        self.arguments_as_text = True
-        if p.ARGUMENT in self._show([p.user(), p.calling(), p.result()]):
-            return None
-        # A template may teach a format in its tool list, and leave the calls in the assistant's text.
+    def _show_call(self, arguments_as_text: bool) -> str:
+        self.arguments_as_text = arguments_as_text
+        return p.between(self._show([p.user(), p.calling(), p.result()]), p.QUESTION, p.RESULT)
+
+    def _taught_format(self) -> str | None:
+        """The format of a template that knows of tools, but expects calls in the assistant's text."""
         lesson = self._show([p.user()])
-        taught = (name for name, f in FORMATS.items() if f.closer and f.opener in lesson and f.closer in lesson)
-        return next(taught, None) if p.TOOL_NAME in lesson else None
+        lists_tools = p.TOOL_NAME in lesson
+        tagged = [f for f in FORMATS.values() if f.closer]
+        taught = (f for f in tagged if lists_tools and f.opener in lesson and f.closer in lesson)
+        has_tokens = (f for f in tagged if {f.opener, f.closer} <= self._controls.tokens)
+        hinted = (f for f in has_tokens if lists_tools or f.opener in self._template.source)
+        return next((f.name for f in chain(taught, hinted)), None)
+
+
+def _reader_of(turn: str) -> str | None:
+    """The format that reads the probe's call back. Of several, the one that leaves least text unexplained."""
+    replies = {name: parse_reply(turn, name, p.TOOLS) for name in FORMATS}
+    expected = [(p.TOOL_NAME, {"text": p.ARGUMENT})]
+    readers = [name for name, reply in replies.items() if [(c.name, c.arguments) for c in reply.calls] == expected]
+    return min(readers, key=lambda name: len(replies[name].content), default=None)
 
 
 def _chat_tool(tool: Tool) -> Tool:

@@ -6,17 +6,15 @@ template does to history.
 """
 
 import re
-import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from tokengym.environments.messages import Message, ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk.tokens import probes as p
-from tokengym.sdk.tokens.controls import Markup
 from tokengym.sdk.tokens.dialect import Dialect
-from tokengym.sdk.tokens.template import Context, Template
+from tokengym.sdk.tokens.template import MARKER, Context, Template
 
-MARKER = Markup(f"Seam{secrets.token_hex(8)}")
 _WAY_OUT = "Use the tokenizer that the template was written for, or pass another template as `chat_template`."
 
 
@@ -32,40 +30,47 @@ class Seam:
                 f"The chat template ends an assistant turn with {ongoing[:60]!r}, which holds none of the tokenizer's "
                 f"added tokens, so an engine could not tell where a turn ends. {_WAY_OUT}"
             )
-        shared = self._controls_in(p.shared_start(last, ongoing))
         self.ends_with_role = not self._controls_in(last)
         """A turn has no closing token: the model ends it by sampling the next role's marker."""
-        self.text_end: str = (
-            (eos_token if eos_token in shared else shared[-1]) if shared else self._controls_in(ongoing)[0]
-        )
+        self.text_end = self.call_end = self._find_text_end(last, ongoing, eos_token)
         self.lead = ongoing.partition(self.text_end)[0]
-        """The template's text between an answer and the token that ends it."""
-        self.call_end = self.text_end
-        self.closers: set[str] = set()
-        """Tokens that the model samples in place of the one that history shows."""
-        if not shared and not self.ends_with_role:
-            self.closers.add(self._controls_in(last)[0])
-        self.last_turn_is_prefill = False
+        """The template's text between an answer and the token that ends the turn."""
+        self.head = self._find_head()
+        """The template's text between the prompt and an answer."""
+        self.other_ends: set[str] = set()
+        """Tokens with which the model may end a turn, in place of the one that history shows."""
+        self.last_turn_is_prefill = not self._controls_in(p.after(self._show(p.assistant()), p.ANSWER))
+        """A last assistant turn is left open, for the model to go on with."""
         if dialect.shows_calls:
             self._find_call_end()
-        ends = {self.text_end, self.call_end}
-        sampled_ends = ends - {self.text_end} if self.closers else ends
-        if self.closers:
-            self.closers |= sampled_ends
-        self.stop_tokens = sampled_ends | self.closers
-        self._end_of_calls = _any_of([self.call_end] if self.closers else ends)
-        self._end_of_text = template.controls.pattern if self.ends_with_role else _any_of([self.text_end])
+        self.stop_tokens = {self.text_end, self.call_end}
+        if not self.ends_with_role and self.text_end not in last:
+            self.other_ends |= {self._controls_in(last)[0], *self.stop_tokens}
+            thinking = self._show(p.assistant(reasoning_content=p.THOUGHT), prompt=False)
+            if self.text_end in p.between(thinking, p.THOUGHT, p.ANSWER):
+                # It also separates the parts of one turn, so the engine must not stop on it.
+                self.stop_tokens.remove(self.text_end)
+                self.other_ends.remove(self.text_end)
+        self.stop_tokens |= self.other_ends
+        self.any_stop = _any_of(self.stop_tokens)
+        self._end_of_text = _any_of({self.text_end, *self.other_ends})
+        if self.ends_with_role:
+            self._end_of_text = template.controls.pattern
         self.looks_back = self._looks_back()
         """The text for new messages depends on earlier turns, so they must be rendered too."""
 
     def bridge(self, context: Context, calls: list[ToolCall], messages: list[Message]) -> str:
         """The markup from the token that ends a turn with these `calls`, through `messages`, to the next turn."""
         shown = self._exchange(calls, messages)
-        return self._cut(self._template.render_after(context, shown, MARKER), shown[0])
+        return self._cut(self._template.render_after_marker(context, shown), shown[0])
+
+    def unframed(self, turn: str) -> str:
+        """A turn's text without what the template itself puts around an answer, unless its parser needs that."""
+        return turn if self._dialect.format.framing else turn.removeprefix(self.head).removesuffix(self.lead)
 
     def end_of(self, turn: Message) -> re.Pattern[str]:
         """Finds the token with which history ends this assistant turn."""
-        return self._end_of_calls if "tool_calls" in turn else self._end_of_text
+        return self.any_stop if "tool_calls" in turn else self._end_of_text
 
     def _exchange(self, calls: list[ToolCall], messages: list[Message]) -> list[Message]:
         stand_in = p.assistant(MARKER)
@@ -92,34 +97,48 @@ class Seam:
             )
         return rest[end.start() :]
 
+    def _show(self, *messages: Message, prompt: bool = True, **options: Any) -> str:
+        return self._template.attempt(
+            self._dialect.opening([p.user(), *messages]), self._tools, prompt=prompt, **options
+        )
+
     def _after_turn(self, turn: Message, word: str, answer: Message) -> tuple[str, str]:
         """What follows `word` when `turn` is the last one, and when `answer` comes next."""
-        last = self._template.attempt(self._dialect.opening([p.user(), turn]), self._tools, prompt=False)
-        ongoing = self._template.render_once(self._dialect.opening([p.user(), turn, answer]), self._tools)
+        ongoing = self._template.render_plainly(self._dialect.opening([p.user(), turn, answer]), self._tools)
         if word not in ongoing:
             raise TemplateError(f"The chat template does not show the assistant's earlier turns. {_WAY_OUT}")
-        # Some templates add the generation prompt even when they are not asked to.
-        first = self._template.attempt(self._dialect.opening([p.user()]), self._tools, prompt=False)
-        if first == self._template.attempt(self._dialect.opening([p.user()]), self._tools):
-            header = p.shared_start(first[::-1], last[::-1])[::-1]
-            last = last.removesuffix(header[self._last_control_start(header) :])
-        return p.after(last, word), p.between(ongoing, word, answer["content"])
+        return p.after(self._show(turn, prompt=False), word), p.between(ongoing, word, answer["content"])
 
-    def _last_control_start(self, markup: str) -> int:
-        found = list(self._template.controls.pattern.finditer(markup))
-        return found[-1].start() if len(found) > 1 else len(markup)
+    def _find_text_end(self, last: str, ongoing: str, eos_token: str | None) -> str:
+        shared = self._controls_in(p.shared_start(last, ongoing))
+        likely = [eos_token]
+        if self._show() == self._show(prompt=False):
+            # The next turn's header is always added, so `shared` runs on past the end. A user's turn ends alike.
+            likely += self._controls_in(p.after(self._show(), p.QUESTION))[:1]
+        end: str = next((t for t in likely if t in shared), shared[-1] if shared else self._controls_in(ongoing)[0])
+        return end
+
+    def _find_head(self) -> str:
+        prompt = p.after(self._show(), p.QUESTION)
+        before_answer = p.between(self._show(p.assistant(), p.user(p.FOLLOW_UP)), p.QUESTION, p.ANSWER)
+        head = before_answer[len(prompt) :] if before_answer.startswith(prompt) else ""
+        return "" if any(tag in head for pair in self._dialect.format.reasoning_tags for tag in pair) else head
 
     def _find_call_end(self) -> None:
         last, ongoing = self._after_turn(p.calling(), p.ARGUMENT, p.result())
-        self.last_turn_is_prefill = not last
-        if self.text_end in self._controls_in(ongoing) and not self.ends_with_role:
-            return
         final, following = self._controls_in(last), self._controls_in(ongoing)
-        shared = len(p.shared_start(final, following))
-        candidates = following[shared:] if self.ends_with_role or shared < len(final) else final[-1:]
-        if not candidates:
-            raise TemplateError(f"The chat template puts no added token between a call and its result. {_WAY_OUT}")
-        self.call_end = candidates[0]
+        if self.ends_with_role or self.text_end not in following:
+            shared = len(p.shared_start(final, following))
+            candidates = following[shared:] if self.ends_with_role or shared < len(final) else final[-1:]
+            if not candidates:
+                raise TemplateError(f"The chat template puts no added token between a call and its result. {_WAY_OUT}")
+            self.call_end = candidates[0]
+        # The model has also been trained on what the template writes under its options.
+        for option in self._template.options:
+            shown = self._show(p.calling(), prompt=False, **{option: [p.FOLLOW_UP]})
+            other = self._controls_in(p.after(shown, p.ARGUMENT))
+            if final and other[:-1] == final[:-1] and final[-1] == self.call_end:
+                self.other_ends |= set(other[-1:]) - {self.call_end}
 
     def _looks_back(self) -> bool:
         """Also proves that each kind of turn can be bridged, and that the bridge shows the new messages."""
@@ -131,7 +150,7 @@ class Seam:
             turn, answer = (p.calling(p.call(id_=id_)), p.result(id_=id_)) if with_call else (p.assistant(), p.user())
             shown = self._exchange([ToolCall(p.TOOL_NAME, id=id_)], [answer])
             short, full = (
-                self._cut(p.after(self._template.render_once(start + shown, self._tools), MARKER), shown[0])
+                self._cut(p.after(self._template.render_plainly(start + shown, self._tools), MARKER), shown[0])
                 for start in (opening, history)
             )
             if answer["content"] not in full:

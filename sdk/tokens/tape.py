@@ -46,6 +46,7 @@ class Tape:
         for turn, *answers in exchanges[:-1]:
             self._remember(turn, answers)
         self.prompt_ids = list(token_ids)
+        self._turns = len(exchanges)
         self._given_turn = exchanges[-1][0]
         self._reply = Reply.from_message(self._given_turn)
 
@@ -76,6 +77,7 @@ class Tape:
             chat_format = self._format
             tool_format = chat_format.dialect.format if self._tools else chat_format.text_only_format
             text = chat_format.codec.decode(self._turn_ids())
+            text = chat_format.seam.unframed(text)
             self._reply = parse_reply(text, tool_format, self._tools, in_reasoning=bool(self._prefill))
             self._reply.number_calls(self._earlier_turns + self._turns)
             self._turns += 1
@@ -124,7 +126,7 @@ class Tape:
         codec, seam = self._format.codec, self._format.seam
         ids = codec.encode(bridge)
         last = self.prompt_ids[-1] if len(self.prompt_ids) > self._turn_start else None
-        if last == ids[0] or any(last == codec.ids[token] for token in seam.closers):
+        if last == ids[0] or any(last == codec.ids[token] for token in seam.other_ends):
             return ids[1:]
         if last in self._format.stop_token_ids or not seam.lead:
             return ids
@@ -135,15 +137,18 @@ class Tape:
         """The turn as history takes it: the model's very text, unless the template has fields for its parts."""
         if self._given_turn is not None:
             return self._given_turn
-        dialect, codec = self._format.dialect, self._format.codec
-        markup = codec.decode_markup(self._turn_ids())
-        is_closed = self._format.reasoning_tags[1] in markup
-        has_fields = (reply.calls and dialect.shows_calls) or (
-            dialect.shows_reasoning and (reply.reasoning or is_closed or self._prefill)
-        )
-        if has_fields or dialect.format.framing:
+        dialect, codec, seam = self._format.dialect, self._format.codec, self._format.seam
+        markup = seam.unframed(codec.decode_markup(self._turn_ids()))
+        thought, closing, answer = (self._prefill + markup).partition(self._format.reasoning_tags[1])
+        if dialect.format.framing or (dialect.reads_reasoning and (reply.reasoning or closing or self._prefill)):
             return reply.to_message()
-        return p.assistant(codec.controls.content(self._prefill + markup if is_closed else markup))
+        if not (reply.calls and dialect.shows_calls):
+            return p.assistant(codec.controls.content(thought + closing + answer if closing else markup))
+        text = codec.controls.shield(reply.content)
+        if closing and (reply.reasoning or self._prefill):
+            gap = answer[: len(answer) - len(answer.lstrip())] if text else ""
+            text = thought + closing + gap + text
+        return reply.to_message() | {"content": codec.controls.content(text)}
 
     def _remember(self, turn: Message, answers: list[Message]) -> None:
         if self._keeps_history:

@@ -1,28 +1,60 @@
-"""Renders a chat template to markup, in which only the template's own control tokens count as such."""
+"""Renders a chat template to markup, in which only the template's own control tokens count as such.
 
+Conversations that differ only in their texts have one *shape*. The template is traced once for a shape, and replayed
+for the rest (see `trace`). A trace is used only if it gives the same text as a plain run of the template.
+"""
+
+import secrets
+from collections.abc import Callable, Hashable, Iterator
 from datetime import datetime
+from itertools import count
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 
 from tokengym.environments.messages import Message, Tool
 from tokengym.errors import TemplateError
-from tokengym.sdk.tokens.controls import Controls
+from tokengym.sdk.tokens import probes
+from tokengym.sdk.tokens.cache import Cache
+from tokengym.sdk.tokens.controls import Controls, Markup, encodable, unshield
 from tokengym.sdk.tokens.sandbox import Sandbox
+from tokengym.sdk.tokens.trace import Replay, Trace, Values, hole
+from tokengym.sdk.tokens.tracing_sandbox import TracingSandbox
+
+MARKER = f"Seam{secrets.token_hex(8)}"
+"""Marks a place in a rendering. It is random so that no other text holds it."""
+
+_ANY_TIME = datetime(2025, 1, 1)
+_PATHS_PER_SHAPE = 8
+_STRUCTURE = ("role", "type")
 
 
 class Context:
-    """The start of a conversation, as the template takes it. It never changes, so episodes can share it."""
+    """Messages and tools as the template takes them. It never changes, so forks of an episode share it."""
 
-    def __init__(self, messages: list[Message], tools: list[Tool], now: datetime) -> None:
-        self.messages, self.tools, self.now = messages, tools, now
+    __slots__ = ("messages", "now", "prepared", "shape", "shapes", "texts", "tools", "tools_key")
+
+    def __init__(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        tools_key: bytes,
+        now: datetime,
+        shapes: Cache[Hashable, object],
+    ) -> None:
+        self.messages, self.tools, self.tools_key, self.now, self.shapes = messages, tools, tools_key, now, shapes
+        self.texts: list[str] = []
+        parts = (tools_key, now, *_take_apart(messages, [], self.texts))
+        self.shape = shapes.get(parts) or shapes.keep(parts, object(), len(tools_key) + 8 * len(parts))
+        """Stands for the shape, and is hashed at no cost however long the messages are."""
+        self.prepared: dict[Replay, Values | None] = {}
 
     def extended(self, messages: list[Message]) -> "Context":
-        return Context(self.messages + messages, self.tools, self.now)
+        return self.replaced(self.messages + messages)
 
     def replaced(self, messages: list[Message]) -> "Context":
-        return Context(messages, self.tools, self.now)
+        return Context(messages, self.tools, self.tools_key, self.now, self.shapes)
 
 
 class Template:
@@ -32,50 +64,126 @@ class Template:
         self.variables = variables
         try:
             tree = Sandbox().parse(source)
-            self._compiled = Sandbox().from_string(source)
+            self._plain = Sandbox().from_string(source)
+            self._traced = TracingSandbox().compile_traced(source)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
         self.needles = _needles(tree)
         """The strings that the template may look for, or replace, in a message's text."""
+        tested = {test.node.name for test in tree.find_all(nodes.Test) if isinstance(test.node, nodes.Name)}
+        self.options = sorted(
+            (meta.find_undeclared_variables(tree) & tested) - {*self._variables([], [], True, _ANY_TIME)}
+        )
+        """The variables that the template takes, and that we do not set."""
+        self.untraced = 0
+        """How many renderings could not be traced, and so were slower."""
+        self._tells_time = "strftime_now" in source
+        self._shapes: Cache[Hashable, object] = Cache(8_000_000)
+        self._replays: Cache[Hashable, list[Replay]] = Cache(8_000_000)
 
-    def context(self, messages: list[Message], tools: list[Tool]) -> Context:
-        return Context(messages, tools, datetime.now())
+    def context(self, messages: list[Message], tools: list[Tool], tools_key: bytes) -> Context:
+        """The time is fixed here, so that a template that prints it keeps an episode's opening as it was."""
+        now = datetime.now().replace(second=0, microsecond=0) if self._tells_time else _ANY_TIME
+        return Context(messages, tools, tools_key, now, self._shapes)
 
     def render(self, context: Context, *, prompt: bool = True) -> str:
-        return self.render_once(context.messages, context.tools, prompt=prompt, now=context.now)
+        return self._render(context, [], prompt, start_near="")
 
-    def render_after(self, context: Context, messages: list[Message], marker: str) -> str:
-        """What follows `marker` in the prompt for `context` and `messages`; nothing if it is not shown."""
-        _, found, rest = self.render(context.extended(messages)).rpartition(marker)
-        return rest if found else ""
+    def render_after_marker(self, context: Context, messages: list[Message]) -> str:
+        """What follows MARKER in the prompt for `context` and `messages`; nothing if it is not shown."""
+        return probes.after(self._render(context, messages, prompt=True, start_near=MARKER), MARKER)
 
-    def render_once(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        *,
-        prompt: bool = True,
-        now: datetime = datetime(2025, 1, 1),
-        **variables: Any,
+    def render_plainly(
+        self, messages: list[Message], tools: list[Tool], *, prompt: bool = True, now: datetime = _ANY_TIME, **more: Any
     ) -> str:
+        shield = self.controls.shield_all
         try:
-            return self._compiled.render(
-                self.variables | variables,
-                messages=self.controls.shield_all(messages),
-                tools=self.controls.shield_all(tools) or None,
-                documents=None,
-                add_generation_prompt=prompt,
-                strftime_now=now.strftime,
-            )
+            return self._plain.render(self._variables(shield(messages), shield(tools), prompt, now) | more)
         except Exception as error:  # A template is a program, and can fail as any program does.
-            raise TemplateError(f"The chat template cannot render this conversation: {error}") from error
+            raise TemplateError(f"The chat template cannot render this conversation: {unshield(str(error))}") from error
 
-    def attempt(self, messages: list[Message], tools: list[Tool], *, prompt: bool = True, **variables: Any) -> str:
+    def attempt(self, messages: list[Message], tools: list[Tool], *, prompt: bool = True, **more: Any) -> str:
         """The rendering of a probe, or nothing if the template refuses it."""
         try:
-            return self.render_once(messages, tools, prompt=prompt, **variables)
+            return self.render_plainly(messages, tools, prompt=prompt, **more)
         except TemplateError:
             return ""
+
+    def _render(self, context: Context, messages: list[Message], prompt: bool, start_near: str) -> str:
+        texts: list[str] = []
+        key = (context.shape, prompt, start_near, *_take_apart(messages, [], texts))
+        replays = self._replays.get(key, [])
+        for replay in replays:
+            if replay not in context.prepared:
+                context.prepared[replay] = replay.prepare(context.texts)
+            prepared = context.prepared[replay]
+            if prepared is not None and (markup := replay.run(prepared, len(context.texts), texts)) is not None:
+                return markup
+
+        trace = Trace(self.controls, context.texts, texts)
+        output = self._trace(trace, context, context.messages + messages, prompt)
+        if output is None:
+            markup = self.render_plainly(context.messages + messages, context.tools, prompt=prompt, now=context.now)
+            self.untraced += 1
+            return markup
+        replay = Replay(trace, output, start_near)
+        self._replays.keep(key, [*replays[1 - _PATHS_PER_SHAPE :], replay], len(output) + 400 * len(trace.values))
+        return replay.fill(trace.values)
+
+    def _trace(self, trace: Trace, context: Context, messages: list[Message], prompt: bool) -> str | None:
+        """The template's output with holes, if it is the same as that of a plain run."""
+        with_holes = _put_together(messages, map(hole, count()), self.controls.shield)
+        texts = (unshield(text) if isinstance(text, Markup) else text for text in trace.values.copy())
+        with_texts = _put_together(messages, texts, encodable)
+        tools = self.controls.shield_all(context.tools)
+        try:
+            output = self._traced(trace, self._variables(with_holes, tools, prompt, context.now))
+            expected = self._plain.render(self._variables(with_texts, context.tools, prompt, context.now))
+        except Exception:  # If the fault is the template's, the plain run that follows reports it.
+            return None
+        return output if unshield(Replay(trace, output).fill(trace.values)) == expected else None
+
+    def _variables(self, messages: list[Message], tools: list[Tool], prompt: bool, now: datetime) -> dict[str, Any]:
+        return self.variables | {
+            "messages": messages,
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": prompt,
+            "strftime_now": now.strftime,
+        }
+
+
+def _is_text(key: Any, value: str) -> bool:
+    """Whether this string becomes a hole. The others are part of the shape."""
+    return bool(value) and key not in _STRUCTURE and MARKER not in value
+
+
+def _take_apart(value: Any, shape: list[Hashable], texts: list[str]) -> list[Hashable]:
+    """Add the shape of a list or dictionary to `shape`, and its texts to `texts`."""
+    is_dict = isinstance(value, dict)
+    shape.append(len(value) if is_dict else ~len(value))
+    for key, item in value.items() if is_dict else enumerate(value):
+        shape.append(key)
+        if isinstance(item, str):
+            if not _is_text(key, item):
+                shape.append(item)
+            else:
+                shape.append(type(item))
+                texts.append(encodable(item) if type(item) is not Markup else item)
+        elif isinstance(item, dict | list):
+            _take_apart(item, shape, texts)
+        else:
+            shape.append((repr(item),))
+    return shape
+
+
+def _put_together(value: Any, texts: Iterator[str], literal: Callable[[Any], Any], key: Any = None) -> Any:
+    """A copy of `value` with `texts` in place of its own, and `literal` applied to its other strings."""
+    if isinstance(value, str):
+        return next(texts) if _is_text(key, value) else literal(value)
+    if isinstance(value, dict):
+        return {literal(name): _put_together(item, texts, literal, name) for name, item in value.items()}
+    return [_put_together(item, texts, literal) for item in value] if isinstance(value, list) else value
 
 
 def _needles(tree: nodes.Template) -> tuple[str, ...]:
