@@ -1,0 +1,57 @@
+"""`tokengym gateway`: OpenAI's chat API before a token engine."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
+
+
+@with_policy_flags
+def gateway(
+    flags: PolicyFlags,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8090,
+    out: Annotated[Path | None, typer.Option(help="A trajectory file to append each finished episode to.")] = None,
+    token: Annotated[
+        str | None, typer.Option(envvar="TOKENGYM_GATEWAY_TOKEN", help="An API key to demand of agents.")
+    ] = None,
+    on_edit: Annotated[
+        str | None, typer.Option(help="For an edited history: segment or error.", show_default="segment")
+    ] = None,
+    on_repeat: Annotated[
+        str | None, typer.Option(help="For a session's repeated request: replay or resample.", show_default="replay")
+    ] = None,
+    session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
+    max_memory: Annotated[int | None, typer.Option(help="Bytes for all sessions.", show_default="2 GiB")] = None,
+    max_body: Annotated[int | None, typer.Option(help="Bytes in a request.", show_default="64 MiB")] = None,
+) -> None:
+    """Serve OpenAI's chat API before a token engine, so that any agent yields exact training data."""
+    from tokengym.sdk import background
+    from tokengym.server import running
+    from tokengym.server.gateway import Gateway, GatewaySettings
+
+    given: dict[str, Any] = {
+        "out": out,
+        "token": token,
+        "on_edit": on_edit,
+        "on_repeat": on_repeat,
+        "session_ttl": session_ttl,
+        "max_memory": max_memory,
+        "max_body": max_body,
+    }
+    settings = GatewaySettings(**{name: value for name, value in given.items() if value is not None})
+    app = Gateway(flags.build(), settings)
+    port = running.claim_port(host, port)
+    running.show_logs()
+
+    async def load() -> None:
+        """Ahead of uvicorn, which would answer a mistake with a traceback."""
+        async with app.running():
+            pass
+
+    background.run(load())
+    running.warn_if_exposed(host, token, "Set TOKENGYM_GATEWAY_TOKEN.")
+    running.log.info("Listening. Give agents the base URL %s/v1", running.base_url(host, port))
+    running.run(app, host, port, workers=1, lifespan="on")

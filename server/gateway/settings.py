@@ -1,0 +1,38 @@
+"""The gateway's settings. Each is also a flag of `tokengym gateway`."""
+
+import os
+from typing import Literal
+
+from msgspec import Struct
+
+from tokengym.errors import UsageError, unknown_name
+
+
+class GatewaySettings(Struct, kw_only=True, frozen=True):
+    out: str | os.PathLike[str] | None = None
+    """A trajectory file, to which each finished episode is appended."""
+
+    token: str | None = None
+    """The API key that agents must send. It never goes on to the engine."""
+
+    on_edit: Literal["segment", "error"] = "segment"
+    on_repeat: Literal["replay", "resample"] = "replay"
+    """What a session does with a request that it has had before."""
+
+    session_ttl: float = 3600.0
+    """Seconds that a session may lie idle."""
+
+    max_memory: int = 2**31
+    """Bytes for all sessions."""
+
+    max_body: int = 2**26
+
+    def __post_init__(self) -> None:
+        for name, valid in ("on_edit", ("segment", "error")), ("on_repeat", ("replay", "resample")):
+            if getattr(self, name) not in valid:
+                raise unknown_name(f"{name} value", getattr(self, name), valid)
+        for name in "session_ttl", "max_memory", "max_body":
+            if not 0 < getattr(self, name) < 1e15:
+                raise UsageError(f"{name} must be above 0 and finite, not {getattr(self, name)}.")
+        if self.token is not None and not (self.token and all("!" <= letter <= "~" for letter in self.token)):
+            raise UsageError("The token must be printable ASCII with no spaces, and not empty, to travel in a header.")

@@ -1,0 +1,284 @@
+"""Retries, finishing, groups, the output file, expiry and memory."""
+
+import asyncio
+import gc
+import json
+import resource
+import tracemalloc
+
+import pytest
+
+from tests.support.gateway import CALL, THOUGHT, as_record, bare, extends, gateway, opening, result
+from tests.support.scripted_engine import ScriptedEngine, assert_exact
+from tests.support.tokenizers import hazard_tokenizer
+from tokengym import sdk
+from tokengym.errors import EngineError, EngineUnavailable, UsageError
+
+
+class HeldEngine(ScriptedEngine):
+    """Samples only while `open` is set."""
+
+    def __init__(self):
+        super().__init__(hazard_tokenizer(), [CALL])
+        self.asked, self.open = asyncio.Event(), asyncio.Event()
+
+    async def generate(self, request):
+        self.asked.set()
+        await self.open.wait()
+        return await super().generate(request)
+
+
+async def give_up_on(agent, messages, **fields):
+    agent.engine.open.clear()
+    agent.engine.asked.clear()
+    waiting = asyncio.create_task(agent.chat(messages, "s", **fields))
+    await agent.engine.asked.wait()
+    waiting.cancel()
+    await asyncio.wait([waiting])
+
+
+def code(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+async def test_a_repeated_request_gets_the_same_turn_at_any_time():
+    async with gateway(on_edit="error") as agent:
+        messages, replies = await agent.play(3, "s")
+        for turn in 2, 0, 1:
+            assert await agent.chat(messages[: 2 + 2 * turn], "s") == replies[turn]
+            assert agent.prefix == "replayed"
+        assert extends(await agent.chat(messages, "s"), replies[-1])
+        record = await agent.record("s")
+        assert (len(record.turns), len(record.segments)) == (4, 1)
+        assert_exact([record], agent.engine.log)
+
+
+async def test_concurrent_duplicates_share_one_turn():
+    async with gateway(engine=HeldEngine()) as agent:
+        waiting = asyncio.gather(*(agent.chat(opening(), "s") for _ in range(5)))
+        await asyncio.sleep(0.05)
+        agent.engine.open.set()
+        replies = await waiting
+        assert len(agent.engine.log) == 1 and replies == replies[:1] * 5
+        assert_exact([await agent.record("s")], agent.engine.log)
+
+
+async def test_a_retry_after_a_timeout_finds_its_turn_under_way():
+    async with gateway(engine=HeldEngine(), on_edit="error") as agent:
+        await give_up_on(agent, opening())
+        agent.engine.open.set()
+        await agent.play(2, "s")
+        assert len(agent.engine.log) == 2
+        assert_exact([await agent.record("s")], agent.engine.log)
+
+
+async def test_a_turn_that_never_reached_the_agent_is_not_trained_and_is_no_edit():
+    async with gateway(engine=HeldEngine(), on_edit="error") as agent:
+        agent.engine.open.set()
+        messages, (first,) = await agent.play(1, "s")
+        await give_up_on(agent, messages)
+        agent.engine.open.set()
+        await asyncio.sleep(0.01)
+        await agent.chat([*messages[:-1], result(first, "found again, later")], "s")
+        record = await agent.record("s")
+        assert len(agent.engine.log) == 3 and len(record.segments) == 1
+        assert_exact([record], agent.engine.log[::2])
+
+
+@pytest.mark.parametrize("keep", [lambda reply: reply, bare], ids=["with fields", "by call ID"])
+@pytest.mark.parametrize("chosen", [0, 1, 2])
+async def test_of_turns_that_read_alike_the_one_that_the_agent_went_on_from_is_trained(chosen, keep):
+    async with gateway(on_edit="error") as agent:
+        replies = [await agent.chat(opening(), "s", seed=seed) for seed in range(3)]
+        assert len({tuple(reply["generation_token_ids"]) for reply in replies}) == 3
+        second = await agent.chat([*opening(), keep(replies[chosen]), result(replies[chosen])], "s")
+        assert extends(second, replies[chosen])
+        assert_exact([await agent.record("s")], [agent.engine.log[chosen], agent.engine.log[3]])
+
+
+async def test_resample_gives_a_new_turn_unless_the_client_marks_a_retry():
+    async with gateway(on_repeat="resample") as agent:
+        first, second = [await agent.chat(opening(), "s") for _ in range(2)]
+        assert first != second == await agent.chat(opening(), "s", headers={"x-stainless-retry-count": "1"})
+        assert_exact([await agent.record("s")], agent.engine.log[1:])
+
+
+async def test_a_branch_does_not_train_its_trunk_again():
+    async with gateway() as agent:
+        messages, (first, _) = await agent.play(2, "s")
+        assert extends(await agent.chat([*messages[:3], result(first, "other")], "s"), first)
+        await agent.chat(messages, "s")
+        record = await agent.record("s")
+        assert [turn.spans[0].segment for turn in record.turns] == [0, 0, 1, 0]
+        assert_exact([record], agent.engine.log)
+
+
+async def test_a_failed_request_leaves_the_session_as_it_was():
+    script = iter([CALL, EngineUnavailable("down"), CALL])
+    async with gateway(lambda *_: next(script), on_edit="error") as agent:
+        messages, (first,) = await agent.play(1, "s")
+        assert code(await agent.post(messages, "s")) == (503, "engine_unavailable")
+        assert extends(await agent.chat(messages, "s"), first)
+        record = await agent.record("s")
+        assert record.stop_reason == "done"
+        assert_exact([record], agent.engine.log)
+
+
+@pytest.mark.parametrize("outcome, ending", [({}, ("error", None)), ({"stop_reason": "done"}, ("done", 0))])
+async def test_an_outage_is_never_a_zero_unless_the_caller_insists(outcome, ending):
+    async with gateway([CALL, EngineError("broken")]) as agent:
+        messages, _ = await agent.play(1, "s")
+        assert code(await agent.post(messages, "s")) == (502, "engine_error")
+        record = await agent.record("s", reward=0, **outcome)
+        assert (record.stop_reason, record.reward) == ending
+
+
+@pytest.mark.parametrize("size", [1000, 10**6])
+async def test_an_overflow_keeps_the_reward(size):
+    async with gateway(policy={"max_context": 400}) as agent:
+        first = await agent.chat(opening(), "s")
+        refused = await agent.post([*opening(), first, result(first, "z" * size)], "s")
+        assert code(refused) == (400, "context_length_exceeded") and "maximum context length" in refused.text
+        record = await agent.record("s", reward=0.5)
+        assert (record.stop_reason, record.reward, len(record.turns)) == ("context", 0.5, 1)
+
+
+async def test_finishing_again_gives_the_same_record_and_saves_it_once(tmp_path):
+    async with gateway(out=tmp_path / "out.jsonl") as agent:
+        messages, _ = await agent.play(2, "a/b c")
+        answers = await asyncio.gather(*(agent.finish("a%2Fb%20c", reward=0.5) for _ in range(3)))
+        assert list(sdk.load(tmp_path / "out.jsonl")) * 3 == list(map(as_record, answers))
+        assert code(await agent.finish("a/b c", reward=1)) == (409, "session_finished")
+        assert code(await agent.post(messages[:4], "a/b c")) == (409, "session_finished")
+        assert code(await agent.finish("never", reward=1)) == (404, "session_not_found")
+        await agent.play(1, "a/b c")
+        assert len((await agent.record("a/b c")).turns) == 1
+        assert_exact(sdk.load(tmp_path / "out.jsonl"), agent.engine.log)
+
+
+async def test_finishing_does_not_wait_for_a_turn():
+    async with gateway(engine=HeldEngine()) as agent:
+        waiting = asyncio.create_task(agent.post(opening(), "s"))
+        await agent.engine.asked.wait()
+        record = await agent.record("s", reward=0)
+        assert (record.stop_reason, record.reward, record.segments) == ("error", None, [])
+        assert code(await waiting) == (409, "session_finished")
+
+
+@pytest.mark.parametrize(
+    "body, named",
+    [
+        (b"", "reward"),
+        (b'{"reward": "high"}', "reward"),
+        (b'{"reward": 1e999}', "reward"),
+        (b'{"reward": NaN}', "malformed"),
+        (b'{"reward": 1, "error": "crash"}', "reward"),
+        (b'{"rewrad": 1}', "rewrad"),
+        (b'{"reward": 1, "group": -1}', "group"),
+        (b'{"reward": 1, "metrics": {"won": "yes"}}', "metrics"),
+    ],
+)
+async def test_a_wrong_finish_loses_nothing(body, named):
+    async with gateway() as agent:
+        await agent.play(1, "s")
+        refused = await agent.http.post("/sessions/s/finish", content=body)
+        assert refused.status_code == 400 and named in refused.json()["error"]["message"]
+        assert_exact([await agent.record("s")], agent.engine.log)
+
+
+async def test_groups_give_advantages_and_no_baseline_is_shared_by_accident(tmp_path):
+    outcomes = [
+        {"reward": 1, "group": "step 1/chump", "task": {"word": "chump"}, "metrics": {"won": True}},
+        {"reward": 0, "group": "step 1/chump", "task": {"word": "chump"}},
+        {"error": "The judge is down.", "group": "step 1/chump"},
+        {"reward": 3, "group": 0},
+        {"reward": 1, "group": 0},
+        {"reward": 5},
+        {"reward": 7},
+    ]
+    for _ in range(2):
+        async with gateway(out=tmp_path / "out.jsonl") as agent:
+            for number, outcome in enumerate(outcomes):
+                await agent.play(1, f"s{number}")
+                as_record(await agent.finish(f"s{number}", **outcome))
+        with open(tmp_path / "out.jsonl", "ab") as file:
+            file.write(b'{"format":1,"run_id":"torn')
+    with pytest.warns(UserWarning, match="torn"):
+        batch = sdk.load(tmp_path / "out.jsonl")
+    assert batch.advantages() == [1, -1, 0, 2, -2, 0, 0] * 2
+    assert [episode.sample for episode in batch[:7]] == [0, 1, 2, 0, 1, 0, 0]
+    assert batch[0].task_id == batch[1].task_id != batch[3].task_id and batch[0].metrics == {"won": 1}
+    assert (batch[2].error, batch[0].run.history, batch[0].on_policy) == ("The judge is down.", "append", True)
+
+
+async def test_a_record_that_cannot_be_saved_can_be_finished_later(tmp_path):
+    async with gateway(out=tmp_path / "out.jsonl") as agent:
+        await agent.play(1, "s")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            refused = await agent.finish("s", reward=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert code(refused) == (503, "cannot_save")
+        assert [await agent.record("s")] == list(sdk.load(tmp_path / "out.jsonl"))
+
+
+async def test_a_file_that_is_not_ours_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("My notes.")
+    with pytest.raises(UsageError, match="not a trajectory"):
+        async with gateway(out=tmp_path / "notes.txt"):
+            pass
+    assert (tmp_path / "notes.txt").read_text() == "My notes."
+
+
+async def test_a_record_holds_its_sessions_one_temperature():
+    async with gateway() as agent:
+        messages, _ = await agent.play(1, "s", temperature=0.5)
+        assert (await agent.post(messages, "s")).json()["error"]["param"] == "temperature"
+        run = (await agent.record("s")).run
+        assert (run.sampling.temperature, run.logprob_mode) == (0.5, "unknown")
+        assert agent.engine.log[0].request.sampling.temperature == 0.5
+
+
+async def test_an_idle_session_expires_and_a_waiting_one_does_not():
+    async with gateway(engine=HeldEngine(), session_ttl=0.05) as agent:
+        waiting = asyncio.create_task(agent.chat(opening(), "s"))
+        await asyncio.sleep(0.2)
+        agent.engine.open.set()
+        first = await waiting
+        await asyncio.sleep(0.2)
+        assert code(await agent.post([*opening(), first, result(first)], "s")) == (404, "session_expired")
+        assert code(await agent.finish("s", reward=1)) == (404, "session_expired")
+
+
+async def test_a_full_gateway_refuses_new_sessions_within_its_memory_and_lets_the_others_end():
+    limit = 1_000_000
+    async with gateway([THOUGHT + "Hello."], max_memory=limit) as agent:
+        first = await agent.chat(opening(), "first")
+        tracemalloc.start()
+        try:
+            for number in range(10**4):
+                if (response := await agent.post(opening(), f"s{number}")).status_code != 200:
+                    break
+            agent.engine.log.clear()
+            gc.collect()
+            used = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert code(response) == (429, "gateway_full") and limit / 4 < used < limit * 0.7
+        await agent.chat([*opening(), first, {"role": "user", "content": "More."}], "first")
+        for id_ in "first", "s0", "s1":
+            await agent.record(id_)
+        await agent.chat(opening(), "new")
+
+
+async def test_the_engine_gets_one_key_for_each_episode():
+    async with gateway(
+        policy={"thinking": False}, engine=ScriptedEngine(hazard_tokenizer(), [CALL], odd_splits=False)
+    ) as agent:
+        for session in "run-1", "run-2", None, None:
+            await agent.play(3, session)
+        keys = [sent.session for sent, _ in agent.engine.log]
+        assert len(set(keys)) == 4 and keys == [key for key in keys[::3] for _ in range(3)]
+        assert "run-1" not in json.dumps(keys)
