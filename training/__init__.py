@@ -1,0 +1,1 @@
+"""A GRPO loop over `sdk.rollout()`, and adapters for other trainers. Importing this package loads nothing heavy."""

@@ -1,0 +1,42 @@
+"""`tokengym train`"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengym.errors import require_extra
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML file, such as examples/wordle_tiny.yaml.")],
+    out: Annotated[Path, typer.Option(help="The folder for the model, checkpoints, metrics and curve.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=7 or validation.every=5.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
+) -> None:
+    """Train a model on an environment with GRPO."""
+    require_extra("train", "torch", "accelerate", "peft", "tensorboard", "matplotlib")
+    from tokengym.training.config import load_config
+    from tokengym.training.games import Games
+
+    started = time.monotonic()
+    settings = load_config(config, overrides or ())
+    Games(settings)  # refuses a wrong environment or task file before the seconds that torch takes to load
+
+    import transformers
+
+    from tokengym.training import loop
+
+    transformers.logging.disable_progress_bar()
+    try:
+        loop.train(settings, out, resume=resume)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command with --resume goes on from the last checkpoint.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Took {time.monotonic() - started:.0f} s, and {time.process_time():.0f} s of CPU.", file=sys.stderr)

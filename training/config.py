@@ -1,0 +1,194 @@
+"""The settings of a training run: a YAML file with `key=value` overrides, checked before anything is loaded."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from tokengym.environments.text_files import read_text
+from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.routers import RouterConfig
+
+Count = Annotated[int, Meta(ge=1)]
+CountOrZero = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
+
+_SET_BY_THE_LOOP = ("tasks", "split", "out", "resume", "overwrite", "top_k", "device", "dtype")
+
+
+class Lora(Struct, kw_only=True):
+    rank: Count = 16
+    alpha: Positive = 32
+    modules: Literal["all-linear"] | list[str] = "all-linear"
+
+
+class WarmStart(Struct, kw_only=True):
+    """Imitation of the environment's solver, before GRPO."""
+
+    steps: Count = 100
+    episodes: Count = 1000
+    """How many demonstrations the solver plays."""
+    batch_size: Count = 32
+    learning_rate: Amount = 1e-4
+    until: dict[str, float] = {}
+    """Stop early once these means, such as `won` or `reward`, are reached on training tasks."""
+    check_every: Count = 50
+    check_tasks: Count = 128
+
+
+class Validation(Struct, kw_only=True):
+    every: Count = 10
+    tasks: Count | str = 128
+    """A count, or a task file. Every validation plays the same tasks, once each."""
+    split: Literal["train", "validation"] = "validation"
+    temperature: Amount | None = None
+
+
+class Config(Struct, kw_only=True):
+    env: str
+    env_options: dict[str, Any] = {}
+    task_file: str | None = None
+
+    model: str | None = None
+    untrained: dict[str, Any] | None = None
+    """In place of `model`: a transformers `model_type` and its sizes."""
+    tokenizer: str | None = None
+    lora: Lora | None = None
+    warm_start: WarmStart | None = None
+
+    engine: Literal["local", "vllm", "dynamo"] = "local"
+    url: str | None = None
+    router: RouterConfig | None = None
+    """In place of `url`: a router to start before these workers."""
+    policy: dict[str, Any] = {}
+    """Further options of `sdk.Policy`, such as `tool_format` and `history`."""
+
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    steps: CountOrZero = 100
+    tasks_per_step: Count = 16
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    max_steps: Count = 30
+    max_tokens: Count | None = None
+    max_context: Count | None = None
+    temperature: Positive = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    rollout: dict[str, Any] = {}
+    """Further options of `sdk.rollout`, such as `concurrency` and `env_api_key`."""
+
+    learning_rate: Amount = 1e-6
+    warmup_steps: CountOrZero = 0
+    decay_share: Share = 0.0
+    """The last share of the steps, over which the learning rate falls to zero."""
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    weight_decay: Amount = 0.0
+    max_grad_norm: Positive = 1.0
+    clip: Positive = 0.2
+    kl_coefficient: Amount = 0.0
+    updates_per_step: Count = 1
+
+    micro_batch_tokens: Count = 4096
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    gradient_checkpointing: bool = False
+    threads: Count | None = None
+
+    validation: Validation = msgspec.field(default_factory=Validation)
+    checkpoint_every: Count = 50
+    keep_checkpoints: Count = 2
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.untrained is None):
+            raise ValueError("Set either `model` or `untrained`; an override such as `untrained=null` removes one")
+        if self.engine == "local" and (self.url or self.router):
+            raise ValueError("`url` or `router` needs `engine: vllm` or `engine: dynamo`")
+        if self.engine != "local" and bool(self.url) == bool(self.router):
+            raise ValueError(f"`engine: {self.engine}` needs `url` or `router`, and not both")
+        if self.router and not self.router.workers:
+            raise ValueError("`router` needs `worker_urls`")
+        for block, options in (("policy", self.policy), ("rollout", self.rollout)):
+            for key in options:
+                if key in self.__struct_fields__ and (block, key) != ("policy", "model"):
+                    raise ValueError(f"Set `{key}` at the top level, not under `{block}`")
+                if key in _SET_BY_THE_LOOP:
+                    raise ValueError(f"`{block}.{key}` cannot be set for training")
+
+
+def load_config(path: Path, overrides: Iterable[str] = ()) -> Config:
+    """In the file, a value that begins with `./` or `../` is a path from the file's own folder."""
+    settings = _parse(read_text(path), str(path))
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} must hold `key: value` lines, such as `env: wordle`.")
+    try:
+        settings = _anchor_paths(settings, path.parent)
+    except RecursionError:
+        raise UsageError(f"{path} has a block that refers to itself.") from None
+    for override in overrides:
+        _apply(settings, override)
+    _check_keys(settings, msgspec.inspect.type_info(Config))
+    try:
+        return msgspec.convert(settings, Config, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"Invalid config: {str(error).replace('`$.', '`')}.") from None
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key, as an override names it."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid YAML: {error}") from None
+
+
+def _anchor_paths(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _anchor_paths(item, folder) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith(("./", "../")):
+        return os.path.abspath(folder / value)
+    return value
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise UsageError(f"An override is KEY=VALUE, such as seed=7 or validation.every=5, not {override!r}.")
+    *parents, name = key.split(".")
+    for parent in parents:
+        if settings.get(parent) is None:
+            settings[parent] = {}
+        settings = settings[parent]
+        if not isinstance(settings, dict):
+            raise UsageError(f"Cannot set {key}: {parent} is a single value.")
+    settings[name] = _parse(text, f"The value of {key}")
+
+
+def _check_keys(settings: Any, declared: msgspec.inspect.Type, prefix: str = "") -> None:
+    for kind in getattr(declared, "types", [declared]):
+        if isinstance(kind, msgspec.inspect.StructType) and isinstance(settings, dict):
+            fields = {field.name: field.type for field in kind.fields}
+            for key, value in settings.items():
+                if key not in fields:
+                    raise unknown_name("config key", f"{prefix}{key}", (prefix + name for name in fields))
+                _check_keys(value, fields[key], f"{prefix}{key}.")

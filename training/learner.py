@@ -1,0 +1,167 @@
+"""A model with its optimizer, and the two updates that it takes: GRPO and imitation.
+
+A loss is a sum over trained tokens, divided by their number in the whole batch. So the gradient does not depend on how
+the batch is cut into micro-batches, processes or segments.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from tokengym import sdk
+from tokengym.errors import TokengymError
+from tokengym.sdk.engines.local_model import load
+from tokengym.sdk.trajectory import Segment
+from tokengym.training.config import Config
+from tokengym.training.logprobs import Predictions, can_share_prefixes, predict
+from tokengym.training.loss import clipped_loss, k3_divergence
+from tokengym.training.models import add_lora, choose_dtype, recompute_activations
+from tokengym.training.packing import MicroBatch, pack
+
+_OPTIMIZER = "optimizer.pt"
+
+
+@dataclass
+class Experience:
+    """The rows of `Batch.to_torch()` that GRPO can learn from."""
+
+    input_ids: torch.Tensor
+    loss_mask: torch.Tensor
+    logprobs: torch.Tensor
+    advantages: torch.Tensor
+    logprob_mode: str
+    no_gradient_groups: float
+    """The share of groups that were left out, because their rewards are equal or their episodes failed."""
+
+    @classmethod
+    def from_batch(cls, batch: sdk.Batch) -> "Experience":
+        tensors = batch.to_torch(normalize=True)
+        groups = torch.tensor([episode.group for episode in batch])[tensors["episode"]]
+        mixed = groups[(tensors["advantages"] * tensors["loss_mask"]).any(dim=1)].unique()
+        rows = torch.isin(groups, mixed)
+        columns = (tensors[name][rows] for name in ("input_ids", "loss_mask", "logprobs", "advantages"))
+        return cls(*columns, batch[0].run.logprob_mode or "raw", 1 - len(mixed) / len(batch.groups))
+
+
+class Learner:
+    def __init__(self, model: Any, config: Config, accelerator: Accelerator, reference: Any = None) -> None:
+        """`reference` anchors the KL term. A LoRA model needs none: it is its own, with the adapter switched off."""
+        self.config, self.accelerator = config, accelerator
+        self.model = model.to(accelerator.device).eval()  # dropout would part our logprobs from the engine's
+        self.reference = reference and reference.to(accelerator.device).eval()
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(
+            self.parameters, betas=config.betas, weight_decay=config.weight_decay, fused=True
+        )
+        self._dtype = choose_dtype(config.precision, accelerator.device)
+        self._share_prefixes = can_share_prefixes(model)
+        if config.gradient_checkpointing:
+            recompute_activations(model)
+
+    @classmethod
+    def load(cls, source: str, config: Config, accelerator: Accelerator, checkpoint: Path | None = None) -> "Learner":
+        """Weights that are trained stay in float32, where a small step is not rounded away."""
+        device = accelerator.device
+        frozen = choose_dtype(config.precision, device)
+        torch.manual_seed(config.seed)
+        if config.lora:
+            learner = cls(add_lora(load(source, device, frozen), config.lora, checkpoint), config, accelerator)
+        else:
+            reference = load(source, device, frozen) if config.kl_coefficient else None
+            learner = cls(load(checkpoint or source, device, torch.float32), config, accelerator, reference)
+        if checkpoint:
+            learner.optimizer.load_state_dict(torch.load(checkpoint / _OPTIMIZER, "cpu", weights_only=True))
+        return learner
+
+    def save(self, checkpoint: Path) -> None:
+        """The model, or under LoRA its adapter, and the optimizer's state."""
+        self.model.save_pretrained(checkpoint)
+        torch.save(self.optimizer.state_dict(), checkpoint / _OPTIMIZER)
+
+    def grpo_step(self, experience: Experience, learning_rate: float) -> dict[str, float | None]:
+        """Take `updates_per_step` updates. The figures are those of the first, on the weights that sampled."""
+        config, device = self.config, self.accelerator.device
+        tokens = int(experience.loss_mask.sum())
+        if not tokens:
+            return {"loss": 0.0, "kl": None, "logprob_gap": None, "max_logprob_gap": None, "trained_tokens": 0}
+        batches = self._own_share(experience.input_ids.tolist(), experience.loss_mask.tolist())
+        references = [self._reference_logprobs(batch) if config.kl_coefficient else None for batch in batches]
+        olds: list[torch.Tensor] = []
+        sums, worst_gap, norms = torch.zeros(3, device=device), torch.zeros(1, device=device), []
+        for update in range(config.updates_per_step):
+            for index, (batch, reference) in enumerate(zip(batches, references, strict=True)):
+                predictions = self._predict(self.model, batch)
+                logprobs = predictions.logprobs(config.temperature, config.top_p)
+                if update == 0:
+                    recorded = experience.logprobs[batch.origin].to(device)
+                    gaps = self._gaps(recorded, predictions, logprobs, experience.logprob_mode)
+                    olds.append(logprobs.detach() + gaps)
+                losses = clipped_loss(
+                    logprobs, olds[index], experience.advantages[batch.origin].to(device), config.clip
+                )
+                kl = logprobs.new_zeros(()) if reference is None else k3_divergence(logprobs, reference).sum()
+                loss = losses.sum() + config.kl_coefficient * kl
+                (loss / tokens).backward()
+                if update == 0:
+                    sums += torch.stack([loss, kl, gaps.abs().sum()]).detach()
+                    worst_gap = torch.maximum(worst_gap, gaps.abs().max())
+            norms.append(self._update(learning_rate))
+        mean_loss, mean_kl, mean_gap = (self.accelerator.reduce(sums, "sum") / tokens).tolist()
+        return {
+            "loss": mean_loss,
+            "kl": mean_kl if config.kl_coefficient else None,
+            "logprob_gap": mean_gap,
+            "max_logprob_gap": self.accelerator.gather(worst_gap).max().item(),
+            "trained_tokens": tokens,
+            "grad_norm": norms[0],
+        }
+
+    def imitation_step(self, segments: Sequence[Segment], learning_rate: float) -> float:
+        """One update towards the masked tokens. Gives their mean cross-entropy."""
+        tokens = sum(sum(segment.loss_mask) for segment in segments)
+        total = torch.zeros((), device=self.accelerator.device)
+        for batch in self._own_share([s.token_ids for s in segments], [s.loss_mask for s in segments]):
+            loss = -self._predict(self.model, batch).logprobs().sum() / tokens
+            loss.backward()
+            total += loss.detach()
+        self._update(learning_rate)
+        return float(self.accelerator.reduce(total, "sum"))
+
+    @torch.no_grad()
+    def _gaps(self, recorded: torch.Tensor, predictions: Predictions, ours: torch.Tensor, mode: str) -> torch.Tensor:
+        """The engine's logprobs less ours of the same kind. A raw one is from before temperature and top-p."""
+        same_kind = mode == "processed" or self.config.temperature == self.config.top_p == 1
+        return recorded - (ours if same_kind else predictions.logprobs())
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batch: MicroBatch) -> torch.Tensor:
+        with nullcontext() if self.reference else self.model.disable_adapter():
+            return self._predict(self.reference or self.model, batch).logprobs(
+                self.config.temperature, self.config.top_p
+            )
+
+    def _own_share(self, token_ids: list[list[int]], loss_masks: list[list[int]]) -> list[MicroBatch]:
+        batches = pack(token_ids, loss_masks, self.config.micro_batch_tokens, share_prefixes=self._share_prefixes)
+        return batches[self.accelerator.process_index :: self.accelerator.num_processes]
+
+    def _predict(self, model: Any, batch: MicroBatch) -> Predictions:
+        with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            return predict(model, batch)
+
+    def _update(self, learning_rate: float) -> float:
+        # Summed by hand, because DDP needs every process to run as many micro-batches as the others.
+        for parameter in self.parameters:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.accelerator.reduce(gradient, "sum") if self.accelerator.use_distributed else gradient
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.config.max_grad_norm)
+        if not norm.isfinite():
+            raise TokengymError("The gradient is not finite, so training stopped. Try a lower learning_rate.")
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return float(norm)

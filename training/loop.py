@@ -1,0 +1,129 @@
+"""The GRPO loop: play groups of episodes, take a step on them, and hand the new weights to the engine.
+
+A step depends on the config, its own number and the last checkpoint's contents alone, so a resumed run goes on exactly.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from rich.console import Console
+
+from tokengym.errors import UsageError
+from tokengym.sdk.files import encode
+from tokengym.sdk.routers import run_router
+from tokengym.sdk.tokenizer_loading import load_tokenizer
+from tokengym.training.config import Config
+from tokengym.training.games import Games, make_policy
+from tokengym.training.learner import Experience, Learner
+from tokengym.training.models import save_merged
+from tokengym.training.monitor import Monitor, summarize
+from tokengym.training.processes import from_main, start_accelerator
+from tokengym.training.run_folder import RunFolder
+from tokengym.training.start import prepare_start
+
+_SAMPLES = 16
+
+
+def train(config: Config, out: Path, *, resume: bool = False) -> None:
+    games, folder, accelerator = Games(config), RunFolder(out), start_accelerator()
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    with ExitStack() as stack:
+        monitor, url = Monitor(folder, Console(stderr=True)), config.url
+        if accelerator.is_main_process:
+            stack.enter_context(folder.claimed(config, resume))
+            stack.enter_context(monitor.running())
+            if config.router:
+                url = stack.enter_context(run_router(config.router, api_key=config.policy.get("api_key")))
+        source = prepare_start(config, games, folder, monitor, accelerator)
+        _Run(config, source, games, folder, monitor, accelerator).run(url)
+    accelerator.end_training()
+
+
+def learning_rate_at(config: Config, step: int) -> float:
+    """Steps count from 1. The rate climbs over the warm-up, holds, and falls towards zero over the decay."""
+    rising = step / (config.warmup_steps + 1)
+    falling = (config.steps + 1 - step) / (config.decay_share * config.steps + 1)
+    return config.learning_rate * min(rising, 1, falling)
+
+
+class _Run:
+    def __init__(
+        self, config: Config, source: str, games: Games, folder: RunFolder, monitor: Monitor, accelerator: Accelerator
+    ) -> None:
+        self.config, self.games, self.folder, self.monitor = config, games, folder, monitor
+        self.accelerator = accelerator
+        self.done = from_main(accelerator, lambda: max(folder.checkpoint_steps(), default=0))
+        if self.done > config.steps:
+            raise UsageError(f"{folder.path} is already at step {self.done}, past steps={config.steps}.")
+        checkpoint = folder.checkpoint(self.done) if self.done else None
+        self.tokenizer = load_tokenizer(config.tokenizer or source)
+        self.learner = Learner.load(source, config, accelerator, checkpoint)
+
+    def run(self, url: str | None) -> None:
+        config, is_main = self.config, self.accelerator.is_main_process
+        if is_main:
+            self.policy = make_policy(config, self.learner.model, self.tokenizer, url)
+            self.monitor.begin("GRPO", self.done, config.steps)
+            self.publish(self.done)
+            if not self.done:
+                self.validate(0)
+
+        for step in range(self.done + 1, config.steps + 1):
+            figures, experience = from_main(self.accelerator, partial(self.play, step))
+            learning_rate = learning_rate_at(config, step)
+            figures |= self.learner.grpo_step(experience, learning_rate)
+            if not is_main:
+                continue
+            self.monitor.log("train", step, figures | {"learning_rate": learning_rate})
+            if figures["trained_tokens"]:
+                self.publish(step)
+            if step % config.validation.every == 0 or step == config.steps:
+                self.validate(step)
+            if step % config.checkpoint_every == 0 or step == config.steps:
+                self.save_checkpoint(step)
+
+        from_main(self.accelerator, self.finish)
+
+    def play(self, step: int) -> tuple[dict[str, Any], Experience]:
+        tasks = self.config.tasks_per_step
+        batch = self.games.play(self.policy, "train", tasks, (step - 1) * tasks, group_size=self.config.group_size)
+        figures = summarize(batch)
+        experience = Experience.from_batch(batch)
+        return figures | {"no_gradient_groups": experience.no_gradient_groups}, experience
+
+    def publish(self, step: int) -> None:
+        """A local policy samples from the live model. A server reads the weights from a folder that it can see."""
+        if self.config.engine == "local":
+            return
+        weights = self.folder.served / f"step-{step}"
+        with self.folder.writing(weights) as draft:
+            save_merged(self.learner.model, self.tokenizer, draft)
+        self.policy.update_weights(weights, version=weights.name)
+        for stale in set(self.folder.served.iterdir()) - {weights}:
+            self.folder.remove(stale)
+
+    def validate(self, step: int) -> None:
+        batch = self.games.validate(self.policy)
+        self.monitor.log("validation", step, summarize(batch))
+        with self.folder.writing(self.folder.samples / f"step-{step}.jsonl") as draft:
+            draft.write_bytes(b"".join(map(encode, batch[:_SAMPLES])))
+        self.monitor.draw()
+
+    def save_checkpoint(self, step: int) -> None:
+        with self.folder.writing(self.folder.checkpoint(step)) as draft:
+            self.learner.save(draft)
+            self.tokenizer.save_pretrained(draft)
+        for old in self.folder.checkpoint_steps()[: -self.config.keep_checkpoints]:
+            self.folder.remove(self.folder.checkpoint(old))
+
+    def finish(self) -> None:
+        if not self.monitor.has_logged("validation", self.config.steps):
+            self.validate(self.config.steps)  # resumed with `steps` cut back to the checkpoint
+        with self.folder.writing(self.folder.model) as draft:
+            save_merged(self.learner.model, self.tokenizer, draft)
+        self.monitor.say(f"The model is in {self.folder.model}, and the curve in {self.folder.curve}.")

@@ -1,0 +1,136 @@
+"""What a run reports: `metrics.jsonl`, and the progress display, TensorBoard and the curve that are drawn from it.
+
+The lines hold no timings, so those of a resumed run equal those of an undisturbed one.
+"""
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch.utils.tensorboard import SummaryWriter
+
+from tokengym import sdk
+from tokengym.errors import TokengymError
+from tokengym.training.curve import draw_curve
+from tokengym.training.run_folder import RunFolder
+
+Phase = Literal["warm_start", "train", "validation"]
+_SHOWN = ("reward", "won", "exact", "loss", "entropy", "kl", "logprob_gap", "no_gradient_groups")
+_SECONDS_BETWEEN_LINES = 10
+_SMALL_GAP, _LARGE_GAP, _GAP_GROWTH = 1e-3, 0.05, 5
+
+
+def summarize(batch: sdk.Batch) -> dict[str, float]:
+    """Means over the episodes that have a reward. With none there is nothing to go on, so that is an error."""
+    scored = [episode for episode in batch if episode.reward is not None]
+    if not scored:
+        raise TokengymError(f"All {len(batch)} episodes failed. The first: {batch[0].error}")
+    names = sorted({name for episode in scored for name in episode.metrics})
+    segments = [segment for episode in scored for segment in episode.segments]
+    sampled = sum(sum(segment.loss_mask) for segment in segments)
+    return {name: statistics.fmean(e.metrics[name] for e in scored if name in e.metrics) for name in names} | {
+        "reward": statistics.fmean(episode.reward or 0.0 for episode in scored),
+        "episodes": len(scored),
+        "errors": len(batch) - len(scored),
+        "truncated": statistics.fmean(episode.stop_reason != "done" for episode in scored),
+        "sampled_tokens": sampled / len(scored),
+        "entropy": -sum(sum(segment.logprobs) for segment in segments) / max(sampled, 1),
+    }
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, console: Console) -> None:
+        self._folder, self._console = folder, console
+        self._progress = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._bar = self._progress.add_task("", figures="", visible=False)
+        self._board: Any = None
+        self._last_printed = 0.0
+        self._gap_limit: float | None = None
+        self._lines: list[dict[str, Any]] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Drops what an earlier process reported after its last checkpoint, since those steps will be played again."""
+        with ExitStack() as stack:
+            if self._folder.metrics.exists():
+                self._lines = self._lines_that_stand()
+                with self._folder.writing(self._folder.metrics) as file:
+                    file.write_text("".join(json.dumps(line) + "\n" for line in self._lines))
+            self._folder.remove(self._folder.tensorboard)
+            stack.callback(lambda: self._board and self._board.close())
+            for line in self._lines:
+                self._chart(line)
+            stack.enter_context(self._progress)
+            yield
+
+    def begin(self, description: str, done: int, total: int) -> None:
+        self._progress.reset(self._bar, description=description, completed=done, total=total, visible=True, figures="")
+
+    def log(self, phase: Phase, step: int, figures: dict[str, Any]) -> None:
+        line = {"phase": phase, "step": step} | {k: v for k, v in figures.items() if k not in ("phase", "step")}
+        self._lines.append(line)
+        with self._folder.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        self._chart(line)
+        text = "  ".join(f"{name} {line[name]:.3g}" for name in _SHOWN if line.get(name) is not None)
+        if phase != "validation":
+            self._progress.update(self._bar, completed=step, figures=text)
+        line_is_due = not self._console.is_terminal and time.monotonic() > self._last_printed + _SECONDS_BETWEEN_LINES
+        if phase == "validation" or line_is_due:
+            self.say(f"{phase:<10} step {step:<5} {text}")
+            self._last_printed = time.monotonic()
+        if line.get("logprob_gap") is not None:
+            self._watch_gap(step, line["logprob_gap"])
+
+    def has_logged(self, phase: Phase, step: int) -> bool:
+        return any((line["phase"], line["step"]) == (phase, step) for line in self._lines)
+
+    def draw(self) -> None:
+        with self._folder.writing(self._folder.curve) as file:
+            draw_curve(self._lines, file)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def _chart(self, line: dict[str, Any]) -> None:
+        self._board = self._board or SummaryWriter(self._folder.tensorboard)  # type: ignore[no-untyped-call]
+        for name, value in line.items():
+            if name not in ("phase", "step") and value is not None:
+                self._board.add_scalar(f"{line['phase']}/{name}", value, line["step"])
+
+    def _watch_gap(self, step: int, gap: float) -> None:
+        if self._gap_limit is None:
+            first = next(line["logprob_gap"] for line in self._lines if line.get("logprob_gap") is not None)
+            self._gap_limit = min(max(_GAP_GROWTH * first, _SMALL_GAP), _LARGE_GAP)
+        if gap > self._gap_limit:
+            self.say(
+                f"warning: at step {step} the engine's logprobs are {gap:.2g} a token away from the trainer's, which "
+                f"is over {self._gap_limit:.2g}. Check that the engine has the trainer's weights and precision, and "
+                "run `tokengym doctor --url` on it."
+            )
+            self._gap_limit = 2 * gap
+
+    def _lines_that_stand(self) -> list[dict[str, Any]]:
+        *whole, _torn = self._folder.metrics.read_text().split("\n")
+        last_step = max(self._folder.checkpoint_steps(), default=-1)
+
+        def stands(line: dict[str, Any]) -> bool:
+            return self._folder.start.exists() if line["phase"] == "warm_start" else bool(line["step"] <= last_step)
+
+        return list(itertools.takewhile(stands, map(json.loads, filter(str.strip, whole))))

@@ -1,0 +1,124 @@
+"""A run's folder. A model or checkpoint in it is whole or absent, wherever the process was killed."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import filelock
+import msgspec
+
+from tokengym.errors import UsageError
+from tokengym.training.config import Config, flatten
+
+FORMAT = 1
+_FREE_ON_RESUME = (
+    *(
+        "steps",
+        "url",
+        "router",
+        "policy.workers",
+        "policy.discovery_url",
+        "policy.api_key",
+        "policy.headers",
+        "threads",
+    ),
+    *("rollout.concurrency", "rollout.env_api_key", "rollout.env_timeout", "policy.timeout", "policy.retries"),
+    *("micro_batch_tokens", "gradient_checkpointing", "validation.every", "checkpoint_every", "keep_checkpoints"),
+)
+
+
+class _Manifest(msgspec.Struct):
+    format: int
+    settings: dict[str, Any] = {}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        self.metrics, self.curve = path / "metrics.jsonl", path / "curve.png"
+        self.tensorboard, self.samples = path / "tensorboard", path / "samples"
+        self.start, self.model, self.served = path / "start", path / "model", path / "served"
+        self._checkpoints, self._manifest, self._scratch = path / "checkpoints", path / "run.json", path / ".partial"
+
+    @contextmanager
+    def claimed(self, config: Config, resume: bool) -> Iterator[None]:
+        """Hold the folder against other runs, once sure that this one will overwrite nothing of theirs."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise UsageError(f"Another run is training in {self.path} right now.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot use {self.path} as a run's folder: {error.strerror}.") from None
+        with held:
+            outputs = (self.metrics, self.curve, self.tensorboard, self.samples, self.start, self.model, self.served)
+            if found := [path.name for path in (*outputs, self._checkpoints) if path.exists()]:
+                if not (resume and self._manifest.exists()):
+                    advice = "Add --resume to go on with that run, or give" if self._manifest.exists() else "Give"
+                    raise UsageError(f"{self.path} already holds {found[0]}. {advice} another --out.")
+                self._check_same(config)
+            with self.writing(self._manifest) as file:
+                file.write_bytes(msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT, _settings(config)))))
+            yield
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        numbers = (path.name.removeprefix("step-") for path in self._checkpoints.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    @contextmanager
+    def writing(self, target: Path) -> Iterator[Path]:
+        """A path at which to make a file or folder. It becomes `target` in one rename, once it is on the disk."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+        draft = self._scratch / target.name
+        yield draft
+        for file in filter(Path.is_file, self._scratch.rglob("*")):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        target.parent.mkdir(exist_ok=True)
+        if target.is_dir():
+            target.rename(self._scratch / ".replaced")
+        draft.replace(target)
+        shutil.rmtree(self._scratch)
+
+    def remove(self, folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            shutil.rmtree(folder.rename(self._scratch))
+
+    def _check_same(self, config: Config) -> None:
+        try:
+            manifest = msgspec.json.decode(self._manifest.read_bytes(), type=_Manifest)
+        except msgspec.MsgspecError as error:
+            raise UsageError(f"Cannot read {self._manifest}: {error}.") from None
+        if manifest.format > FORMAT:
+            raise UsageError(f"{self.path} is in format {manifest.format}, which needs a newer tokengym.")
+        # A key that a later release added is missing from the run, which had that key's default.
+        defaults = _settings(Config(env="", model=""))
+        then, now = manifest.settings, _settings(config)
+        changes = [
+            f"{key} was {before!r}, not {after!r}"
+            for key in sorted(then.keys() | now.keys())
+            if (before := then.get(key, defaults.get(key))) != (after := now.get(key, defaults.get(key)))
+        ]
+        if changes:
+            raise UsageError(f"Cannot resume {self.path} with other settings: {'; '.join(changes)}.")
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """What a resumed run must share with the first. It holds no key or address, and survives a move of its files."""
+    settings = dict(flatten(msgspec.json.decode(msgspec.json.encode(config))))
+    if "://" in config.env:
+        settings["env"] = urlsplit(config.env).path.strip("/")
+    return {
+        key: Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
+        for key, value in settings.items()
+        if value != {} and not any(f"{key}.".startswith(f"{free}.") for free in _FREE_ON_RESUME)
+    }

@@ -1,0 +1,93 @@
+"""The model that GRPO starts from: the user's own, or one that is made, warm-started or both, and kept in the run."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from msgspec.structs import replace
+
+from tokengym import sdk
+from tokengym.errors import unknown_name
+from tokengym.sdk.tokenizer_loading import load_tokenizer
+from tokengym.sdk.trajectory import Segment
+from tokengym.training.config import Config, WarmStart
+from tokengym.training.games import Games
+from tokengym.training.learner import Learner
+from tokengym.training.models import save_merged
+from tokengym.training.monitor import Monitor, summarize
+from tokengym.training.processes import from_main
+from tokengym.training.run_folder import RunFolder
+from tokengym.training.untrained import make_model, make_tokenizer
+
+_FORMAT_OPTIONS = ("chat_template", "tool_format", "thinking")
+
+
+def prepare_start(config: Config, games: Games, folder: RunFolder, monitor: Monitor, accelerator: Accelerator) -> str:
+    """The name or folder to load it from."""
+    if config.model and not config.warm_start:
+        return config.model
+    if from_main(accelerator, folder.start.exists):
+        return str(folder.start)
+
+    if source := config.tokenizer or config.model:
+        tokenizer = load_tokenizer(source)
+    else:
+        tokenizer = from_main(accelerator, partial(make_tokenizer, partial(games.play, purpose="tokenizer")))
+    # Imitation has no KL term, and its checks play the live model, whichever engine GRPO will use.
+    plain = replace(config, kl_coefficient=0.0)
+    if config.model:
+        learner = Learner.load(config.model, plain, accelerator)
+    else:
+        torch.manual_seed(config.seed)
+        learner = Learner(make_model(config.untrained or {}, tokenizer), plain, accelerator)
+    if config.warm_start:
+        _warm_start(learner, tokenizer, config.warm_start, games, monitor)
+
+    def save() -> None:
+        with folder.writing(folder.start) as draft:
+            save_merged(learner.model, tokenizer, draft)
+
+    from_main(accelerator, save)
+    return str(folder.start)
+
+
+def _warm_start(learner: Learner, tokenizer: Any, settings: WarmStart, games: Games, monitor: Monitor) -> None:
+    config, accelerator = learner.config, learner.accelerator
+    options = {name: config.policy[name] for name in _FORMAT_OPTIONS if name in config.policy}
+    policy = sdk.Policy.local(learner.model, tokenizer=tokenizer, **options)
+
+    def demonstrate() -> list[Segment]:
+        monitor.begin("Warm start", 0, settings.steps)
+        batch = games.play(sdk.Policy.solver(), "demonstrations", settings.episodes)
+        figures = summarize(batch)
+        for name in settings.until.keys() - figures.keys():
+            raise unknown_name("metric in warm_start.until:", name, figures)
+        scored = sdk.flatten((episode for episode in batch if episode.reward is not None), tokenizer, **options)
+        return [segment for episode in scored for segment in episode.segments]
+
+    def check(step: int, losses: list[float]) -> bool:
+        figures = summarize(games.play(policy, "warm start", settings.check_tasks)) if settings.until else {}
+        monitor.log("warm_start", step, figures | {"loss": statistics.fmean(losses)})
+        return bool(settings.until) and all(figures.get(name, 0) >= goal for name, goal in settings.until.items())
+
+    segments = _shuffled_passes(from_main(accelerator, demonstrate), random.Random(config.seed))
+    losses = []
+    for step in range(1, settings.steps + 1):
+        batch = list(itertools.islice(segments, settings.batch_size))
+        losses.append(learner.imitation_step(batch, settings.learning_rate))
+        if step % settings.check_every == 0 or step == settings.steps:
+            if from_main(accelerator, partial(check, step, losses)):
+                return
+            losses = []
+    if settings.until and accelerator.is_main_process:
+        monitor.say(f"warning: the warm start took all its {settings.steps} steps without reaching {settings.until}.")
+
+
+def _shuffled_passes(segments: list[Segment], rng: random.Random) -> Iterator[Segment]:
+    while True:
+        yield from rng.sample(segments, len(segments))
