@@ -28,6 +28,7 @@ def serve(
     session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.", show_default="120")] = None,
     max_body: Annotated[int | None, typer.Option(help="Bytes in a request.", show_default="16 MiB")] = None,
+    log_level: Annotated[str | None, typer.Option(help="debug logs each request.", show_default="info")] = None,
 ) -> None:
     """Serve environments over HTTP, to tokengym and to NeMo Gym."""
     from msgspec.structs import asdict
@@ -44,6 +45,7 @@ def serve(
         "session_ttl": session_ttl,
         "tool_timeout": tool_timeout,
         "max_body": max_body,
+        "log_level": log_level,
     }
     given = {name: value for name, value in flags.items() if value is not None}
     settings = Settings(**asdict(Settings.from_environ()) | given)
@@ -58,4 +60,6 @@ def serve(
         running.run(app, host, port, workers=1)
     else:
         os.environ.update(settings.to_environ())
-        running.run("tokengym.server.application:app_for_worker", host, port, workers=workers, factory=True)
+        factory = "tokengym.server.application:app_for_worker"
+        # uvicorn would kill a worker that a busy machine keeps from answering for five seconds.
+        running.run(factory, host, port, workers=workers, factory=True, timeout_worker_healthcheck=60)

@@ -36,7 +36,6 @@ _ROLLOUT_PREFIX = re.compile(r"^/ng-rollout/[^/]+(?:/training-token-capture)?(?=
 _COOKIE = re.compile(r'(tokengym_[^=;\s]+)="?([A-Za-z0-9_-]{22,32})"?(?=;|$)')
 _ADVICE = {
     401: [(b"www-authenticate", b"Bearer")],
-    413: [(b"connection", b"close")],
     429: [(b"retry-after", b"1")],
     503: [(b"retry-after", b"1")],
 }
@@ -54,6 +53,7 @@ class Front:
         self._plain_paths = {f"/{path}": (self._root, path) for _, path in _ROUTES} | {
             f"/envs/{name}/{path}": (host, path) for name, host in store.hosted.items() for _, path in _ROUTES
         }
+        self._logs_requests = store.settings.log_level == "debug"
         self._logged: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +81,10 @@ class Front:
         is_text = route is _TOOL and not reply.startswith((b"{", b"["))
         kind = b"text/plain; charset=utf-8" if is_text else guards.JSON
         await guards.respond(send, status, reply, _headers(status, cookies) if cookies or status > 200 else (), kind)
-        self._metrics.observe(host.name, route.path, status, perf_counter() - started)
+        seconds = perf_counter() - started
+        self._metrics.observe(host.name, route.path, status, seconds)
+        if self._logs_requests:
+            log.debug("%s %r of %s: %d in %.1f ms", method, path[:80], host.name, status, seconds * 1e3)
         return None
 
     def _locate(self, scope: Scope) -> tuple[Hosted, str]:

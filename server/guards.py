@@ -24,7 +24,7 @@ STATUS: dict[Code, int] = {
     "no_session": 404,
     "conflict": 409,
     "too_large": 413,
-    "usage": 422,
+    "usage": 400,
     "episode_failed": 424,
     "full": 429,
     "internal": 500,

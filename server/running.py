@@ -4,6 +4,7 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import signal
 import socket
 import sys
 from typing import Any
@@ -68,6 +69,8 @@ def run(app: Any, host: str, port: int, **uvicorn_options: Any) -> None:
         "timeout_keep_alive": _KEEP_ALIVE_SECONDS,
         "timeout_graceful_shutdown": SHUTDOWN_SECONDS,
     }
+    with contextlib.suppress(ValueError):  # off the main thread
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has shut down
     uvicorn.run(app, host=host, port=port, **defaults | uvicorn_options)
 
 

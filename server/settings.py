@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 
-from tokengym.errors import UsageError
+from tokengym.errors import UsageError, unknown_name
+
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class Settings(msgspec.Struct, kw_only=True, frozen=True):
@@ -27,14 +29,16 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     """Seconds that an environment may take over one request."""
 
     max_body: int = 16 * 2**20
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: str = "info"
 
     def __post_init__(self) -> None:
         for name in ("max_sessions", "session_ttl", "tool_timeout", "max_body"):
             if not 0 < getattr(self, name) < 1e12:
                 raise UsageError(f"{name} must be above 0 and finite, not {getattr(self, name)}.")
-        if not self.envs:
-            raise UsageError("Name at least one environment.")
+        if not self.envs or isinstance(self.envs, str):
+            raise UsageError("`envs` must be a list of at least one environment.")
+        if self.log_level not in _LOG_LEVELS:
+            raise unknown_name("log_level", self.log_level, _LOG_LEVELS)
         if self.token and not (self.token.isascii() and self.token.isprintable() and " " not in self.token):
             raise UsageError("The token must be printable ASCII with no spaces, to travel in a header.")
 

@@ -11,7 +11,7 @@ import msgspec
 from tokengym.environments import wire
 from tokengym.errors import EnvUnavailable, UsageError, unknown_name
 from tokengym.sdk import http
-from tokengym.sdk.engines.http_engine import base_url
+from tokengym.sdk.engines.http_server import base_url
 from tokengym.sdk.remote import nemo_gym
 from tokengym.sdk.remote.link import Link, complaint
 from tokengym.sdk.remote.native import RemoteEnv

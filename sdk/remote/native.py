@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 _TASKS, _STARTED, _STEP = Decoder(list[Task]), Decoder(wire.Started), Decoder(Step)
 _REPLY, _OUTCOME = Decoder(Reply), Decoder(Outcome)
-_USAGE = (401, 422)
 _CLOSE_SECONDS, _CLOSE_TRIES = 5.0, 3
 
 
@@ -106,6 +105,6 @@ async def _call(link: Link, route: str, request: object, decoder: Decoder[T]) ->
         return link.read(reply, decoder)
     if status == 424:
         raise EnvError(complaint(reply))
-    if status in _USAGE:
+    if status == 401 or b'"code":"usage"' in reply:
         raise UsageError(complaint(reply))
     raise EnvError(f"{link.url}/{route} answered {status}: {complaint(reply)}")

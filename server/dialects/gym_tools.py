@@ -126,7 +126,7 @@ async def verify(request: Request) -> bytes:
         if record.outcome is None:
             episode.end(await gym_replay.score(episode, _opening(asked, record) + played, played))
         assert episode.record.outcome is not None
-        if any(output.startswith(f'{{"error":"{_OUTAGE}"') for output in outputs):
+        if any(output.endswith(',"code":"store_down"}') for output in outputs):
             return _verdict(request, episode.record.outcome, "persistence_failed", "A call met an outage.", mask=True)
         return _verdict(request, episode.record.outcome)
 

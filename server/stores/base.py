@@ -17,6 +17,7 @@ from tokengym.errors import TokengymError, UsageError
 from tokengym.server.episode import Episode, Record
 from tokengym.server.guards import Refusal
 from tokengym.server.hosted import Hosted
+from tokengym.server.running import SHUTDOWN_SECONDS
 from tokengym.server.settings import Settings
 
 log = logging.getLogger("tokengym.server")
@@ -54,7 +55,8 @@ class Store(ABC):
         await self.peek("")
 
     async def shut_down(self) -> None:
-        await asyncio.gather(*self._closing)
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=SHUTDOWN_SECONDS)
 
     async def _act(self, episode: Episode, action: Action) -> bytes | Refusal:
         """The action's reply, or the refusal to send once the episode's failure is stored."""
@@ -98,7 +100,7 @@ class Store(ABC):
         self.endings[record.env, "failed" if record.failure else "finished" if record.outcome else "closed"] += 1
         if session := episode.session:
             episode.session = None
-            await self._close(session)
+            await self._close(session, self.settings.tool_timeout)
 
     def _expire(self, env: str, session: LocalSession | None, how: str = "expired") -> None:
         self.endings[env, how] += 1
@@ -106,13 +108,13 @@ class Store(ABC):
             self._close_later(session)
 
     def _close_later(self, session: LocalSession) -> None:
-        task = asyncio.create_task(self._close(session))
+        task = asyncio.create_task(self._close(session, None))
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
-    async def _close(self, session: LocalSession) -> None:
+    async def _close(self, session: LocalSession, seconds: float | None) -> None:
         try:
-            async with asyncio.timeout(self.settings.tool_timeout):
+            async with asyncio.timeout(seconds):
                 await session.close()
         except (TokengymError, TimeoutError):
             log.exception("Closing %s failed.", type(session.env).__name__)

@@ -42,7 +42,7 @@ async def test_shutting_down_finishes_a_step_and_closes_the_sessions(tmp_path):
                 await asyncio.sleep(0.01)
             server.terminate()
             assert (await in_flight).status_code == 200
-        server.wait(60)
+        assert server.wait(60) == 0
         assert "closed with 7.0" in server.log()
         assert "Traceback" not in server.log()
 

@@ -180,7 +180,7 @@ async def test_a_lost_session_is_masked_and_no_session_is_refused(app):
 @pytest.mark.parametrize("route", ["seed_session", "reset"])
 @pytest.mark.parametrize("row", [gym_row(), gym_row(custom_target="zzzzz"), {"responses_create_params": 4}])
 async def test_a_row_with_no_playable_target_is_refused(app, route, row):
-    assert (await Agent(app).post(route, row)).status_code == 422
+    assert (await Agent(app).post(route, row)).status_code == 400
 
 
 async def test_typed_sessions_repeat_and_stay_closed():

@@ -61,7 +61,7 @@ async def test_a_blocking_tool_stalls_no_other_session_and_is_cut_off():
     client, slow, quick = client_of(app_of(Till, tool_timeout=1.0)), session_id(), session_id()
     await start(client, slow, goal=7)
     await start(client, quick)
-    blocked = asyncio.create_task(step(client, slow, 0, "block", seconds=1.3))
+    blocked = asyncio.create_task(step(client, slow, 0, "block", seconds=2.2))
     await asyncio.sleep(0.02)
     assert (await step(client, quick, 0, "reset")).status_code == 200
     assert not blocked.done()
@@ -81,7 +81,7 @@ async def test_sessions_are_random_and_belong_to_one_environment():
 async def test_a_client_cannot_name_a_file_of_the_server(tmp_path):
     (tmp_path / "words.txt").write_text("crane\n")
     reply = await client_of(app_of()).post("/v1/tasks", json={"options": {"guesses": str(tmp_path / "words.txt")}})
-    assert (reply.status_code, "crane" in reply.text) == (422, False)
+    assert (reply.status_code, "crane" in reply.text) == (400, False)
 
 
 async def test_metrics_count_requests_and_hold_no_client_text():

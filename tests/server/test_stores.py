@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import shutil
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.served import Till, app_of, client_of
+from tests.support.served import Till, app_of, client_of, gym_call, gym_response, gym_result, gym_row
 from tests.support.store_contract import SharedStoreContract, StoreContract, session_id, start, step
 from tokengym.errors import UsageError
 from tokengym.server.stores import memory
@@ -47,11 +48,15 @@ class TestSqlite(SharedStoreContract):
 
     async def test_a_locked_file_gives_503_and_then_recovers(self, worker, tmp_path, monkeypatch):
         monkeypatch.setattr(sqlite_store, "_BUSY_SECONDS", 0.5)
-        client, session = await worker(), session_id()
+        client, gym, session = await worker(), await worker(), session_id()
         await start(client, session)
+        await gym.post("/seed_session", json={})
         with contextlib.closing(sqlite3.connect(tmp_path / "sessions.db")) as db:
             db.execute("BEGIN IMMEDIATE")
-            assert (await step(client, session, 0, amount=1)).status_code == 503
+            ours, shown = await asyncio.gather(step(client, session, 0, amount=1), gym.post("/reset", json={}))
+        assert (ours.status_code, shown.status_code) == (503, 503)
+        response = gym_response(gym_call("reset", {}), gym_result(shown.text))
+        assert (await gym.post("/verify", json=gym_row(response=response))).json()["mask_sample"]
         assert '"total": 1' in (await step(client, session, 0, amount=1)).json()["messages"][0]["content"]
 
     @pytest.mark.parametrize(

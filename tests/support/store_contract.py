@@ -113,7 +113,7 @@ class StoreContract:
         await start(client, other, goal=2)
         for _ in range(2):
             reply = await step(client, failing, 0, "crash")
-            assert (reply.status_code, reply.json()["error"]) == (424, "Till.step raised KeyError: 'the-secret'")
+            assert (reply.status_code, reply.json()["error"]) == (424, "Till.crash raised KeyError: 'the-secret'")
         assert Till.closed == [1]
         assert (await step(client, other, 0, amount=1)).status_code == 200
 
