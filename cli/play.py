@@ -29,7 +29,7 @@ def play(
     spec = load(env, env_options(env_option))
     seed = random.SystemRandom().randrange(2**32) if seed is None else seed
     row = next(spec.make_tasks(split, seed)) if target is None else {"custom_target": target}
-    game = Wordle.create(spec.check_task(row), spec.options, Board())
+    game = Wordle.for_episode(spec.check_task(row), spec.options, Board())
     print(f"Find the {game.word_length}-letter word in {game.max_turns} guesses. Type ? for a hint, Ctrl-D to give up.")
     print("G is in the right place, Y is elsewhere in the word, and _ is not in it.")
     try:

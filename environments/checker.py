@@ -90,7 +90,7 @@ def _each_tool(tools: list[Tool], rng: random.Random) -> list[Reply]:
 
 def _wrong_arguments(tools: list[Tool], rng: random.Random) -> list[Reply]:
     calls = [random_call(tool, rng) for tool in tools]
-    wrong = [{}, {"no_such_argument": 1}]
+    wrong: list[dict[str, Any]] = [{}, {"no_such_argument": 1}]
     return [
         Reply(calls=[ToolCall(call.name, arguments)])
         for call in calls

@@ -43,7 +43,7 @@ class Environment:
     """Whether plain methods run on a thread of the episode's own. False is faster, for methods that never wait."""
 
     @classmethod
-    def create(cls, task: Any, options: Any = None, state: Any = None) -> Self:
+    def for_episode(cls, task: Any, options: Any = None, state: Any = None) -> Self:
         """An instance for one episode, from values of the declared types. Handy in a test of one tool."""
         env = cls.__new__(cls)
         env.task, env.options = task, options

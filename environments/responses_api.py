@@ -43,7 +43,7 @@ def chat_messages(items: str | list[dict[str, Any]]) -> list[Message]:
             case "message", "assistant" if "tool_calls" not in item:
                 model_turn()["content"] += text_of(item.get("content"))
             case "message", str(role):
-                kept = {key: item[key] for key in ("tool_calls", "tool_call_id", "name") if key in item}
+                kept: Message = {key: item[key] for key in ("tool_calls", "tool_call_id", "name") if key in item}
                 role = "system" if role == "developer" else role
                 messages.append({"role": role, "content": text_of(item.get("content")), **kept})
             case kind, _:

@@ -33,7 +33,7 @@ class EnvSpec:
     def __init__(self, cls: type[Environment], options: Mapping[str, Any] | None = None, name: str = "") -> None:
         self.cls = cls
         self.name = name or own_name(cls)
-        self.task_type, self.options_type, self.state_type = _declared_types(cls)
+        self.task_type, self.options_type, self.state_type = _declared_types(typing.cast(type, cls))
         self.task_fields = tuple(declared_fields(self.task_type))
         self.given_options = {
             key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in (options or {}).items()
@@ -89,7 +89,7 @@ class EnvSpec:
                 state = msgspec.convert(snapshot.state, self.state_type, str_keys=True)
             else:
                 state = self.state_type and self.state_type()
-            session = LocalSession(self.cls.create(task, self.options, state), *overrides)
+            session = LocalSession(self.cls.for_episode(task, self.options, state), *overrides)
         except Exception as error:
             raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
         if snapshot is not None:
@@ -125,8 +125,10 @@ def _with_value(error: Exception, given: Mapping[str, Any]) -> str:
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:
-    hint = typing.get_type_hints(options_type)[declared_fields(options_type)[field].name]
-    return "Path" in repr(hint) and not (isinstance(value, list) and list[str] in typing.get_args(hint))
+    declared = declared_fields(options_type)[field]
+    hint = typing.get_type_hints(options_type)[declared.name]
+    holds_path = "Path" in repr(hint) or "pathlib" in repr(declared.type)  # the second looks inside nested types
+    return holds_path and not (isinstance(value, list) and list[str] in typing.get_args(hint))
 
 
 @cache

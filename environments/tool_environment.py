@@ -3,6 +3,7 @@
 Every call gets one result, in order. An unknown tool, bad arguments or a malformed call go back to the model.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 from tokengym.environments.environment import Environment, MaybeAsync
@@ -70,8 +71,7 @@ class ToolEnvironment(Environment):
             ) from error
 
 
-@cache
-def tool_methods(cls: type) -> dict[str, ToolMethod]:
+def _find_tools(cls: type) -> dict[str, ToolMethod]:
     """A class's tools by name, in the order written. An override stays a tool."""
     marks = {
         attribute: member.tool_mark
@@ -86,3 +86,6 @@ def tool_methods(cls: type) -> dict[str, ToolMethod]:
                 f"Rename the method, and keep the tool's name with @tool(name={attribute!r})."
             )
     return {mark.name: ToolMethod(mark, attribute, getattr(cls, attribute)) for attribute, mark in marks.items()}
+
+
+tool_methods: Callable[[type], dict[str, ToolMethod]] = cache(_find_tools)

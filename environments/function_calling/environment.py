@@ -13,9 +13,12 @@ from tokengym.environments.function_calling.scoring import count_matches, one_an
 from tokengym.environments.function_calling.task import FunctionTask, read_problem
 from tokengym.environments.messages import Message, Opening, Reply, Step, ToolCall, example_turn
 
+# The calls get no results, because a small model that is shown one writes a result instead of a call.
 _EXAMPLE = [
+    {"role": "user", "content": "Set a timer for 100 minutes."},
+    example_turn(0, ToolCall("set_timer", {"minutes": 100}), None)[0],
     {"role": "user", "content": "What is the weather in Rome?"},
-    *example_turn(0, ToolCall("get_weather", {"city": "Rome"}), "Sunny"),
+    example_turn(1, ToolCall("get_weather", {"city": "Rome"}), None)[0],
 ]
 
 
@@ -25,7 +28,7 @@ class FunctionOptions(Struct):
     reward: Literal["exact", "partial"] = "exact"
     """`partial` pays the share of the calls that are right."""
     examples: bool = False
-    """Open the tasks of the easy level with one example turn."""
+    """Open the tasks of the easy level with an example call of each tool."""
 
     def __post_init__(self) -> None:
         if self.examples and self.level != "easy":
@@ -58,7 +61,7 @@ class FunctionCalling(Environment):
     @classmethod
     def check_task(cls, task: FunctionTask, options: FunctionOptions) -> None:
         problem = read_problem(task)
-        if options.examples and EASY_TOOLS[0] not in problem.tools:
+        if options.examples and any(tool not in problem.tools for tool in EASY_TOOLS):
             raise ValueError("`examples` shows a tool that this row lacks. Put your own example turns in `request`.")
 
     def start(self) -> Opening:

@@ -84,9 +84,12 @@ def _currency(draw: _Draw) -> tuple[str, dict[str, Any]]:
 def _flight(draw: _Draw) -> tuple[str, dict[str, Any]]:
     origin, destination = draw.values(_CITIES.split(), 2)
     text = draw.wording("Find a flight from {0} to {1}", "I need to fly to {1}, leaving from {0}")
-    ending, more = draw.rng.choice(
-        [(".", {}), (", in business class.", {"cabin": "business"}), (", with no stops.", {"direct": True})]
-    )
+    endings: dict[str, dict[str, Any]] = {
+        ".": {},
+        ", in business class.": {"cabin": "business"},
+        ", with no stops.": {"direct": True},
+    }
+    ending, more = draw.rng.choice(list(endings.items()))
     return text.format(origin, destination) + ending, {"origin": origin, "destination": destination, **more}
 
 

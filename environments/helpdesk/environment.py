@@ -155,7 +155,7 @@ class Helpdesk(ToolEnvironment):
 
     def _unsettled(self) -> set[str]:
         """The orders that differ from those of a desk on which only the right calls were made."""
-        ideal = Helpdesk.create(self.task, self.options, Desk())
+        ideal = Helpdesk.for_episode(self.task, self.options, Desk())
         for call in self._right_calls():
             getattr(ideal, call.name)(**call.arguments)
         wrong = {key for key in self._original if comparable(self._order(key)) != comparable(ideal._order(key))}

@@ -170,6 +170,6 @@ class Wordle(ToolEnvironment):
         if not guesses:
             return []
         task = WordleTask(guesses[-1], self.word_length, max(self.max_turns, 2))
-        game = Wordle.create(task, WordleOptions(word_length=self.word_length, guesses=guesses), Board())
+        game = Wordle.for_episode(task, WordleOptions(word_length=self.word_length, guesses=guesses), Board())
         turns = [(ToolCall("submit_guess", {"guess": guess}), game.submit_guess(guess)) for guess in guesses]
         return [message for number, turn in enumerate(turns) for message in example_turn(number, *turn)]

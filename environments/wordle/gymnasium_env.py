@@ -39,7 +39,7 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
         if not self._targets or len(lexicon.alphabet) > _MAX_LETTERS:
             raise UsageError(f"The word list must have a {split} target, and at most {_MAX_LETTERS} different letters.")
         self._letter_codes = {ord(letter): code for code, letter in enumerate(lexicon.alphabet, 1)}
-        self._game = Wordle.create(WordleTask(self._targets[0]), settings, Board())
+        self._game = Wordle.for_episode(WordleTask(self._targets[0]), settings, Board())
         self._grid = np.zeros((settings.max_turns, 2, settings.length), np.uint8)
         self._cells = self._grid.data.cast("B")  # bytes go into this several times faster than into an array
         high = np.full_like(self._grid, 3)

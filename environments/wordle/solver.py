@@ -72,16 +72,16 @@ class Solver:
     def _best_guess(self, rows: Rows, last_turn: bool, hard_mode: bool) -> str:
         candidates = self.candidates(rows)
         if len(candidates) <= 2 or last_turn:
-            return self.words[candidates[0]]
+            return self.words[int(candidates[0])]
         sample = candidates[:: len(candidates) // 4000 + 1]
         if len(candidates) <= 20:  # one that tells all the others apart cannot be beaten
             entropy = _entropy(self.patterns(candidates, candidates))
             if entropy.max() > np.log2(len(candidates)) - 1e-6:
-                return self.words[candidates[entropy.argmax()]]
+                return self.words[int(candidates[entropy.argmax()])]
         pool = self._hard_mode_guesses(rows) if hard_mode else np.arange(len(self.words))
         pool = np.union1d(self._promising(pool, sample), candidates[:_MIN_GUESSES])
         chance_of_winning = np.isin(pool, candidates) / len(candidates)
-        return self.words[pool[(_entropy(self.patterns(pool, sample)) + 2 * chance_of_winning).argmax()]]
+        return self.words[int(pool[(_entropy(self.patterns(pool, sample)) + 2 * chance_of_winning).argmax()])]
 
     def _promising(self, pool: Array, candidates: Array) -> Array:
         """As many guesses as are worth scoring: those whose letters come closest to halving the candidates."""

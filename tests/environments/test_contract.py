@@ -25,9 +25,15 @@ class Line:
 
 
 @dataclass
+class Till:
+    log: Path
+
+
+@dataclass
 class Settings:
     menu: Path | None = None
     closing_time: int = 22
+    till: Till | None = None
 
 
 class CoffeeShop(ToolEnvironment):
@@ -131,8 +137,9 @@ def test_options_are_typed_and_a_client_cannot_name_a_file():
     spec = load(CoffeeShop, {"menu": "menu.txt", "closing_time": "20"})
     assert (spec.name, spec.options) == ("coffee_shop", Settings(Path("menu.txt"), 20))
     assert spec.with_remote_options({"closing_time": 9}).options == Settings(Path("menu.txt"), 9)
-    with pytest.raises(UsageError, match="names a file"):
-        spec.with_remote_options({"menu": "other.txt"})
+    for options in ({"menu": "other.txt"}, {"till": {"log": "other.txt"}}):
+        with pytest.raises(UsageError, match="names a file"):
+            spec.with_remote_options(options)
 
 
 def test_an_installed_package_registers_by_entry_point(tmp_path, monkeypatch):
