@@ -1,6 +1,7 @@
 """Starts servers on loopback for a test, and ends exactly those."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -27,9 +28,20 @@ def tokengym(*args, timeout=120, **options):
     return subprocess.run([*TOKENGYM, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
 
 
+def on_loopback_alone(*command):
+    """`command`, in a network of its own, for a program that would listen or call beyond loopback."""
+    return ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, command)]
+
+
+@functools.cache
+def _client():
+    """Making one costs more than many polls."""
+    return httpx.Client(timeout=5)
+
+
 def answers(url):
     try:
-        return httpx.get(url, timeout=5).is_success
+        return _client().get(url).is_success
     except httpx.TransportError:
         return False
 
@@ -50,11 +62,11 @@ def running(command, ready, *, env=None, cwd=None, timeout=120):
         )
         process.log = lambda: Path(log.name).read_text(errors="replace")
         try:
-            deadline = time.monotonic() + timeout
+            started = time.monotonic()
             while not is_ready():
-                if process.poll() is not None or time.monotonic() > deadline:
+                if process.poll() is not None or time.monotonic() > started + timeout:
                     raise RuntimeError(f"{command} did not come up:\n{process.log()[-4000:]}")
-                time.sleep(0.05)
+                time.sleep(0.02 + (time.monotonic() - started) / 100)
             yield process
         finally:
             process.terminate()
