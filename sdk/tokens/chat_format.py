@@ -1,5 +1,6 @@
 """A tokenizer and its chat template, proved at construction to give exact tokens, and shared by all episodes."""
 
+import copy
 import hashlib
 import re
 import warnings
@@ -90,6 +91,12 @@ class ChatFormat:
         tape = Tape(self, self.context(opening, tools), tools or [], earlier_turns=0)
         tape.restore(exchanges, token_ids)
         return tape
+
+    def with_history(self, history: History) -> "ChatFormat":
+        """The same template in another history mode, without examining it again."""
+        other = copy.copy(self)
+        other.history = history
+        return other
 
     def check_thinking_budget(self) -> None:
         if self.thinking is False or not self.has_reasoning:

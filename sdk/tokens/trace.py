@@ -7,7 +7,7 @@ then come from the template's own output alone, whatever the texts spell and how
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -125,6 +125,8 @@ class Trace:
 
     def _record(self, compute: Getter, late: bool, as_markup: bool) -> Any:
         result = compute(self.values)
+        if isinstance(result, Iterator):
+            return iter(self._record(_call(list, [compute]), late, as_markup))
         steps = self.late_steps if late else self.early_steps
         if isinstance(result, int | float) or not result:
             steps.append(_Step(compute, None, result))
@@ -141,11 +143,17 @@ class Trace:
             if as_markup:
                 self.markup_slots.add(slot)
             return kind(hole(slot))
-        if kind not in (list, tuple):
-            raise Untraceable
-        self._record(_call(len, [itemgetter(slot)]), late, as_markup)
-        items = (_call(itemgetter(index), [itemgetter(slot)]) for index in range(len(result)))
-        return kind(self._record(item, late, as_markup) for item in items)
+        if kind not in (list, tuple, dict) or (kind is dict and "role" in result):
+            raise Untraceable  # A role would become a text, but templates build control tokens from roles.
+        outline = list if kind is dict else len
+        steps.append(_Step(_call(outline, [itemgetter(slot)]), None, outline(result)))
+        items = {
+            key if as_markup else self.controls.shield_all(key): self._record(
+                _call(itemgetter(key), [itemgetter(slot)]), late, as_markup
+            )
+            for key in (result if kind is dict else range(len(result)))
+        }
+        return items if kind is dict else kind(items.values())
 
     def _getter(self, operand: Any, as_markup: bool) -> Getter:
         if not is_symbolic(operand):

@@ -54,7 +54,7 @@ def make_plan(seed, chat_format, *, rough):
     def text():
         return " ".join([f"text{next(serial):03}", *rng.sample(WORDS, 3), "end"])
 
-    opening = [{"role": "system", "content": text()}][: seed % 2] + [{"role": "user", "content": text()}]
+    opening = [{"role": role, "content": text()} for role in ("system", "user")[seed % 2 :]]
     kinds = ["call", "text", "call", rng.choice(["calls", "call and user"]), "calls", "text"][: 4 + seed % 3]
     rng.shuffle(kinds)
     thinks = chat_format.has_reasoning and chat_format.thinking is not False and seed % 3 != 2
@@ -160,8 +160,7 @@ def play(chat_format, history, plan, generations):
     """The record, and the prompts that the engine was sent."""
     engine = ScriptedEngine(chat_format.tokenizer, generations)
     policy = sdk.Policy(engine, tokenizer=chat_format.tokenizer, history=history)
-    policy._actor._chat_format = copy.copy(chat_format)  # Examining the template again would triple the test's time.
-    policy._actor._chat_format.history = history
+    policy._actor._chat_format = chat_format.with_history(history)
     Planned.plan = plan
     episodes = sdk.rollout(Planned, policy, [{}], seed=0, max_context=10**6, on_length="continue")
     assert_exact(episodes, engine.log)

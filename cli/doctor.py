@@ -1,0 +1,80 @@
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
+from tokengym.cli.terminal import printable
+from tokengym.errors import EngineError, UsageError
+
+if TYPE_CHECKING:
+    from tokengym.sdk.doctor import Finding
+    from tokengym.sdk.tokens import ChatFormat
+
+_INDENT = 29
+
+
+@with_policy_flags
+def doctor(flags: PolicyFlags) -> None:
+    """Check that a tokenizer's chat template gives exact tokens and, with --url, that the server does too."""
+    if flags.engine in ("openai", "solver"):
+        raise UsageError(f"--engine {flags.engine} gives no token IDs, so there is nothing to check.")
+    if not (flags.url or flags.tokenizer or flags.model or flags.chat_template):
+        raise UsageError("Say what to check: --tokenizer, --chat-template, or a server's --url.")
+    from tokengym.sdk import background
+
+    findings: list[Finding] = []
+    if flags.url or flags.engine in ("vllm", "dynamo"):
+        background.run(_check_server(flags, findings))
+    else:
+        _check_template(flags, flags.tokenizer or flags.model, findings)
+    if faults := sum(finding.status == "fault" for finding in findings):
+        print(f"{faults} fault{'s' * (faults > 1)}.")
+        raise typer.Exit(1)
+    print("No faults.")
+
+
+def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") -> "ChatFormat | None":
+    from tokengym.sdk.doctor import Finding, examine_template, stand_in_tokenizer
+    from tokengym.sdk.tokenizer_loading import load_template, load_tokenizer
+
+    template = load_template(flags.chat_template)
+    if source is None and template:
+        guess = "None was given, so control tokens are guessed from the template. Pass --tokenizer to be sure."
+        _report(Finding("warning", "tokenizer", guess), findings)
+    found, chat_format = examine_template(
+        stand_in_tokenizer(template) if source is None and template else load_tokenizer(source),
+        chat_template=template,
+        tool_format=flags.tool_format,
+        history=flags.history or "append",
+        thinking=flags.thinking,
+        thinking_budget=flags.thinking_budget,
+    )
+    for finding in found:
+        _report(finding, findings)
+    return chat_format
+
+
+async def _check_server(flags: PolicyFlags, findings: "list[Finding]") -> None:
+    from tokengym.sdk.doctor import Finding
+    from tokengym.sdk.server_doctor import examine_server
+    from tokengym.sdk.token_actor import TokenActor
+
+    actor = flags.build()._actor
+    assert isinstance(actor, TokenActor)
+    try:
+        async with actor.sampler.engine.running() as info:
+            _report(
+                Finding("ok", "server", f"serves {info.model}, context {info.max_context or 'not stated'}"), findings
+            )
+            if chat_format := _check_template(flags, actor._load_tokenizer(info), findings):
+                async for finding in examine_server(actor.sampler, info, chat_format):
+                    _report(finding, findings)
+    except EngineError as error:
+        _report(Finding("fault", "server", str(error)), findings)
+
+
+def _report(finding: "Finding", findings: "list[Finding]") -> None:
+    findings.append(finding)
+    text = textwrap.indent(printable(finding.text), " " * _INDENT).lstrip()
+    print(f"{finding.status:<8} {finding.topic}".ljust(_INDENT) + text, flush=True)

@@ -1,0 +1,176 @@
+"""Says what a chat template does, and proves it with a short scripted episode in each history mode."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tokengym.environments.messages import Message, Reply, ToolCall
+from tokengym.errors import HistoryError, TemplateError
+from tokengym.sdk.parsers import get_format
+from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.tokens import probes as p
+from tokengym.sdk.tokens.controls import unshield
+from tokengym.sdk.trajectory import History
+
+_LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{3,}\]")
+_OPENING = [p.system(), p.user()]
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "warning", "fault"]
+    topic: str
+    text: str
+    """What was found and, for a warning or a fault, what to do."""
+
+
+def examine_template(
+    tokenizer: Any, *, thinking_budget: int | None = None, **options: Any
+) -> tuple[list[Finding], ChatFormat | None]:
+    """`options` are those of `ChatFormat`, which is returned too unless it refuses the template."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            chat_format = ChatFormat(tokenizer, **options)
+            if thinking_budget:
+                chat_format.check_thinking_budget()
+            findings = [*_tools(chat_format), *_reasoning(chat_format), *_history(chat_format), *_seams(chat_format)]
+        except TemplateError as error:
+            return [Finding("fault", "template", str(error))], None
+    findings += [Finding("ok", "adapted", repair.note) for repair in chat_format.dialect.repairs]
+    if chat_format.altered_texts:
+        altered = ", ".join(map(repr, chat_format.altered_texts))
+        findings.append(
+            Finding("warning", "text", f"The template alters {altered} in a user's text. Avoid it in tasks.")
+        )
+    notes = dict.fromkeys(str(warning.message) for warning in caught)
+    return findings + [Finding("warning", "template", note) for note in notes], chat_format
+
+
+def stand_in_tokenizer(template: str) -> Any:
+    """For a template with no tokenizer: a token for each byte, and for whatever in it looks like a control token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = {"bos_token": "<bos>", "eos_token": "<eos>"}
+    backend.add_special_tokens([*special.values(), *_LOOKS_LIKE_A_TOKEN.findall(template)])
+    eos_token = special["eos_token"] if "eos_token" in template else None
+    return SimpleNamespace(
+        backend_tokenizer=backend, chat_template=template, special_tokens_map=special, eos_token=eos_token
+    )
+
+
+def _tools(chat_format: ChatFormat) -> Iterator[Finding]:
+    dialect, name = chat_format.dialect, chat_format.tool_format
+    shown = {"the tool list": dialect.shows_tools, "calls": dialect.shows_calls, "results": dialect.shows_results}
+    if dialect.detected_format == name:
+        yield Finding("ok", "tool format", f"{name}, detected from the template")
+    elif dialect.detected_format and get_format(dialect.detected_format) != dialect.format:
+        fix = "so the model's calls would not be read. Leave out --tool-format."
+        yield Finding(
+            "fault", "tool format", f"{name} was asked for, but the template uses {dialect.detected_format}, {fix}"
+        )
+    elif dialect.shows_calls:
+        fix = "Register a parser for them with `sdk.register_tool_format`, or leave out --tool-format."
+        yield Finding("warning", "tool format", f"{name} does not read the calls that the template writes. {fix}")
+    else:
+        yield Finding("ok", "tool format", name)
+    if missing := [part for part, is_shown in shown.items() if not is_shown]:
+        yield Finding("ok", "injected", f"{', '.join(missing)}: written into the messages, as {name}")
+
+
+def _reasoning(chat_format: ChatFormat) -> Iterator[Finding]:
+    if chat_format.has_reasoning:
+        fates = []
+        for with_call, answer in ((True, "a tool result"), (False, "a user message")):
+            reply, answers = _turn(0, with_call, thinks=True)
+            shown = _prompt(chat_format, [*_OPENING, _message(chat_format, reply), *answers])
+            fates.append(f"{'kept' if p.THOUGHT in shown else 'stripped'} after {answer}")
+        yield Finding("ok", "reasoning", ", ".join(fates))
+    else:
+        yield Finding("ok", "reasoning", "the template has none, and strips none")
+    switch = chat_format.thinking_switch
+    how = "/think and /no_think in the system message" if switch == "/think" else switch
+    yield Finding("ok", "thinking", f"switched by {how}" if switch else "the template has no switch")
+
+
+def _history(chat_format: ChatFormat) -> Iterator[Finding]:
+    turns = [_turn(index, call, _thinks(chat_format)) for index, call in enumerate([True, True, False, True, False])]
+    mode: History
+    for mode in ("append", "template", "strict"):
+        try:
+            segments = _play(chat_format.with_history(mode), turns)
+        except HistoryError as error:
+            yield Finding("fault" if mode == chat_format.history else "ok", f"history {mode}", f"refuses. {error}")
+        else:
+            count = "one segment" if segments == 1 else f"{segments} segments"
+            yield Finding("ok", f"history {mode}", f"exact; {len(turns)} turns make {count}")
+
+
+def _seams(chat_format: ChatFormat) -> Iterator[Finding]:
+    stops = (f"{chat_format.codec.decode([id_])} ({id_})" for id_ in chat_format.stop_token_ids)
+    yield Finding("ok", "stop tokens", ", ".join(stops))
+    context = chat_format.context(_OPENING, p.TOOLS)
+    for with_call, topic in ((True, "seam, tool result"), (False, "seam, user message")):
+        reply, answers = _turn(0, with_call, thinks=False)
+        bridge = unshield(chat_format.seam.bridge(context, reply.calls, answers))
+        end = chat_format.codec.controls.pattern.split(bridge)[1]
+        added = bridge.removeprefix(end).replace(p.RESULT, "RESULT").replace(p.FOLLOW_UP, "MESSAGE")
+        yield Finding("ok", topic, f"the model's {end!r}, then {added!r}")
+
+
+def _thinks(chat_format: ChatFormat) -> bool:
+    """Whether the model reasons: it may, and the prompt has not closed the reasoning for it."""
+    after_question = p.after(_prompt(chat_format, _OPENING), p.QUESTION)
+    closed = after_question.rstrip().endswith(chat_format.reasoning_tags[1])
+    return chat_format.has_reasoning and chat_format.thinking is not False and not closed
+
+
+def _turn(index: int, with_call: bool, thinks: bool) -> tuple[Reply, list[Message]]:
+    calls = [ToolCall(p.TOOL_NAME, {"text": p.ARGUMENT})] if with_call else []
+    reply = Reply("" if with_call else p.ANSWER, calls, p.THOUGHT if thinks else "")
+    reply.number_calls(index)
+    return reply, [call.result(p.RESULT) for call in calls] or [p.user(p.FOLLOW_UP)]
+
+
+def _message(chat_format: ChatFormat, reply: Reply) -> Message:
+    if not reply.reasoning or chat_format.dialect.reads_reasoning:
+        return reply.to_message()
+    inline = f"{chat_format.reasoning_tags[0]}\n{reply.reasoning}{chat_format.reasoning_end}{reply.content}"
+    return reply.to_message() | {"content": inline}
+
+
+def _prompt(chat_format: ChatFormat, messages: list[Message]) -> str:
+    return unshield(chat_format.template.render(chat_format.context(messages, p.TOOLS)))
+
+
+def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> int:
+    """How many segments the episode makes, after checking that each holds what was sampled, and its prompt."""
+    tape, history, log = chat_format.open(_OPENING, p.TOOLS), list(_OPENING), []
+    for reply, answers in turns:
+        prompt = _prompt(chat_format, history)
+        history += [_message(chat_format, reply), *answers]
+        ids = chat_format.codec.encode(_as_sampled(chat_format, reply, prompt, history), continues=True)
+        log.append((tape.prompt_ids + ids, tape.add_sampled(ids, [0.0] * len(ids))))
+        tape.end_turn()
+        tape.add_messages(answers)
+    segments = tape.segments()
+    if any(segments[span.segment].token_ids[: span.end] != seen for seen, span in log):
+        raise TemplateError(f"In {chat_format.history} mode the record is not what was sampled. Please report this.")
+    return len(segments)
+
+
+def _as_sampled(chat_format: ChatFormat, reply: Reply, prompt: str, history: list[Message]) -> str:
+    """The turn as the template shows it, if the next prompt holds it whole, and otherwise as its format writes it."""
+    seam, following = chat_format.seam, _prompt(chat_format, history)
+    if following.startswith(prompt) and (end := seam.any_stop.search(following, len(prompt))):
+        own = following[len(prompt) : end.end()]
+        if reply.reasoning in own:
+            return own
+    opening = "" if prompt.rstrip().endswith(chat_format.reasoning_tags[0]) else chat_format.reasoning_tags[0] + "\n"
+    thought = opening + reply.reasoning + chat_format.reasoning_end if reply.reasoning else ""
+    calls = chat_format.dialect.format.render_calls(reply.calls) if reply.calls else ""
+    return thought + reply.content + calls + seam.lead + (seam.call_end if reply.calls else seam.text_end)

@@ -1,0 +1,141 @@
+"""Checks an inference server with a few short generations. It changes nothing on the server."""
+
+import asyncio
+import copy
+import random
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokengym.errors import EngineError
+from tokengym.sdk.doctor import Finding
+from tokengym.sdk.engines.base import EngineInfo, Generation, Request, Sampling
+from tokengym.sdk.engines.http_engine import HttpEngine
+from tokengym.sdk.sampler import Sampler
+from tokengym.sdk.tokens import ChatFormat, probes
+
+_DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SEEDS = 6
+_TOKENS = 12
+_CACHE_PROBE_LENGTHS = (300, 4400)
+"""A cache holds whole blocks. They are mostly short, but a hybrid Mamba model's can be thousands of tokens."""
+_SAME_LOGPROB = 1e-3
+
+
+class _Observed:
+    """An engine whose replies can be read raw, and whose requests can leave fields out."""
+
+    def __init__(self, sampler: Sampler, *, without: tuple[str, ...] = ()) -> None:
+        assert isinstance(sampler.engine, HttpEngine)
+        self._send, self._without = sampler.engine.send, without
+        self.last_reply = b"{}"
+        engine = copy.copy(sampler.engine)
+        vars(engine)["send"] = self._observe
+        self.generate = Sampler(engine, timeout=sampler.timeout, retries=min(sampler.retries, 1)).generate
+
+    async def _observe(self, method: str, path: str, body: bytes | None = None, **options: Any) -> tuple[int, bytes]:
+        if body:
+            fields = msgspec.json.decode(body)
+            body = msgspec.json.encode({name: value for name, value in fields.items() if name not in self._without})
+        status, self.last_reply = await self._send(method, path, body, **options)
+        return status, self.last_reply
+
+
+async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFormat) -> AsyncIterator[Finding]:
+    server = _Observed(sampler)
+    prompt_ids = chat_format.open([probes.user("Write ten unrelated words.")]).prompt_ids
+    request = Request(
+        prompt_ids=prompt_ids,
+        max_tokens=min(_TOKENS, max(1, (info.max_context or 10**9) - len(prompt_ids))),
+        stop_token_ids=chat_format.stop_token_ids,
+        session=f"doctor-{random.SystemRandom().getrandbits(64):x}",
+    )
+    topic = "IDs and logprobs"
+    try:
+        generation = await server.generate(request)
+        yield Finding("ok", topic, "the prompt is echoed unchanged, and each sampled ID has a logprob")
+        yield _tokenizer(chat_format, generation, server.last_reply)
+        topic = "logprob mode"
+        certain = (await server.generate(replace(request, max_tokens=1, sampling=Sampling(top_k=1)))).logprobs[
+            0
+        ] > -1e-6
+        raw = generation.logprobs[0] < -1e-6 and not certain
+        yield Finding("ok", topic, "raw" if raw else "processed, or the first token is certain")
+        topic = "prefix cache"
+        yield await _prefix_cache(server, info, chat_format, request)
+        topic = "sampling defaults"
+        yield await _sampling_defaults(server, _Observed(sampler, without=_DEFAULTED), request)
+    except EngineError as error:
+        yield Finding("fault", topic, str(error))
+
+
+def _tokenizer(chat_format: ChatFormat, generation: Generation, reply: bytes) -> Finding:
+    choice = msgspec.json.decode(reply)["choices"][0]
+    message = choice.get("message") or {}
+    is_parsed = any(message.get(field) for field in ("reasoning", "reasoning_content", "tool_calls"))
+    theirs = choice.get("text") or (None if is_parsed else message.get("content"))
+    if not theirs:
+        return Finding("warning", "tokenizer", "The server sent no text to compare, so check that it is the model's.")
+
+    def comparable(text: str) -> str:
+        return "".join(chat_format.codec.controls.pattern.sub("", text).replace("\ufffd", "").split())
+
+    ours = chat_format.codec.decode(generation.token_ids)
+    if comparable(ours) == comparable(theirs):
+        return Finding("ok", "tokenizer", "it decodes the sampled IDs as the server does")
+    fix = "Pass the served model's own as --tokenizer."
+    return Finding("fault", "tokenizer", f"It reads the sampled IDs as {ours!r}, and the server as {theirs!r}. {fix}")
+
+
+async def _prefix_cache(server: _Observed, info: EngineInfo, chat_format: ChatFormat, request: Request) -> Finding:
+    room = (info.max_context or 10**9) - 8
+    for length in sorted({min(length, room) for length in _CACHE_PROBE_LENGTHS}):
+        # The session's key makes the prompt new, so a hit can only come from the first request.
+        prompt_ids = chat_format.codec.encode(f"{request.session} " + "word " * length)[:length]
+        first = await server.generate(replace(request, prompt_ids=prompt_ids, max_tokens=1))
+        second = await server.generate(replace(request, prompt_ids=prompt_ids + first.token_ids, max_tokens=1))
+        if second.cached_tokens is None:
+            fix = "Start vLLM with --enable-prompt-tokens-details to check it, and to record it."
+            return Finding("warning", "prefix cache", f"The server does not say what it reuses. {fix}")
+        if second.cached_tokens:
+            return Finding("ok", "prefix cache", f"a second turn reused {second.cached_tokens} of {length} tokens")
+    return Finding(
+        "fault",
+        "prefix cache",
+        f"A second turn reused none of {length} tokens, so every turn computes its whole history. Start vLLM with "
+        "--enable-prefix-caching, and let any router keep a session on one worker.",
+    )
+
+
+async def _sampling_defaults(explicit: _Observed, defaulted: _Observed, request: Request) -> Finding:
+    """With one seed, a request that sends neutral values and one that sends none sample alike, unless defaults act."""
+    topic, fix = "sampling defaults", "Start vLLM with `--generation-config vllm`, and no --override-generation-config."
+    requests = [replace(request, seed=seed) for seed in range(1, _SEEDS + 1)]
+    sent = await asyncio.gather(*map(explicit.generate, requests))
+    unsent = await asyncio.gather(*map(defaulted.generate, requests))
+    if short := [
+        len(g.token_ids) for g in sent if g.finish_reason == "length" and len(g.token_ids) < request.max_tokens
+    ]:
+        return Finding("fault", topic, f"The server stops after {short[0]} tokens, whatever is asked for. {fix}")
+    for suspect in [r for r, a, b in zip(requests, sent, unsent, strict=True) if not _alike(a, b)][:3]:
+        # Rounding in a batch can change a sample too, so the difference must repeat when each request runs alone.
+        a, a_again, b, b_again = [await way.generate(suspect) for way in (explicit, explicit, defaulted, defaulted)]
+        if not (_alike(a, a_again) and _alike(b, b_again)):
+            return Finding(
+                "warning", topic, f"They cannot be checked, because a seed does not repeat. To be sure: {fix}"
+            )
+        if not _alike(a, b):
+            return Finding(
+                "fault",
+                topic,
+                "The server fills in sampling values of its own, from the model's generation_config.json. tokengym "
+                f"overrides them, but a proxy that drops a field, or any other client, samples differently. {fix}",
+            )
+    return Finding("ok", topic, f"none found: {_SEEDS} seeds sample alike with and without neutral values")
+
+
+def _alike(a: Generation, b: Generation) -> bool:
+    gaps = (abs(x - y) for x, y in zip(a.logprobs, b.logprobs, strict=True))
+    return a.token_ids == b.token_ids and max(gaps) < _SAME_LOGPROB
