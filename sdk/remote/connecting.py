@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from tokengym.environments import wire
@@ -78,7 +77,7 @@ async def _probe(link: Link, route: str, cookies: dict[str, str]) -> tuple[int, 
             status, reply = await link.once("GET", route, None, _PROBE_SECONDS, cookies)
         except http.TransportError as error:
             cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-            if isinstance(error, TimeoutError) or (isinstance(error, aiohttp.ClientConnectorError) and attempt >= 3):
+            if isinstance(error, TimeoutError) or (isinstance(error, http.ConnectError) and attempt >= 3):
                 break
         else:
             if status not in (502, 503, 504):

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any, TypeVar
 
-import aiohttp
 import msgspec
 
 from tokengym.errors import EnvError, EnvUnavailable, UsageError
@@ -38,16 +37,7 @@ class Link:
         self, method: str, route: str, body: bytes | None, timeout: float | None, cookies: dict[str, str] | None = None
     ) -> tuple[int, bytes]:
         """One try. `cookies` are sent, and updated from the reply."""
-        url = f"{self.url}/{route}"
-        if cookies is None:
-            return await http.request(method, url, body, self._headers, timeout)
-        headers = self._headers | ({"Cookie": "; ".join(map("=".join, cookies.items()))} if cookies else {})
-        async with (
-            asyncio.timeout(timeout),
-            http.client().request(method, url, data=body, headers=headers, allow_redirects=False) as response,
-        ):
-            cookies.update({name: cookie.coded_value for name, cookie in response.cookies.items()})
-            return response.status, await response.read()
+        return await http.request(method, f"{self.url}/{route}", body, self._headers, timeout, cookies)
 
     async def post(
         self, route: str, request: object, *, cookies: dict[str, str] | None = None, repeatable: bool = True
@@ -60,7 +50,7 @@ class Link:
                 status, reply = await self.once("POST", route, body, self.timeout, cookies)
             except http.TransportError as error:
                 status, cause = 0, f"{type(error).__name__}: {error}".removesuffix(": ")
-                maybe_played = not isinstance(error, aiohttp.ClientConnectorError)
+                maybe_played = not isinstance(error, http.ConnectError)
             else:
                 if status != _FULL and status not in _OUTAGES:
                     self._answered_at, self._given_up = monotonic(), False
