@@ -54,8 +54,13 @@ class Mailbox(Generic[T]):
 
     def answer(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
         """Runs `callback` on `loop`. The next `receive` waits for the wave that follows."""
+
+        def deliver() -> None:
+            self._gather(loop)
+            callback()
+
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(lambda: (self._gather(loop), callback()))
+            loop.call_soon_threadsafe(deliver)
             self._awaited.add(loop)
 
     def _gather(self, loop: asyncio.AbstractEventLoop) -> list[T]:

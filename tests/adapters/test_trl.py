@@ -128,6 +128,16 @@ def test_the_trainers_temperature_is_used_and_raw_logprobs_are_not_passed_off_as
     assert batch["episodes"][0].run.sampling.temperature == 0.5 and "sampling_per_token_logps" not in batch
 
 
+def test_part_of_a_group_and_evaluation_get_one_fresh_episode_for_each_entry(train):
+    adapter = TRLAdapter(Chat)
+    trainer = train(adapter)
+    prompts = [json.dumps({"number": number}) for number in (1, 1, 2, 2, 2, 2)]
+    first, again = (adapter.rollout_func(prompts, trainer) for _ in range(2))
+    assert [episode.task["number"] for episode in first["trajectory"]] == [1, 1, 2, 2, 2, 2]
+    assert len({tuple(ids) for ids in first["completion_ids"] + again["completion_ids"]}) == 12
+    assert trainer.evaluate(adapter.dataset(2, split="validation"))["eval_env/error"] == 0
+
+
 def test_the_dataset_follows_its_seed_and_keeps_the_tasks():
     adapter = TRLAdapter("wordle")
     prompts = [list(adapter.dataset(5, seed=seed)["prompt"]) for seed in (1, 1, 2)]

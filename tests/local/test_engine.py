@@ -1,5 +1,6 @@
 import asyncio
 import random
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -184,6 +185,19 @@ async def test_a_model_whose_tokens_also_meet_outside_attention_is_found_out(dty
     model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.cumsum(1))
     assert max(gap(model, *turn) for turn in await play(LocalEngine(model), 2)) < 0.1
     assert "over the whole history" in caplog.text
+
+
+async def test_ddp_and_compile_wrappers_are_seen_through(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    model, calls = tiny_model(VOCAB), []
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+        ddp.register_forward_hook(lambda *_: calls.append("a pass that other ranks would have to join"))
+        turns = await play(LocalEngine(torch.compile(ddp, backend="eager")), 2)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not calls and max(gap(model, *turn) for turn in turns) < 1e-4
 
 
 async def test_prompt_tuning_is_exact():
