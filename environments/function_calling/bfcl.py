@@ -50,7 +50,7 @@ def _choices(value: Any) -> Any:
         return value
     return {
         key: {ONE_OF: sorted(_choices(allowed), key=lambda item: item == ""), OPTIONAL: "" in allowed}
-        if isinstance(allowed, list)
+        if isinstance(allowed, list) and allowed  # a few rows write a bare [] for the empty list
         else allowed
         for key, allowed in value.items()
     }

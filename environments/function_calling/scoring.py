@@ -44,9 +44,9 @@ def count_matches(calls: list[ToolCall], expected: list[ToolCall], tools: list[T
 def one_answer(expected: Any) -> Any:
     """A value that fits `expected`."""
     if _is_choice(expected):
-        return one_answer(expected[ONE_OF][0]) if expected[ONE_OF] else _ABSENT
+        return one_answer(expected[ONE_OF][0])
     if isinstance(expected, dict):
-        return {key: value for key, item in expected.items() if (value := one_answer(item)) is not _ABSENT}
+        return {key: one_answer(item) for key, item in expected.items()}
     return [one_answer(item) for item in expected] if isinstance(expected, list) else expected
 
 
@@ -54,11 +54,7 @@ def check_choices(expected: Any) -> None:
     """Raise ValueError for a malformed `$one_of`, which would otherwise be a value that no model gives."""
     if isinstance(expected, dict) and (ONE_OF in expected or OPTIONAL in expected):
         choices = expected.get(ONE_OF)
-        if (
-            expected.keys() - {ONE_OF, OPTIONAL}
-            or not isinstance(choices, list)
-            or not (choices or expected.get(OPTIONAL))
-        ):
+        if expected.keys() - {ONE_OF, OPTIONAL} or not isinstance(choices, list) or not choices:
             raise ValueError(f'a choice must look like {{"{ONE_OF}": [1, 2], "{OPTIONAL}": true}}, not {expected}.')
     if isinstance(expected, dict | list):
         for item in expected.values() if isinstance(expected, dict) else expected:

@@ -88,7 +88,7 @@ async def test_the_leaderboards_layout(tmp_path, score, start):
     properties = {"city": {"type": "string"}, "unit": {"type": "any"}, "area": {"type": "dict"}}
     function = {"name": "sky.look", "parameters": {"type": "dict", "properties": properties, "required": ["city"]}}
     question = {"question": [[{"role": "user", "content": "Look."}]], "function": [function]}
-    truth = [{"sky.look": {"city": ["New York, NY"], "unit": ["", "km"], "area": [{"radius": [5, 6]}]}}]
+    truth = [{"sky.look": {"city": ["New York, NY"], "unit": ["", "km"], "area": [{"radius": [5, 6], "skip": []}]}}]
     path = tmp_path / "questions.json"
     path.write_text("\n".join(json.dumps({"id": name} | question) for name in ("simple_0", "irrelevance_0")))
     with pytest.raises(UsageError, match=r"line 1: .*possible_answer"):
@@ -96,7 +96,7 @@ async def test_the_leaderboards_layout(tmp_path, score, start):
     (tmp_path / "possible_answer").mkdir()
     (tmp_path / "possible_answer" / path.name).write_text(json.dumps({"id": "simple_0", "ground_truth": truth}))
     simple, irrelevant = check_rows(SPEC, read_tasks(path))
-    right = {"city": "new york NY", "area": {"radius": 6}}
+    right = {"city": "new york NY", "area": {"radius": 6, "skip": []}}
     assert await score(simple, right, name="sky.look") == await score(irrelevant) == 1
     assert await score(simple, right | {"unit": "mi"}, name="sky.look") == 0
     assert await score(irrelevant, right, name="sky.look") == 0
