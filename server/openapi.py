@@ -57,7 +57,7 @@ def _tool(function: Schema, tag: str, schemas: dict[Any, Schema]) -> Schema:
 
 
 def _route(route: Route, tag: str, schemas: dict[Any, Schema], example: Any) -> Schema:
-    operation = {
+    operation: Schema = {
         "tags": [tag],
         "summary": inspect.getdoc(route.handler),
         "responses": {

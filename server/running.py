@@ -58,7 +58,7 @@ def run(app: Any, host: str, port: int, **uvicorn_options: Any) -> None:
 
     _allow_many_connections()
     gc.freeze()  # what is loaded by now stays, so no collection need walk it
-    defaults = {
+    defaults: dict[str, Any] = {
         "log_level": "warning",
         "access_log": False,
         "proxy_headers": False,

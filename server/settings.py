@@ -44,7 +44,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        values = {}
+        values: dict[str, Any] = {}
         for field in msgspec.structs.fields(cls):
             if not (text := environ.get(variable(field.name), "").strip()):
                 continue

@@ -1,6 +1,7 @@
 """Requests to one resource server. A lost reply is asked for again and a full server waited for, but not for ever."""
 
 import asyncio
+import itertools
 import random
 from collections.abc import Mapping
 from time import monotonic
@@ -19,6 +20,7 @@ OUTAGE_SECONDS = 15.0
 FULL_SECONDS = 300.0
 """How long to wait for room while no other episode of this run gets anywhere either."""
 
+_MIN_TRIES = 6  # so that a slow server that drops a reply or two is not taken for a dead one
 _FULL = 429
 _OUTAGES = (502, 503, 504)
 
@@ -45,7 +47,7 @@ class Link:
         """The server's answer. What is not `repeatable` is sent again only if it surely had no effect."""
         body = encoded(request)
         pause, failing_since, full_since = 0.01, None, None
-        while True:
+        for tries in itertools.count(1):
             try:
                 status, reply = await self.once("POST", route, body, self.timeout, cookies)
             except http.TransportError as error:
@@ -63,12 +65,15 @@ class Link:
                 failing_since, full_since = None, full_since or now
                 if now - max(full_since, self._answered_at) > FULL_SECONDS:
                     raise EnvUnavailable(f"{self.url} has been full for {FULL_SECONDS:g} s ({cause})")
-            elif now - (failing_since := failing_since or now) > OUTAGE_SECONDS or self._given_up:
-                # Where nothing at all gets through, the episodes that follow need not wait as long again.
-                self._given_up = self._answered_at < failing_since
-                raise EnvUnavailable(f"The resource server at {self.url} is down ({cause}). Check it and its log.")
+            else:
+                failing_since = failing_since or now
+                if self._given_up or (tries >= _MIN_TRIES and now - failing_since > OUTAGE_SECONDS):
+                    # Where nothing at all gets through, the episodes that follow need not wait as long again.
+                    self._given_up = self._answered_at < failing_since
+                    break
             await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
             pause = min(pause * 2, 1.0)
+        raise EnvUnavailable(f"The resource server at {self.url} is down ({cause}). Check it and its log.")
 
     def read(self, reply: bytes, decoder: msgspec.json.Decoder[T]) -> T:
         try:

@@ -44,7 +44,8 @@ class SqliteDatabase:
 
     async def load(self, key: str) -> tuple[int, bytes] | None:
         query = "SELECT revision, data FROM tokengym_sessions WHERE key = ? AND deadline > ?"
-        return await self._run(lambda db: db.execute(query, (key, time.time())).fetchone())
+        row: tuple[int, bytes] | None = await self._run(lambda db: db.execute(query, (key, time.time())).fetchone())
+        return row
 
     async def save(
         self, key: str, revision: int, data: bytes, live: bool, seconds: float, capacity: int

@@ -52,6 +52,15 @@ async def test_lost_replies_change_nothing(url):
     assert played == [await play_with_solver(spec.open(task)) for task in tasks]
 
 
+async def test_a_slow_server_that_drops_a_few_replies_is_not_taken_for_dead(url, monkeypatch):
+    monkeypatch.setattr(link, "OUTAGE_SECONDS", 0.0)
+    drops = []
+    async with dropping_replies(url, lambda: drops and drops.pop()) as lossy:
+        remote = await connect(lossy)
+        drops += [True] * 4
+        assert await remote.make_tasks("train", 0, 1)
+
+
 async def test_rows_are_cleaned_in_batches_or_refused_with_their_place(url):
     remote = await connect(url)
     rows = [TaskRow(f"tasks.txt, line {line}", " CHUMP") for line in range(3000)]

@@ -1,7 +1,6 @@
 """Real NeMo Gym 0.7.0 against our server, and our SDK against its servers. Only the model is scripted."""
 
 import asyncio
-import contextlib
 import json
 import os
 import random
@@ -12,7 +11,8 @@ import httpx
 import pytest
 from aiohttp import web
 
-from tests.support.processes import ROOT, free_port, running
+from tests.support.nemo_gym import WORDS, block, environ_for, gym_agent, gym_data, gym_server, in_gym, post, url_of
+from tests.support.processes import running
 from tests.support.programs import UV, nemo_gym_python
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, call_text, serving, wordle_script
 from tests.support.served import PARITY_GUESSES, app_of, gym_call, gym_response, gym_row, gym_text, served
@@ -22,50 +22,7 @@ from tokengym.cli.nemo_gym import nemo_gym
 from tokengym.cli.tasks import tasks
 from tokengym.environments import registry
 
-IN_GYM = ROOT / "tests" / "support" / "in_nemo_gym.py"
-WORDS = ROOT / "environments" / "wordle" / "words" / "guesses-5.txt"
 ENVS = ("wordle", "helpdesk", "function_calling")
-
-
-def in_gym(*arguments, cwd=None):
-    done = subprocess.run([nemo_gym_python(), IN_GYM, *arguments], capture_output=True, text=True, cwd=cwd)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
-
-
-def gym_data(server):
-    return next(nemo_gym_python().parents[1].glob(f"lib/*/site-packages/resources_servers/{server}/data/example.jsonl"))
-
-
-def block(kind, name, port=None, **fields):
-    return {kind: {name: {"entrypoint": "app.py", "host": "127.0.0.1", "port": port or free_port(), **fields}}}
-
-
-def url_of(config, name):
-    [[server]] = [kind.values() for kind in config[name].values()]
-    return f"http://{server['host']}:{server['port']}"
-
-
-def environ_for(config, name):
-    whole = {"dry_run": False, "head_server": {"host": "127.0.0.1", "port": free_port()}} | config
-    return {"NEMO_GYM_CONFIG_DICT": json.dumps(whole), "NEMO_GYM_CONFIG_PATH": name}
-
-
-@contextlib.contextmanager
-def gym_server(config, name, *command):
-    url = url_of(config, name)
-    with running([nemo_gym_python(), IN_GYM, *command], url, env=environ_for(config, name), timeout=600):
-        yield url
-
-
-def gym_agent(config, name, kind):
-    return gym_server(config, name, "serve", f"responses_api_agents.{kind}.app", kind.title().replace("_", ""))
-
-
-def post(url, body):
-    reply = httpx.post(url, json=body, timeout=120)
-    assert reply.status_code == 200, reply.text
-    return reply.json()
 
 
 @pytest.fixture(scope="module")
@@ -194,8 +151,14 @@ def test_aggregates_equal_its_own():
     theirs = json.loads(in_gym("aggregate", json.dumps(rollouts)).splitlines()[-1])
     with served(app_of()) as url:
         mine = post(f"{url}/aggregate_metrics", {"verify_responses": rollouts})
-    print(theirs, mine, sep="\n")
     assert mine["key_metrics"] == pytest.approx(theirs["key_metrics"])
+    levels = [
+        [one["agent_metrics"], *one["group_level_metrics"], *one["repeat_level_metrics"]] for one in (mine, theirs)
+    ]
+    for got, expected in zip(*levels, strict=True):
+        shared = got.keys() & expected.keys()
+        assert len(shared) >= 6
+        assert {key: got[key] for key in shared} == pytest.approx({key: expected[key] for key in shared}, abs=1e-3)
 
 
 def test_its_launcher_code_finds_builds_and_starts_our_folder(model, tmp_path):

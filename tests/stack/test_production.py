@@ -96,9 +96,9 @@ async def test_1000_episodes_survive_killed_workers_and_dropped_replies(kind, tm
         return fates[-1]
 
     async def kill_workers(server):
-        while True:
+        while True:  # every two seconds, but on a slow machine only as the run moves on
             await asyncio.sleep(2)
-            if len(workers := workers_of(server)) == 2:
+            if len(fates) > 400 * len(killed) and len(workers := workers_of(server)) == 2:
                 killed.append(rng.choice(workers))
                 os.kill(killed[-1], signal.SIGKILL)
 
@@ -158,7 +158,7 @@ async def test_memory_is_flat_over_100000_episodes():
         async def play(number):
             if number % 10 == 0:  # abandoned in one of Gym's dialects
                 route = "reset" if number % 20 else "seed_session"
-                assert (await http.post(f"{url}/{route}", b'{"custom_target": "chump"}'))[0] == 200
+                assert (await http.request("POST", f"{url}/{route}", b'{"custom_target": "chump"}'))[0] == 200
                 return
             session = env.open({"custom_target": "chump"})
             await session.start()

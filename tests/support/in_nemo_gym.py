@@ -28,6 +28,14 @@ def serve(module, name):
     server.run_webserver()
 
 
+def plain_wordle(words):
+    """Gym's Wordle, unchanged, on our words."""
+    from resources_servers.wordle import app
+
+    app.GUESSES_PATH = Path(words)
+    app.WordleResourcesServer.run_webserver()
+
+
 def wordle(words):
     """Gym's Wordle on our words. Its last step leaves the tool results out, so all are also put under `results`."""
     from resources_servers.wordle import app
