@@ -5,6 +5,9 @@ from typing import TypeVar
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
+ENTRY_COST = 64
+"""What an entry costs beyond its text, where sizes are counted in characters."""
+
 
 class Cache(dict[Key, Value]):
     """Forgets everything when full. What is still in use comes back after one miss, so hits need no bookkeeping."""

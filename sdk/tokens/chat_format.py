@@ -4,11 +4,12 @@ import copy
 import hashlib
 import re
 import warnings
-from typing import Any, get_args
+from collections.abc import Hashable
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from tokengym.environments.messages import Message, Tool
+from tokengym.environments.messages import Message, Tool, text_of
 from tokengym.errors import TemplateError, UsageError, unknown_name
 from tokengym.sdk.parsers import ToolFormat
 from tokengym.sdk.tokens import probes as p
@@ -24,6 +25,13 @@ from tokengym.sdk.trajectory import History
 
 class TemplateWarning(UserWarning):
     """The chat template shows the model something other than what was asked for."""
+
+
+class _Toolbox(NamedTuple):
+    key: bytes
+    offered: list[Tool]
+    for_template: list[Tool]
+    instructions: str
 
 
 class ChatFormat:
@@ -74,12 +82,24 @@ class ChatFormat:
                 TemplateWarning,
                 stacklevel=1,
             )
-        self._toolboxes: Cache[bytes, tuple[list[Tool], str]] = Cache(8_000_000)
+        self._toolboxes: Cache[bytes, _Toolbox] = Cache(1_000_000)
+        self._openings: Cache[Hashable, Tape] = Cache(2_000_000)
 
     def open(self, messages: list[Message], tools: list[Tool] | None = None) -> Tape:
         """An episode whose first prompt shows `messages` and `tools`."""
+        try:
+            key = (msgspec.json.encode([messages, tools]), self.template.now(), self.history)
+        except (TypeError, ValueError):
+            return self._open(messages, tools)
+        # The episodes of a group, and often of a whole run, open alike.
+        return (
+            self._openings.get(key) or self._openings.keep(key, self._open(messages, tools), len(key[0]) + 2000)
+        ).fork()
+
+    def _open(self, messages: list[Message], tools: list[Tool] | None) -> Tape:
         context = self.context(messages, tools)
-        tape = Tape(self, context, tools or [], sum(message["role"] == "assistant" for message in messages))
+        earlier_turns = sum(message["role"] == "assistant" for message in messages)
+        tape = Tape(self, context, self._toolbox(tools).offered, earlier_turns)
         tape.start(self.template.render(context))
         return tape
 
@@ -88,7 +108,11 @@ class ChatFormat:
         opening, exchanges = split_turns(messages)
         if not exchanges or len(exchanges[-1]) > 1:
             raise UsageError("To resume from token IDs, the messages must end with the assistant turn that they hold.")
-        tape = Tape(self, self.context(opening, tools), tools or [], earlier_turns=0)
+        greetings = 0
+        while len(exchanges) > 1 and not any(message.get("role") == "user" for message in opening):
+            opening += exchanges.pop(0)  # Many templates need a user's message in every conversation.
+            greetings += 1
+        tape = Tape(self, self.context(opening, tools), self._toolbox(tools).offered, earlier_turns=greetings)
         tape.restore(exchanges, token_ids)
         return tape
 
@@ -106,20 +130,16 @@ class ChatFormat:
     def context(self, messages: list[Message], tools: list[Tool] | None) -> Context:
         if not messages:
             raise UsageError("A conversation needs at least one message.")
-        try:
-            key = msgspec.json.encode(tools or [])
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"Tools must be JSON: {error}") from None
-        shown_tools, instructions = self._toolboxes.get(key) or self._toolboxes.keep(key, self._toolbox(key), len(key))
-        shown = self.dialect.opening(messages, instructions, self._switch_text)
+        toolbox = self._toolbox(tools)
+        shown = self.dialect.opening(messages, toolbox.instructions, self._switch_text)
         self.warn_of_altered_text(messages)
-        return self.template.context(shown, shown_tools, key)
+        return self.template.context(shown, toolbox.for_template, toolbox.key)
 
     def warn_of_altered_text(self, messages: list[Message]) -> None:
-        for needle in self.altered_texts:
-            for message in messages:
-                text = str(message.get("content"))
-                if needle in text and message["role"] in ("system", "user") and not self._is_switch(needle, text):
+        for message in messages:
+            text = text_of(message.get("content")) if message["role"] in ("system", "developer", "user") else ""
+            for needle in self.altered_texts:
+                if needle in text and not self._is_switch(needle, text):
                     warnings.warn(
                         f"The chat template alters {needle!r} in a {message['role']} message, and may act on it, so "
                         "the model does not see that text as it was written.",
@@ -132,8 +152,14 @@ class ChatFormat:
         inside_word = re.search(rf"\S{re.escape(needle)}|{re.escape(needle)}\S", text)
         return needle.startswith("/") and not inside_word and self._switch_text in ("", needle)
 
-    def _toolbox(self, tools_json: bytes) -> tuple[list[Tool], str]:
-        tools = msgspec.json.decode(tools_json)
+    def _toolbox(self, tools: list[Tool] | None) -> _Toolbox:
+        try:
+            key = msgspec.json.encode(tools or [])
+            if known := self._toolboxes.get(key):
+                return known
+            tools = msgspec.json.decode(key, type=list[Tool])  # A copy, which the caller cannot change.
+        except (TypeError, ValueError, msgspec.MsgspecError) as error:
+            raise UsageError(f"Tools must be a list of JSON objects: {error}") from None
         if tools and self.dialect.unreadable_calls and not self.dialect.shows_calls:
             warnings.warn(
                 f"No parser reads the chat template's own tool calls, so the model is taught {self.tool_format} "
@@ -141,7 +167,7 @@ class ChatFormat:
                 TemplateWarning,
                 stacklevel=1,
             )
-        return self.dialect.tools(tools)
+        return self._toolboxes.keep(key, _Toolbox(key, tools, *self.dialect.tools(tools)), len(key))
 
     def _alters(self, needle: str) -> bool:
         text = f"{p.QUESTION}{needle}{p.FOLLOW_UP}"

@@ -77,8 +77,11 @@ class Dialect:
     def _repaired(self, messages: list[Message]) -> list[Message]:
         if not self.shows_results:
             messages = self._results_as_user(messages)
+        roles = {message["role"] for message in messages}
         for repair in self.repairs:
-            messages = repair.apply(messages, self._controls)
+            if repair.role in roles:
+                messages = repair.apply(messages, self._controls)
+                roles = {message["role"] for message in messages}
         if self.text_as_parts:
             return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         return messages
@@ -101,7 +104,11 @@ class Dialect:
         return shown
 
     def _with_calls(self, message: Message, calls: list[dict[str, Any]]) -> Message:
-        functions = [call.get("function", call) for call in calls]
+        try:
+            functions = [call.get("function", call) for call in calls]
+            names = [function["name"] for function in functions]
+        except (AttributeError, LookupError, TypeError):
+            raise UsageError(f"Each of a message's `tool_calls` needs a function's name: {str(calls)[:200]}") from None
         if self.shows_calls:
             convert = as_text if self.arguments_as_text else _as_object
             return message | {
@@ -109,12 +116,12 @@ class Dialect:
                     {
                         "id": call.get("id") or "",
                         "type": "function",
-                        "function": {"name": f.get("name") or "", "arguments": convert(f.get("arguments") or {})},
+                        "function": {"name": name, "arguments": convert(f.get("arguments") or {})},
                     }
-                    for call, f in zip(calls, functions, strict=True)
+                    for call, name, f in zip(calls, names, functions, strict=True)
                 ]
             }
-        parts = self._controls.shield_all([(f.get("name") or "", _as_object(f.get("arguments"))) for f in functions])
+        parts = self._controls.shield_all([(f["name"], _as_object(f.get("arguments"))) for f in functions])
         written = self._controls.content(self.format.render_calls([ToolCall(*part) for part in parts]))
         return joined(message, p.assistant(written), self._controls, "\n")
 
@@ -123,10 +130,16 @@ class Dialect:
         for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
             if are_results:
                 results = [self._controls.fenced(message["content"]) for message in run]
-                shown.append(p.user(self._controls.content(self.format.render_results(results))))
+                shown.append(p.user(self._controls.content(self._render_results(results))))
             else:
                 shown += run
         return shown
+
+    def _render_results(self, results: list[str]) -> str:
+        if self.detected_format or self._controls.pattern.search(self.format.render_results([""])):
+            return self.format.render_results(results)
+        # A model that has never seen the format's tags mixes up the two, and writes a result where it means a call.
+        return "\n".join(f"Result: {result}" for result in results)
 
     def _show(self, probe: list[Message], tools: list[Tool] = p.TOOLS) -> str:
         return unshield(self._template.attempt(self.exchange(probe), tools))

@@ -12,6 +12,8 @@ from tokengym.sdk.tokens.controls import Controls
 class Repair(NamedTuple):
     note: str
     """What it does, for `tokengym doctor`."""
+    role: str
+    """It changes nothing unless a message has this role."""
     apply: Callable[[list[Message], Controls], list[Message]]
     probe: list[Message]
     must_show: tuple[str, ...]
@@ -101,42 +103,49 @@ _THINKS = {"reasoning_content": p.THOUGHT, "thinking": p.THOUGHT}
 REPAIRS = (
     Repair(
         "a developer message is shown as a system message",
+        "developer",
         _developer_as_system,
         [{"role": "developer", "content": p.SYSTEM}, p.user()],
         (p.SYSTEM,),
     ),
     Repair(
         "system messages in a row are joined",
+        "system",
         _merge("system", "system"),
         [p.system(), p.system(_SECOND), p.user()],
         (p.SYSTEM, _SECOND),
     ),
     Repair(
         "a later system message is shown as a user message",
+        "system",
         _late_system_as_user,
         [p.user(), p.assistant(), p.system(), p.user(p.FOLLOW_UP)],
         (p.ANSWER, p.SYSTEM),
     ),
     Repair(
         "the system message is shown in the first user message",
+        "system",
         _system_in_first_user,
         [p.system(), p.user()],
         (p.SYSTEM,),
     ),
     Repair(
         "user messages in a row are joined",
+        "user",
         _merge("user", "user"),
         [p.user(), p.user(_SECOND)],
         (p.QUESTION, _SECOND),
     ),
     Repair(
         "an empty assistant turn is shown as a space",
+        "assistant",
         _space_for_empty_turn,
         [p.user(), p.assistant(""), p.user(p.FOLLOW_UP)],
         (p.FOLLOW_UP,),
     ),
     Repair(
         "a user message after a tool result is shown inside that result",
+        "user",
         _merge("tool", "user"),
         [p.user(), p.calling(), p.result(), p.user(p.FOLLOW_UP)],
         (p.RESULT, p.FOLLOW_UP),
@@ -144,6 +153,7 @@ REPAIRS = (
     ),
     Repair(
         "call IDs are hashed to nine characters",
+        "assistant",
         _nine_character_ids,
         [p.user(), p.calling(p.call(id_="call_1")), p.result(id_="call_1")],
         (p.RESULT,),
@@ -151,6 +161,7 @@ REPAIRS = (
     ),
     Repair(
         "text beside a call is left out when history is rendered",
+        "assistant",
         _no_text_beside_calls,
         [p.user(), p.calling(text=p.ANSWER), p.result()],
         (p.ARGUMENT, p.RESULT),
@@ -158,6 +169,7 @@ REPAIRS = (
     ),
     Repair(
         "text beside both reasoning and a call is left out when history is rendered",
+        "assistant",
         _no_text_beside_calls_and_reasoning,
         [p.user(), p.calling(text=p.ANSWER, **_THINKS), p.result()],
         (p.ARGUMENT, p.RESULT),
@@ -165,6 +177,7 @@ REPAIRS = (
     ),
     Repair(
         "parallel calls become one turn each when history is rendered",
+        "assistant",
         one_call_a_turn,
         [p.user(), p.calling(p.call(), p.call(_SECOND, "probe0002")), p.result(), p.result(id_="probe0002")],
         (p.ARGUMENT, _SECOND, p.RESULT),

@@ -3,10 +3,9 @@
 Sampled IDs are only ever appended, after exactly the prompt that the engine was given, and are never encoded again.
 """
 
-import copy
 from typing import TYPE_CHECKING
 
-from tokengym.environments.messages import Message, Reply, Tool
+from tokengym.environments.messages import Message, Reply, Tool, text_of
 from tokengym.errors import EngineError, HistoryError, UsageError
 from tokengym.sdk.parsers import parse_reply
 from tokengym.sdk.tokens import probes as p
@@ -108,7 +107,8 @@ class Tape:
         return [*self._finished, self._segment()] if self._sampled else list(self._finished)
 
     def fork(self) -> "Tape":
-        other = copy.copy(self)
+        other = object.__new__(Tape)
+        vars(other).update(vars(self))
         other.prompt_ids, other._finished, other._sampled = self.prompt_ids[:], self._finished[:], self._sampled[:]
         return other
 
@@ -161,7 +161,7 @@ class Tape:
         for message in messages:
             if message["role"] != "tool":
                 for needle in self._format.template.needles:
-                    if needle in str(message.get("content")):
+                    if needle in text_of(message.get("content")):
                         earlier = {key: old for key, old in self._reminders.items() if key != needle}
                         self._reminders = earlier | {needle: message}
                         turns = [m for reminder in self._reminders.values() for m in (p.assistant(), reminder)]

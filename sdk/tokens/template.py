@@ -28,6 +28,7 @@ MARKER = f"Seam{secrets.token_hex(8)}"
 _ANY_TIME = datetime(2025, 1, 1)
 _PATHS_PER_SHAPE = 8
 _STRUCTURE = ("role", "type")
+"""The strings under these keys are part of a shape, as empty strings are."""
 
 
 class Context:
@@ -83,8 +84,10 @@ class Template:
 
     def context(self, messages: list[Message], tools: list[Tool], tools_key: bytes) -> Context:
         """The time is fixed here, so that a template that prints it keeps an episode's opening as it was."""
-        now = datetime.now().replace(second=0, microsecond=0) if self._tells_time else _ANY_TIME
-        return Context(messages, tools, tools_key, now, self._shapes)
+        return Context(messages, tools, tools_key, self.now(), self._shapes)
+
+    def now(self) -> datetime:
+        return datetime.now().replace(second=0, microsecond=0) if self._tells_time else _ANY_TIME
 
     def render(self, context: Context, *, prompt: bool = True) -> str:
         return self._render(context, [], prompt, start_near="")
@@ -153,34 +156,28 @@ class Template:
         }
 
 
-def _is_text(key: Any, value: str) -> bool:
-    """Whether this string becomes a hole. The others are part of the shape."""
-    return bool(value) and key not in _STRUCTURE and MARKER not in value
-
-
 def _take_apart(value: Any, shape: list[Hashable], texts: list[str]) -> list[Hashable]:
-    """Add the shape of a list or dictionary to `shape`, and its texts to `texts`."""
+    """Add the shape of a list or dictionary to `shape`, and its texts to `texts`. It runs on every turn."""
     is_dict = isinstance(value, dict)
-    shape.append(len(value) if is_dict else ~len(value))
+    shape.append(tuple(value) if is_dict else len(value))
     for key, item in value.items() if is_dict else enumerate(value):
-        shape.append(key)
         if isinstance(item, str):
-            if not _is_text(key, item):
-                shape.append(item)
-            else:
+            if item and key not in _STRUCTURE and MARKER not in item:
                 shape.append(type(item))
-                texts.append(encodable(item) if type(item) is not Markup else item)
-        elif isinstance(item, dict | list):
+                texts.append(item if item.isascii() or type(item) is Markup else encodable(item))
+            else:
+                shape.append(item)
+        elif isinstance(item, (dict, list)):
             _take_apart(item, shape, texts)
         else:
-            shape.append((repr(item),))
+            shape += (None, repr(item))
     return shape
 
 
 def _put_together(value: Any, texts: Iterator[str], literal: Callable[[Any], Any], key: Any = None) -> Any:
     """A copy of `value` with `texts` in place of its own, and `literal` applied to its other strings."""
     if isinstance(value, str):
-        return next(texts) if _is_text(key, value) else literal(value)
+        return next(texts) if value and key not in _STRUCTURE and MARKER not in value else literal(value)
     if isinstance(value, dict):
         return {literal(name): _put_together(item, texts, literal, name) for name, item in value.items()}
     return [_put_together(item, texts, literal) for item in value] if isinstance(value, list) else value
