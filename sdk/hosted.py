@@ -19,7 +19,6 @@ from tokengym.environments.messages import Message, Opening, Reply, as_text
 from tokengym.environments.session import Session
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import Sampling
-from tokengym.sdk.engines.http_engine import ModelList
 from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.token_actor import DEFAULT_MAX_TOKENS
 from tokengym.sdk.trajectory import RunSettings, Segment, Turn
@@ -70,6 +69,14 @@ class _Usage(Struct):
 class _Completion(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1)]
     usage: _Usage | None = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
 
 
 class _Refused(EngineError):
@@ -142,7 +149,7 @@ class HostedActor(HttpServer):
     async def _find_model(self) -> None:
         """Also shows at once whether the host is there. Some list no models, so a named one is taken on trust."""
         try:
-            names = [card.id for card in self.decode(await self._call("/models"), ModelList).data]
+            names = [card.id for card in self.decode(await self._call("/models"), _Models).data]
         except EngineError as error:
             if isinstance(error, EngineUnavailable) or self.model is None:
                 raise

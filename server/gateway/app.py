@@ -24,9 +24,8 @@ from tokengym.server.gateway.request import read_request
 from tokengym.server.gateway.sessions import Sessions
 from tokengym.server.gateway.settings import GatewaySettings
 
-_ROUTE = re.compile(
-    r"(?:/v1)?(?:/sessions/(?P<session>.+?))?(?:/v1)?/(?P<name>chat/completions|finish|health|models)(?:/(?P<model>.+))?"
-)
+_ROUTE = re.compile(r"(?:/v1)?(?:/sessions/(.+?))?(?:/v1)?/(chat/completions|finish|health|models)")
+_MODEL_ROUTE = re.compile(r"(?:/sessions/.+?)?/v1/models/(.+)")
 _METHODS = {"chat/completions": "POST", "finish": "POST", "health": "GET", "models": "GET"}
 _OUTCOME = msgspec.json.Decoder(Outcome)
 _LONGEST_SESSION_ID = 256
@@ -78,12 +77,15 @@ class Gateway:
             await guards.respond(send, response.status, response.body, response.headers, response.content_type)
 
     async def _route(self, scope: Scope, receive: Receive) -> _Response:
-        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
-        found = _ROUTE.fullmatch(path) if len(path) < 4 * _LONGEST_SESSION_ID else None
-        name, session_id, model = found.group("name", "session", "model") if found else ("", None, None)
+        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")[: 4 * _LONGEST_SESSION_ID]
+        session_id, name, model = "", "", None
+        if found := _ROUTE.fullmatch(path):
+            session_id, name = found.groups("")
+        elif found := _MODEL_ROUTE.fullmatch(path):
+            name, model = "models", found[1]
         if name != "health":
             guards.check_bearer(scope, self._settings.token)
-        if not name or (name == "finish" and not session_id) or (model and name != "models"):
+        if not name or (name == "finish" and not session_id):
             routes = "/v1/chat/completions, /v1/models, /sessions/{id}/finish and /health"
             raise ApiError(404, "not_found", f"There is no route {path[:200]!r}. The gateway serves {routes}.")
         if scope["method"] != _METHODS[name]:

@@ -77,7 +77,7 @@ class Chat:
             node = await _wait_for(task, id_)
         if session.closed:
             raise finished(id_)
-        node.delivered = True
+        node.delivered = perf_counter()
         return node.answer(), prefix
 
     async def _take_turn(
@@ -112,7 +112,7 @@ class Chat:
             return (self._render(history), "edited") if edited else self._from_token_fields(history, request)[:2]
         if edited and history.replies[-1] >= parent.end:
             return self._render(history), "edited"
-        return self._continue(history, parent.end - 1, parent.token_ids()), "edited" if edited else "continued"
+        return self._continue(history, parent.end - 1, parent.token_ids(), request), "edited" if edited else "continued"
 
     def _from_token_fields(self, history: History, request: ChatRequest) -> tuple[Tape | None, Prefix, str]:
         key = secrets.token_hex(16)
@@ -122,11 +122,10 @@ class Chat:
         elif reply is None or not (token_ids := list(chain(*history.tokens(reply)))):
             return self._render(history), "new", key
         if self._format.history == "template":  # the fields hold no earlier prompt to check, and none is reused
-            return self._continue(history, reply, token_ids), "new", key
+            return self._continue(history, reply, token_ids, request), "new", key
         known_key = self._handed_out.take(history, reply, token_ids)
-        gaps = self._actor.thinking_budget is not None
-        if known_key or Proof(self._format, history, reply, token_ids, request.stops, gaps).holds():
-            return self._continue(history, reply, token_ids), "continued", known_key or key
+        if known_key or self._prove(history, reply, token_ids, request):
+            return self._continue(history, reply, token_ids, request), "continued", known_key or key
         self._allow_edit(f"since the token fields of messages[{reply}] were made, or they are another conversation's")
         return self._render(history), "edited", key
 
@@ -142,13 +141,20 @@ class Chat:
         _refuse_prefill(history, None)
         return self._format.open(history.messages, history.tools) if self._may_fit(history, 0) else None
 
-    def _continue(self, history: History, reply: int, token_ids: list[int]) -> Tape | None:
+    def _continue(self, history: History, reply: int, token_ids: list[int], request: ChatRequest) -> Tape | None:
         _refuse_prefill(history, reply)
         if not self._may_fit(history, reply + 1):
             return None
         if self._format.history == "template" and reply + 1 < len(history.messages):
             return self._format.open(history.messages, history.tools)
-        return continued(self._format, history, reply, token_ids, None)
+        # Strict mode compares the template's text with the turns as they were sampled, not as they were sent back.
+        if self._format.history == "strict" and (tape := self._prove(history, reply, token_ids, request)):
+            tape.add_messages(history.messages[reply + 1 :])
+            return tape
+        return continued(self._format, history, reply, token_ids)
+
+    def _prove(self, history: History, reply: int, token_ids: list[int], request: ChatRequest) -> Tape | None:
+        return Proof(self._format, history, reply, token_ids, request, bool(self._actor.thinking_budget)).tape()
 
     def _may_fit(self, history: History, start: int) -> bool:
         """False for so much text that tokenizing it would only hold up the other requests."""

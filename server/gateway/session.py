@@ -41,8 +41,8 @@ class Node:
     logprobs: "array[float]"
     turn: Turn
     errors: list[str]
-    delivered: bool = False
-    """The agent was still waiting when the reply went out."""
+    delivered: float = 0.0
+    """When the reply last went out to an agent that was still waiting for it."""
     continued: bool = False
 
     @property
@@ -124,9 +124,9 @@ class Session:
     def played(self) -> list[Node]:
         """The turns that count. Of several for one request, those that the agent went on from, or else its last."""
         chosen: dict[object, Node] = {}
-        for node in self.nodes:
+        for node in sorted(self.nodes, key=lambda node: (node.continued, node.delivered)):
             request = node.parent, node.tools_mark, *(mark[:2] for mark in node.marks[:-1])
-            if node.continued or (node.delivered and not (request in chosen and chosen[request].continued)):
+            if node.continued or node.delivered:
                 chosen[request] = node
         last = set(chosen.values())
         return [node for node in self.nodes if node.continued or node in last]
@@ -137,7 +137,7 @@ def _asks_again(node: Node, history: History) -> bool:
     return same_length and node.tools_mark == history.tools_mark and history.keeps(node.marks[:-1], node.start)
 
 
-def _likeness(node: Node, history: History) -> tuple[bool, ...]:
+def _likeness(node: Node, history: History) -> tuple[float, ...]:
     """Which of several turns that read alike the agent's message is."""
     answer, index = node.answer(), node.end - 1
     return (

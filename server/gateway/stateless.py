@@ -12,7 +12,8 @@ from cachetools import LRUCache
 from tokengym.errors import HistoryError, UsageError
 from tokengym.sdk.tokens import ChatFormat, Tape
 from tokengym.server.gateway.history import History, Mark, call_ids
-from tokengym.server.gateway.turns import Answer, continued, read_turn
+from tokengym.server.gateway.request import ChatRequest
+from tokengym.server.gateway.turns import Answer, read_turn
 
 _REMEMBERED_MARKS = 200_000
 _MOST_MISSES = 32
@@ -42,19 +43,14 @@ def _name(history: History, token_ids: list[int], calls: list[str]) -> int:
 
 
 class Proof:
-    """Whether `token_ids` are the tokens of the history, up to and with its message at `last`."""
+    """Whether `tokens` are those of the history, up to and with its message at `last`."""
 
     def __init__(
-        self, chat_format: ChatFormat, history: History, last: int, token_ids: list[int], stops: list[str], gaps: bool
+        self, chat_format: ChatFormat, history: History, last: int, tokens: list[int], request: ChatRequest, gaps: bool
     ) -> None:
         """With `gaps`, a turn may begin before its `generation_token_ids`, as under a thinking budget."""
-        self._format, self._history, self._tokens, self._stops, self._gaps = (
-            chat_format,
-            history,
-            token_ids,
-            stops,
-            gaps,
-        )
+        self._format, self._history, self._tokens = chat_format, history, tokens
+        self._request, self._gaps = request, gaps
         self._replies = [index for index in history.replies if index <= last]
         self._misses = 0
         self._places: dict[int, range] = {}
@@ -64,57 +60,57 @@ class Proof:
             if generation and self._begins_with(prompt + generation):
                 self._places[index] = range(len(prompt), len(prompt) + len(generation))
 
-    def holds(self) -> bool:
+    def tape(self) -> Tape | None:
+        """The tape at the end of the last turn, or None if the proof fails."""
         # The segment starts at the first turn, after example turns, or where the history was last edited.
-        placed = self._places
-        starts = [
-            now for before, now in itertools.pairwise([-1, *self._replies]) if now in placed and before not in placed
-        ]
+        placed, pairs = self._places, itertools.pairwise([-1, *self._replies])
+        starts = [index for before, index in pairs if index in placed and before not in placed]
         starts += [index for index in self._replies if index not in placed]
-        return any(map(self._holds_from, starts))
+        return next(filter(None, map(self._play_from, starts)), None)
 
-    def _holds_from(self, start: int) -> bool:
-        previous: tuple[int, list[int]] | None = None
+    def _play_from(self, start: int) -> Tape | None:
+        tape, played = None, 0
         for index in self._replies[self._replies.index(start) :]:
             if self._misses > _MOST_MISSES:
-                return False
-            if (end := self._end_of_turn(index, previous)) is not None:
-                previous = index, self._tokens[:end]
+                return None
+            if after := self._play(tape, played, index):
+                tape, played = after, index + 1
                 continue
             self._misses += 1
-            if previous is None or index in self._places:
-                return False
+            if tape is None or index in self._places:
+                return None
             # Otherwise the agent wrote this message itself, and it lies in the next prompt.
-        return previous == (self._replies[-1], self._tokens)
+        return tape if tape and played > self._replies[-1] and tape.prompt_ids == self._tokens else None
 
-    def _end_of_turn(self, index: int, previous: tuple[int, list[int]] | None) -> int | None:
-        history = self._history
+    def _play(self, tape: Tape | None, played: int, index: int) -> Tape | None:
+        """A tape that goes on through the reply at `index`, if the tokens do."""
+        news = self._history.messages[played:index]
         try:
-            if previous is None:
-                tape = self._format.open(history.messages[:index], history.tools)
+            if tape is None:
+                tape = self._format.open(news, self._history.tools)
             else:
-                tape = continued(self._format, history, *previous, index)
-            return self._read(tape, index)
+                (tape := tape.fork()).add_messages(news)
+            return tape if self._reads_as(tape, index) else None
         except (UsageError, HistoryError):
             return None
 
-    def _read(self, tape: Tape, index: int) -> int | None:
+    def _reads_as(self, tape: Tape, index: int) -> bool:
         place, sent = self._places.get(index), self._history.marks[index]
         while self._begins_with(tape.prompt_ids):
             start = len(tape.prompt_ids)
             end = self._after_stop_token(start, place.stop if place else len(self._tokens))
-            reply = read_turn(self._format, tape, self._tokens[start:end], self._stops)
+            reply = read_turn(self._format, tape, self._tokens[start:end], self._request)
             if place and start < end <= place.start and not (reply.content or reply.calls):
                 # NeMo Gym folds a turn that only reasoned into the next message.
                 tape.add_messages([])
                 sent = sent._replace(reasoning=0)
                 continue
             if place and (end != place.stop or start > place.start or (start < place.start and not self._gaps)):
-                return None
-            whole = self._history.mark(reply.to_message())
-            del reply.calls[1:]  # what is left under `parallel_tool_calls: false`
-            return end if whole.is_kept_in(sent) or self._history.mark(reply.to_message()).is_kept_in(sent) else None
-        return None
+                return False
+            for call, id_ in zip(reply.calls, call_ids(self._history.messages[index]), strict=False):
+                call.id = id_  # some templates show it beside the result
+            return self._history.mark(reply.to_message()).is_kept_in(sent)
+        return False
 
     def _after_stop_token(self, start: int, limit: int) -> int:
         stops = self._format.stop_token_ids

@@ -34,10 +34,10 @@ class Answer(Struct):
         return start
 
 
-def continued(chat_format: ChatFormat, history: History, reply: int, token_ids: list[int], end: int | None) -> Tape:
-    """The tape that has `token_ids` for all up to the message at `reply`, and then the messages before `end`."""
+def continued(chat_format: ChatFormat, history: History, reply: int, token_ids: list[int]) -> Tape:
+    """The tape that has `token_ids` for all up to the message at `reply`, and then the other messages."""
     tape = chat_format.resume(history.messages[: reply + 1], history.tools, token_ids)
-    tape.add_messages(history.messages[reply + 1 : end])
+    tape.add_messages(history.messages[reply + 1 :])
     return tape
 
 
@@ -51,7 +51,7 @@ async def sample(
     end = _end_at_stop(actor.chat_format, segment.token_ids, start, request.stops)
     if end is not None:
         # Whether to stop depends only on the tokens so far, so those that are kept are still the model's own sample.
-        reply = read_turn(actor.chat_format, before, segment.token_ids[start:end], request.stops)
+        reply = read_turn(actor.chat_format, before, segment.token_ids[start:end], request)
         turn.spans = [span for span in turn.spans if span.start < end]
         turn.spans[-1].end = min(turn.spans[-1].end, end)
         turn.finish_reason, turn.missing_stop_token, turn.malformed_calls = "stop", False, len(reply.errors)
@@ -64,11 +64,13 @@ async def sample(
     return Answer(reply.to_message(), reply.errors, segment.token_ids[: turn.spans[-1].end], logprobs, turn)
 
 
-def read_turn(chat_format: ChatFormat, tape: Tape, token_ids: list[int], stops: list[str]) -> Reply:
-    """Put known tokens on the tape as its turn, and read them, without the stop string that they may end in."""
+def read_turn(chat_format: ChatFormat, tape: Tape, token_ids: list[int], request: ChatRequest) -> Reply:
+    """Put known tokens on the tape as its turn, and read them as the agent was told of them."""
     tape.add_sampled(token_ids, [0.0] * len(token_ids))
     reply = tape.end_turn()
-    if stops:
+    if not request.parallel_tool_calls:
+        del reply.calls[1:]
+    if stops := request.stops:
         text = chat_format.codec.decode(token_ids)
         tail = text[min((text.index(stop) for stop in stops if stop in text), default=len(text)) :].strip()
         if reply.content:

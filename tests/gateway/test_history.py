@@ -171,6 +171,14 @@ async def test_an_agents_own_assistant_message_is_seen_and_not_trained(session):
             assert_exact([await agent.record(session)], agent.engine.log)
 
 
+@pytest.mark.parametrize("system", [0, 1])
+async def test_a_conversation_may_open_with_a_greeting(session, system):
+    messages = [*opening()[:system], {"role": "assistant", "content": "Hello."}, opening()[1]]
+    async with gateway(on_edit="error") as agent:
+        _, (first, second, third) = await agent.play(3, session, messages=messages)
+        assert extends(second, first) and extends(third, second)
+
+
 async def test_a_prefill_is_refused(session):
     async with gateway() as agent:
         refused = await agent.post([*opening(), {"role": "assistant", "content": "It is"}], session)
@@ -198,7 +206,9 @@ async def test_a_turn_that_was_cut_off_continues(session, limit):
 async def test_only_the_first_call_is_given_when_parallel_calls_are_off(session):
     two = THOUGHT + call_text("look", word="a") + call_text("look", word="b")
     async with gateway([two], on_edit="error") as agent:
-        assert len((await agent.chat(opening()))["tool_calls"]) == 2
+        both = await agent.chat(opening())
+        both["tool_calls"].pop()
+        assert "history_edited" in (await agent.post([*opening(), both, result(both)])).text
         _, (first, second) = await agent.play(2, session, parallel_tool_calls=False)
         assert [json.loads(call["function"]["arguments"]) for call in first["tool_calls"]] == [{"word": "a"}]
         assert extends(second, first)

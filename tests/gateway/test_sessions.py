@@ -96,6 +96,13 @@ async def test_of_turns_that_read_alike_the_one_that_the_agent_went_on_from_is_t
         assert_exact([await agent.record("s")], [agent.engine.log[chosen], agent.engine.log[3]])
 
 
+async def test_of_last_turns_the_one_that_the_agent_got_last_is_trained():
+    async with gateway() as agent:
+        for seed in 1, 2, 1:
+            await agent.chat(opening(), "s", seed=seed)
+        assert_exact([await agent.record("s")], agent.engine.log[:1])
+
+
 async def test_resample_gives_a_new_turn_unless_the_client_marks_a_retry():
     async with gateway(on_repeat="resample") as agent:
         first, second = [await agent.chat(opening(), "s") for _ in range(2)]
@@ -145,14 +152,14 @@ async def test_an_overflow_keeps_the_reward(size):
 
 async def test_finishing_again_gives_the_same_record_and_saves_it_once(tmp_path):
     async with gateway(out=tmp_path / "out.jsonl") as agent:
-        messages, _ = await agent.play(2, "a/b c")
-        answers = await asyncio.gather(*(agent.finish("a%2Fb%20c", reward=0.5) for _ in range(3)))
+        messages, _ = await agent.play(2, "a/models/b c")
+        answers = await asyncio.gather(*(agent.finish("a%2Fmodels%2Fb%20c", reward=0.5) for _ in range(3)))
         assert list(sdk.load(tmp_path / "out.jsonl")) * 3 == list(map(as_record, answers))
-        assert code(await agent.finish("a/b c", reward=1)) == (409, "session_finished")
-        assert code(await agent.post(messages[:4], "a/b c")) == (409, "session_finished")
+        assert code(await agent.finish("a/models/b c", reward=1)) == (409, "session_finished")
+        assert code(await agent.post(messages[:4], "a/models/b c")) == (409, "session_finished")
         assert code(await agent.finish("never", reward=1)) == (404, "session_not_found")
-        await agent.play(1, "a/b c")
-        assert len((await agent.record("a/b c")).turns) == 1
+        await agent.play(1, "a/models/b c")
+        assert len((await agent.record("a/models/b c")).turns) == 1
         assert_exact(sdk.load(tmp_path / "out.jsonl"), agent.engine.log)
 
 

@@ -14,6 +14,7 @@ from tests.support.served import served
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym.environments import registry
 from tokengym.sdk import Policy
+from tokengym.sdk.tokens import ChatFormat
 from tokengym.sdk.trajectory import Trajectory
 from tokengym.server.gateway import Gateway, GatewaySettings
 
@@ -88,11 +89,16 @@ class Client:
         return as_record(await self.finish(session, **{"reward": 1} | outcome))
 
 
-def gateway_of(script=(CALL,), *, tokenizer=None, engine=None, policy=None, **settings):
-    tokenizer = tokenizer or hazard_tokenizer()
+_chat_format = functools.cache(ChatFormat)  # probing a template takes longer than most tests
+
+
+def gateway_of(script=(CALL,), *, chat_format=None, engine=None, policy=None, **settings):
+    tokenizer = chat_format.tokenizer if chat_format else hazard_tokenizer()
     engine = engine or ScriptedEngine(tokenizer, script)
-    app = Gateway(Policy(engine, tokenizer=tokenizer, **{"retries": 0} | (policy or {})), GatewaySettings(**settings))
-    return engine, app
+    played_by = Policy(engine, tokenizer=tokenizer, **{"retries": 0} | (policy or {}))
+    if not policy:
+        played_by._actor._chat_format = chat_format or _chat_format(tokenizer)
+    return engine, Gateway(played_by, GatewaySettings(**settings))
 
 
 @contextlib.asynccontextmanager
@@ -135,14 +141,15 @@ def play_wordle(client, env_url, target, *, stream, max_turns=6, env_options=Non
         for _ in range(max_turns):
             if stream:
                 with client.chat.completions.stream(model="policy", messages=messages, **options) as events:
-                    reply = events.get_final_completion().choices[0].message
+                    reply = events.until_done().current_completion_snapshot.choices[0].message
             else:
                 reply = client.chat.completions.create(model="policy", messages=messages, **options).choices[0].message
             calls = [
                 (call.id, call.function.name, json.loads(call.function.arguments)) for call in reply.tool_calls or ()
             ]
             if not calls:
-                break
+                messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": "Guess."}]
+                continue
             rewritten = [
                 {
                     "id": id_,
