@@ -21,15 +21,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _PROSE = re.compile(r"[`'\".,;)]|[ \t]++[^\W\d_]++[ ,.:;]")
 
 
-class Piece(Struct):
+class Piece(Struct, gc=False):
     """A stretch of markup. What lies between pieces is plain text."""
 
     kind: str
     """think, end_think, framing, block, or for a block that cannot be read: unclosed or broken."""
     start: int
     end: int
-    calls: list[ToolCall] = []
-    errors: list[str] = []
+    calls: Sequence[ToolCall] = ()
+    errors: Sequence[str] = ()
 
 
 def read_reply(
@@ -40,7 +40,7 @@ def read_reply(
         text = _SURROGATE.sub("\ufffd", text)
     pieces = scan(text, tool_format, tools)
     if len(pieces) == 1 and not in_reasoning and (only := pieces[0]).calls and not only.errors:
-        return Reply(_join([text[: only.start], text[only.end :]]), only.calls), pieces
+        return Reply(_join([text[: only.start], text[only.end :]]), list(only.calls)), pieces
 
     framed = bool(tool_format.framing)
     may_be_prefilled = not framed

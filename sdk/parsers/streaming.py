@@ -7,6 +7,8 @@ from tokengym.environments.messages import ToolCall
 from tokengym.sdk.parsers.core import is_mention, read_reply, scan
 from tokengym.sdk.parsers.format import ToolFormat
 
+_RESCANS = 32
+
 
 class CallStream:
     def __init__(self, tool_format: ToolFormat, *, eager: bool = False) -> None:
@@ -18,6 +20,7 @@ class CallStream:
         self._eager = eager
         self._text = ""
         self._sent = 0
+        self._scanned = 0
         self._endings = [tool_format.closer, *(closing for _, closing in tool_format.reasoning_tags)]
 
     def feed(self, part: str) -> tuple[str, list[ToolCall]]:
@@ -26,7 +29,10 @@ class CallStream:
         self._text += part
         text = ""
         calls: list[ToolCall] = []
-        if any(self._text.find(ending, max(seen - len(ending) + 1, 0)) >= 0 for ending in self._endings):
+        has_ending = any(self._text.find(ending, max(seen - len(ending) + 1, 0)) >= 0 for ending in self._endings)
+        # A model that loops on a tag would otherwise make the time quadratic. Skipping only delays what is sent.
+        if has_ending and self._scanned < _RESCANS * len(self._text):
+            self._scanned += len(self._text)
             text, calls = self._release(self._settled())
         start, self._sent = self._sent, self._next_opener()
         return text + self._text[start : self._sent], calls

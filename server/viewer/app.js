@@ -1,16 +1,17 @@
 // The page's state, which lives in the address so that a view can be linked to, and the list and keys that change it.
 
-import { count, fixed, h, outcome, pairs, percent } from "./dom.js";
+import { count, fixed, h, outcome, pairs, percent, several } from "./dom.js";
 import { conversationView, groupView, heading } from "./episode.js";
 import { tokensView } from "./tokens.js";
 
 const $ = (id) => document.getElementById(id);
 const FILTERS = ["search", "only", "stop_reason"];
-const DEFAULTS = { file: "", search: "", only: "", stop_reason: "", order: "file", descending: "false", page: "0" };
+const DEFAULTS = { file: "", search: "", only: "", stop_reason: "", order: "episode", descending: "false", page: "0" };
 const VIEWS = ["conversation", "tokens", "group"];
 const POLL_MILLISECONDS = 400;
 
 let state;
+let relisting;
 let list = { rows: [], total: 0, page_size: 1 };
 const requests = {};
 
@@ -43,19 +44,27 @@ async function start() {
   $("file").replaceChildren(...files.map((name) => new Option(name, name)));
   for (const name of ["file", ...FILTERS]) $(name).value = state[name];
   document.title = `${state.file} – tokengym`;
-  $("view").replaceChildren();
-  let shown = false;
-  for (let refresh = true; ; refresh = false) {
+  closeEpisode();
+  await follow(state);
+}
+
+// Keeps the list current while the server reads the file, until another `start` replaces the state.
+async function follow(followed) {
+  for (let refresh = true; state === followed; refresh = false) {
     const summary = await get("summary", "summary", { refresh });
     showSummary(summary);
-    await loadList();
-    if (!shown && (+state.episode < summary.count || !summary.loading) && (list.total > 0 || !summary.loading)) {
-      shown = true;
-      select(state.episode === "" ? list.rows[0]?.number : +state.episode);
-    }
+    await relisting;
+    await loadList().catch(unlessCancelled);
+    const wanted = state.episode === "" ? list.rows[0]?.number : +state.episode;
+    const isOpen = $("heading").hasChildNodes() || $("view").ariaBusy === "true";
+    if (!isOpen && (wanted < summary.count || !summary.loading)) select(wanted);
     if (!summary.loading) return;
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
   }
+}
+
+function unlessCancelled(error) {
+  if (error.name !== "AbortError") throw error;
 }
 
 function showSummary({ loading, count: episodes, problem, report }) {
@@ -65,7 +74,7 @@ function showSummary({ loading, count: episodes, problem, report }) {
     ["reward", interval(report.reward, fixed)],
     ["win rate", interval(report.win_rate, percent)],
     ["errors", count(report.errors)],
-    ["model", report.models.join(", ")],
+    ["model", report.models.map((name) => name.split("/").at(-1)).join(", ")],
   ];
   $("summary").replaceChildren(...pairs([["episodes", count(episodes) + (loading ? " so far…" : "")], ...(facts ?? [])]));
   showProblem(problem && `${problem} The episodes before it are shown.`);
@@ -89,7 +98,7 @@ async function loadList() {
 }
 
 function listRow(row) {
-  const malformed = row.malformed_calls > 0 && h("span.bad", { title: `${row.malformed_calls} malformed calls` }, " !");
+  const malformed = row.malformed_calls > 0 && h("span.bad", { title: several(row.malformed_calls, "malformed call") }, " !");
   const element = h(
     "tr",
     { "data-number": row.number },
@@ -121,9 +130,7 @@ async function select(number, view = state.view) {
   markRow($("rows").contains(document.activeElement))?.scrollIntoView({ block: "nearest" });
   for (const tab of $("tabs").children) tab.ariaSelected = String(tab.dataset.view === view);
   if (number === undefined) {
-    requests.episode?.abort();
-    $("heading").replaceChildren();
-    return $("view").replaceChildren(h("p.empty", "No episode matches these filters."));
+    return closeEpisode(h("p.empty", "No episode matches these filters."));
   }
   $("view").ariaBusy = "true";
   const episode = await get("episode", `episodes/${number}`);
@@ -143,9 +150,18 @@ async function select(number, view = state.view) {
   $("view").scrollTop = 0;
 }
 
+function closeEpisode(...instead) {
+  requests.episode?.abort();
+  $("heading").replaceChildren();
+  $("view").replaceChildren(...instead);
+  $("view").ariaBusy = "false";
+}
+
 async function relist(changes, at = 0) {
   change({ page: 0, ...changes });
-  await loadList();
+  const loading = loadList();
+  relisting = loading.catch(() => {});
+  await loading;
   await select(list.rows.at(at)?.number);
 }
 

@@ -64,7 +64,7 @@ def create_app(path: Path, *, tokenizer: Any = None, loopback_only: bool = True)
         search: str = "",
         stop_reason: str = "",
         only: Only = "",
-        order: Order = "file",
+        order: Order = "episode",
         descending: bool = False,
         page: Annotated[int, fastapi.Query(ge=0)] = 0,
     ) -> Response:

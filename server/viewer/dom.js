@@ -19,6 +19,7 @@ function spellControls(text) {
 }
 
 export const count = (value) => value.toLocaleString("en-US");
+export const several = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const fixed = (value, digits = 2) => (value === null ? "–" : value.toFixed(digits));
 export const signed = (value) => (value > 0 ? "+" : "") + fixed(value);
 export const percent = (value) => (100 * value).toFixed(1) + "%";

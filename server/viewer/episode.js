@@ -1,6 +1,6 @@
 // An episode's heading, conversation and board, and a group's episodes side by side.
 
-import { count, fixed, h, outcome, pairs, plain, signed } from "./dom.js";
+import { count, fixed, h, outcome, pairs, plain, several, signed } from "./dom.js";
 
 const MARKS = { G: ["green", "●", "in place"], Y: ["yellow", "○", "elsewhere"], _: ["grey", "", "absent"] };
 
@@ -24,7 +24,7 @@ export function heading({ row, advantage, on_policy }) {
 export function conversationView(episode) {
   const section = (title, entries) =>
     entries.length > 0 && h("section", h("h3", title), h("dl.pairs", pairs(entries.map(([k, v]) => [k, plain(v)]))));
-  const metrics = Object.entries(episode.metrics).map(([name, value]) => [name, +value.toFixed(4)]);
+  const metrics = Object.entries(episode.metrics).map(([name, value]) => [name, value && +value.toFixed(4)]);
   const settings = Object.entries({ env: episode.env, run_id: episode.run_id, ...episode.run });
   return h(
     ".episode",
@@ -63,7 +63,7 @@ export function groupView({ size, episodes }, selected, open) {
 function conversation({ messages, first_turn, turns, tools, error }, { openingShown }) {
   const opening = h(
     "details.opening",
-    h("summary", `Opening: ${first_turn} messages, ${tools.length} tools`),
+    h("summary", `Opening: ${several(first_turn, "message")}, ${several(tools.length, "tool")}`),
     messages.slice(0, first_turn).map(message),
     tools.length > 0 && h("details", h("summary", "Tools"), h("pre", JSON.stringify(tools, null, 2))),
   );
@@ -78,7 +78,7 @@ function conversation({ messages, first_turn, turns, tools, error }, { openingSh
 function seam(number, turn = {}) {
   const sampled = (turn.spans ?? []).reduce((sum, span) => sum + span.end - span.start, 0);
   const facts = [
-    sampled && `${count(sampled)} tokens`,
+    sampled && several(sampled, "token"),
     turn.cached_tokens && `${count(turn.cached_tokens)} cached`,
     turn.engine_seconds >= 0.005 && `${fixed(turn.engine_seconds)} s`,
     turn.reward && `reward ${signed(turn.reward)}`,
@@ -91,7 +91,7 @@ function seam(number, turn = {}) {
   return h(
     "h3.seam",
     `Turn ${number}`,
-    h("span.dim", facts.filter(Boolean).join(" · ")),
+    h("span.dim", facts.filter(Boolean).map((fact) => fact.replaceAll(" ", "\u00a0")).join(" · ")),
     faults.filter(Boolean).map((fault) => h("span.bad", "⚠ " + fault)),
   );
 }

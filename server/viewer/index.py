@@ -22,14 +22,14 @@ PAGE = 100
 _LABEL_LENGTH = 120
 
 Only = Literal["", "won", "lost", "malformed", "gradient", "no_gradient"]
-Order = Literal["file", "reward", "turns", "sampled_tokens"]
+Order = Literal["episode", "reward", "turns", "sampled_tokens"]
 
 
 class Query(Struct, frozen=True):
     search: str = ""
     stop_reason: str = ""
     only: Only = ""
-    order: Order = "file"
+    order: Order = "episode"
     descending: bool = False
 
 
@@ -59,7 +59,10 @@ class Index:
         key, episodes = (query, count := len(self.episodes)), self.episodes
         if (last := self._last_match) and last[0] == key:
             return last[1]
-        numbers = list(range(count))
+        # A file holds episodes as they finished. The list keeps each group together.
+        runs = {run_id: rank for rank, run_id in enumerate(dict.fromkeys(key[0] for key in list(self._groups)))}
+        places = [(runs[episode.run_id], episode.group, episode.sample) for episode in episodes[:count]]
+        numbers = sorted(range(count), key=places.__getitem__)
         if query.stop_reason:
             numbers = [number for number in numbers if episodes[number].stop_reason == query.stop_reason]
         if query.only:
@@ -67,7 +70,7 @@ class Index:
             numbers = [number for number in numbers if keeps(episodes[number])]
         for word in query.search.casefold().split():
             numbers = [number for number in numbers if self._holds(episodes[number], word)]
-        if query.order != "file":
+        if query.order != "episode":
             sign = -1 if query.descending else 1
             values = [getattr(episode, query.order) for episode in episodes[:count]]
             numbers.sort(key=lambda number: float("inf") if values[number] is None else sign * values[number])

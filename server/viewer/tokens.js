@@ -2,6 +2,7 @@
 
 import { count, fixed, h, percent } from "./dom.js";
 
+const UNFOLDED = 48;
 const LEVELS = [
   [Math.log(0.9), "≥ 90%"],
   [Math.log(0.5), "≥ 50%"],
@@ -34,7 +35,9 @@ export function tokensView({ segments, texts, controls, problem }, { turns, on_p
       seams.push(tokens.length);
       const elements = Array.from({ length: end - start }, (_, offset) => token(number, start + offset, turn));
       const gutter = h(".gutter", h("b", label), h("span.dim", `${start}–${end - 1}`));
-      return h(segment.loss_mask[start] ? ".stretch.sampled" : ".stretch", gutter, h(texts ? "pre" : "pre.ids", elements));
+      const sampled = segment.loss_mask[start] === 1;
+      const body = !sampled && elements.length > 3 * UNFOLDED ? folded(elements) : elements;
+      return h(sampled ? ".stretch.sampled" : ".stretch", gutter, h(texts ? "pre" : "pre.ids", body));
     });
     return h("section", h("h3.seam", `Segment ${number + 1} of ${segments.length}`, h("span.dim", sizes)), parts);
   });
@@ -63,9 +66,16 @@ export function tokensView({ segments, texts, controls, problem }, { turns, on_p
     const index = current < 0 ? start : toSeam ? seam : current + direction;
     if (!tokens[index]) return;
     point(index);
+    tokens[index].element.closest("details")?.setAttribute("open", "");
     tokens[index].element.scrollIntoView({ block: "nearest" });
   };
   return view;
+}
+
+// A long untrained stretch shows its end, where the seam is, and the rest on request.
+function folded(elements) {
+  const earlier = h("summary", `${count(elements.length - UNFOLDED)} earlier tokens`);
+  return [h("details", earlier, elements.slice(0, -UNFOLDED)), ...elements.slice(-UNFOLDED)];
 }
 
 // Cuts a segment wherever the mask, the turn or the weights change.

@@ -88,3 +88,9 @@ def test_a_wrong_path_is_refused_before_serving(tmp_path):
         create_app(tmp_path)
     with pytest.raises(UsageError, match="No such file"):
         create_app(tmp_path / "missing.jsonl")
+
+
+def test_the_list_keeps_a_group_together(tmp_path):
+    episodes = [record(1, 1, 0), record(0, 0, 0, run_id="later"), record(0, 0, 0), record(1, 0, 0)]
+    rows = open_viewer(write(tmp_path / "a", episodes)).get("/api/episodes").json()["rows"]
+    assert [row["number"] for row in rows] == [2, 3, 0, 1]

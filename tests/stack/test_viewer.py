@@ -130,7 +130,7 @@ def test_light_and_dark(page):
 
 def test_a_file_of_100_000_episodes(page, batch, tmp_path):
     """The page can be used before the file has been read to its end. Run with -s to see the times."""
-    episode = replace(batch[0], segments=batch[0].segments[-1:])
+    episode = replace(batch[2], segments=batch[2].segments[-1:])
     with (tmp_path / "large.jsonl").open("wb") as file:
         for group in range(12_500):
             file.write(files.encode(replace(episode, group=group, task_id=f"t{group}")) * 8)
@@ -140,13 +140,13 @@ def test_a_file_of_100_000_episodes(page, batch, tmp_path):
             page.goto(url)
             expect(page.locator(".board")).to_be_visible()
             usable = time.monotonic() - started
-            expect(page.locator("#count")).to_contain_text("of 100,000", timeout=600_000)
+            page.fill("#search", "t12499")  # The last group, which is not read yet.
+            expect(page.locator("#summary")).to_contain_text("win rate", timeout=600_000)
             size = (tmp_path / "large.jsonl").stat().st_size
             print(
                 f"{size / 1e9:.2f} GB: usable after {usable:.1f} s, all listed after {time.monotonic() - started:.1f} s"
             )
-            expect(page.locator("#summary")).to_contain_text("win rate")
-            page.fill("#search", "t12499")
+            expect(page.locator("#summary")).to_contain_text("100,000")
             expect(page.locator("#count")).to_contain_text("of 8")
             expect(page.locator("#heading")).to_contain_text("12499")
             expect(page.locator("#view")).to_have_attribute("aria-busy", "false")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.parsers.invariants import TOOLS
 from tests.support.processes import ROOT
 from tests.support.programs import SMALL_MODEL, vllm_server
+from tests.support.tokenizers import package_folder
 from tokengym.sdk.parsers import parse_reply
 
 F = '<TOOLCALL>[{"name": "f", "arguments": {"n": 1}}]</TOOLCALL>'
@@ -31,6 +33,8 @@ def client(tmp_path_factory):
     (site / "tokengym").mkdir()
     for source in [*(ROOT / "tokengym").glob("*.py"), ROOT / "sdk", ROOT / "environments"]:
         (site / "tokengym" / source.name).symlink_to(source)
+    for dependency in ("gymnasium", "farama_notifications"):  # vLLM brings the others.
+        (site / dependency).symlink_to(package_folder(dependency))
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "nemotron_json"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
@@ -62,19 +66,32 @@ def streamed(client, text, **options):
     return "".join(choice.delta.content or "" for choice in choices), calls, choices[-1].finish_reason
 
 
+@pytest.fixture(scope="module")
+def answers(client):
+    """Each case's whole and streamed answer. They are asked together, since a CPU decodes a batch as fast as one."""
+    cases = {case: (text, {}) for case, (text, _, _) in REPLIES.items()}
+    cases |= {"cut off": (F, {"max_tokens": 12}), "no tools": (G, {"tool_choice": "none"})}
+    with ThreadPoolExecutor(2 * len(cases)) as pool:
+        asked = {
+            case: [pool.submit(way, client, text, **options) for way in (whole, streamed)]
+            for case, (text, options) in cases.items()
+        }
+    return {case: [future.result() for future in pair] for case, pair in asked.items()}
+
+
 @pytest.mark.parametrize("case", REPLIES)
-def test_the_same_calls_streamed_and_not(client, case):
+def test_the_same_calls_streamed_and_not(answers, case):
     text, count, content = REPLIES[case]
     calls = [(call.name, call.arguments) for call in parse_reply(text, "nemotron_json").calls]
     assert len(calls) == count
-    assert whole(client, text) == streamed(client, text) == (content, calls, "tool_calls" if calls else "stop")
+    assert answers[case] == [(content, calls, "tool_calls" if calls else "stop")] * 2
 
 
-def test_held_text_is_sent_when_the_token_limit_ends_the_stream(client):
-    content, calls, finish_reason = streamed(client, F, max_tokens=12)
-    assert (content, calls, finish_reason) == whole(client, F, max_tokens=12)
-    assert content.startswith("<TOOL") and finish_reason == "length"
+def test_held_text_is_sent_when_the_token_limit_ends_the_stream(answers):
+    for content, calls, finish_reason in answers["cut off"]:
+        assert content.startswith("<TOOL") and F.startswith(content)
+        assert (calls, finish_reason) == ([], "length")
 
 
-def test_tool_choice_none_leaves_the_text_alone(client):
-    assert whole(client, G, tool_choice="none") == streamed(client, G, tool_choice="none") == (G, [], "stop")
+def test_tool_choice_none_leaves_the_text_alone(answers):
+    assert answers["no tools"] == [(G, [], "stop")] * 2
