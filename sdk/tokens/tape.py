@@ -177,10 +177,12 @@ class Tape:
         codec = self._format.codec
         ours, theirs = codec.decode(ids), codec.decode(codec.encode(rendered))
         if ours != theirs:
-            place = len(p.shared_start(ours, theirs))
+            shared = p.shared_start(ours, theirs)
+            index = codec.index_at(ids, len(shared))
+            place = len(p.shared_start(shared, codec.decode(ids[:index])))
             raise HistoryError(
                 f"The prompt for turn {self._turns + 1} differs from the chat template's at token index "
-                f"{codec.index_at(ids, place)} (character {place}), after {ours[max(0, place - 40) : place]!r}: the "
+                f"{index}, after {ours[max(0, place - 40) : place]!r}: the "
                 f"model saw {ours[place : place + 40]!r}, and the template shows {theirs[place : place + 40]!r}. "
                 'Set `history` to "append" to keep what the model saw, or to "template" to follow the template.'
             )

@@ -49,7 +49,7 @@ class Context:
         parts = (tools_key, now, *_take_apart(messages, [], self.texts))
         self.shape = shapes.get(parts) or shapes.keep(parts, object(), len(tools_key) + 8 * len(parts))
         """Stands for the shape, and is hashed at no cost however long the messages are."""
-        self.prepared: dict[Replay, Values | None] = {}
+        self.prepared: Cache[Replay, Values | None] = Cache(64)
 
     def extended(self, messages: list[Message]) -> "Context":
         return self.replaced(self.messages + messages)
@@ -117,9 +117,7 @@ class Template:
         key = (context.shape, prompt, start_near, *_take_apart(messages, [], texts))
         replays = self._replays.get(key, [])
         for replay in replays:
-            if replay not in context.prepared:
-                context.prepared[replay] = replay.prepare(context.texts)
-            prepared = context.prepared[replay]
+            prepared = context.prepared.get(replay) or context.prepared.keep(replay, replay.prepare(context.texts))
             if prepared is not None and (markup := replay.run(prepared, len(context.texts), texts)) is not None:
                 return markup
 

@@ -2,11 +2,13 @@
 
 import copy
 import json
+import os
 import random
 import re
 import warnings
 from typing import ClassVar, NamedTuple
 
+from tests.support.processes import ROOT
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import continuation_ids, odd_split
 from tokengym import sdk
@@ -16,6 +18,7 @@ from tokengym.sdk.engines.base import Generation
 from tokengym.sdk.tokens import ChatFormat
 from tokengym.sdk.tokens.controls import unshield
 
+DOCS = ROOT / "docs" / "exact-tokens.md"
 WORDS = ["the", "crane", "secret", "word", "é", "日本語", "🙂", '"quoted"', "a\nb", "x  y", "{1: [2]}", "3 < 4", "\\n"]
 TOOLS = [
     {
@@ -226,8 +229,17 @@ def served_prompts(reference, plan):
         history += [message, *planned.answers]
 
 
+class Outcome(NamedTuple):
+    segments: int
+    """In `template` mode, with canonical splits."""
+    refusal: str
+    """Why `strict` refused, if it did."""
+    prompts_compared: int
+    """Later prompts that the template leaves unchanged, and whose IDs are therefore `apply_chat_template`'s."""
+
+
 def check_conversation(reference, seed):
-    """Raises if any mode is wrong. Returns whether the template kept every turn of this conversation unchanged."""
+    """Raises if any mode is wrong."""
     chat_format, decode = reference.format, reference.format.codec.decode
     rng = random.Random(seed)
     rough = make_plan(seed, chat_format, rough=True)
@@ -235,39 +247,64 @@ def check_conversation(reference, seed):
 
     plan = make_plan(seed, chat_format, rough=False)
     expected = list(served_prompts(reference, plan))
-    odd = script(reference, plan, rng)
+    odd, canonical = script(reference, plan, rng), script(reference, plan)
     appended = check_append(reference, plan, odd)
 
-    episode, prompts = play(chat_format, "template", plan, odd)
-    assert episode.stop_reason == "done", episode.error
-    assert prompts == expected
-    pairs = zip(prompts, odd, prompts[1:], strict=False)
-    assert len(episode.segments) == 1 + sum(not _starts(new, old + said.token_ids) for old, said, new in pairs)
+    for sampled in (odd, canonical):
+        episode, prompts = play(chat_format, "template", plan, sampled)
+        assert episode.stop_reason == "done", episode.error
+        assert prompts == expected
+        steps = zip(expected, sampled, expected[1:], strict=False)
+        extends = [new[: len(old + said.token_ids)] == old + said.token_ids for old, said, new in steps]
+        assert len(episode.segments) == 1 + extends.count(False)
+    unchanged = [*extends, False].index(False)
+    assert play(chat_format, "append", plan, canonical)[1][: 1 + unchanged] == expected[: 1 + unchanged]
 
-    episode, prompts = play(chat_format, "strict", plan, odd)
+    strict, prompts = play(chat_format, "strict", plan, odd)
     same = [decode(ours) == decode(theirs) for ours, theirs in zip(appended, expected, strict=True)]
-    reached = same.index(False) if False in same else len(same)
+    reached = [*same, False].index(False)
     assert prompts == appended[:reached]
-    assert episode.stop_reason == "done" if all(same) else f"turn {reached + 1} " in episode.error
-
-    canonical = script(reference, plan)
-    for old, said, new, ours in zip(
-        expected, canonical, expected[1:], play(chat_format, "append", plan, canonical)[1][1:], strict=False
-    ):
-        if not _starts(new, old + said.token_ids):
-            break
-        assert ours == new
+    assert strict.stop_reason == "done" if all(same) else f"turn {reached + 1} " in strict.error
     assert chat_format.template.untraced == 0
-    return all(same)
+    refusal = "" if all(same) else _change(chat_format, decode(appended[reached]), decode(expected[reached]))
+    return Outcome(len(episode.segments), refusal, unchanged)
 
 
-def _starts(whole, start):
-    return whole[: len(start)] == start
+def _change(chat_format, ours, theirs):
+    if set(re.findall(r"text\d+", ours)) - set(re.findall(r"text\d+", theirs)):
+        return "drops reasoning" if chat_format.has_reasoning else "drops text"
+    if any(ours.count(tag) != theirs.count(tag) for tag in chat_format.reasoning_tags):
+        return "changes reasoning tags"
+    return "changes earlier text"
 
 
-def check_template(tokenizer, seeds, **options):
-    """The format, and how many of the conversations `strict` accepts."""
+def table_row(name, tokenizer, seeds=range(3), **options):
+    """Check a template, and give its row of the table in the docs."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         reference = Reference(ChatFormat(tokenizer, **options))
-    return reference.format, sum(check_conversation(reference, seed) for seed in seeds)
+    outcomes = [check_conversation(reference, seed) for seed in seeds]
+    dialect = reference.format.dialect
+    parts = {"list": dialect.shows_tools, "calls": dialect.shows_calls, "results": dialect.shows_results}
+    refusals = [outcome.refusal for outcome in outcomes if outcome.refusal]
+    cells = (
+        name,
+        f"`{reference.format.tool_format}`",
+        ", ".join(part for part, is_shown in parts.items() if not is_shown) or "-",
+        "exact",
+        f"exact, {sum(outcome.segments for outcome in outcomes)} segments",
+        f"refuses {len(refusals)}: {', '.join(sorted(set(refusals)))}" if refusals else "exact",
+        sum(outcome.prompts_compared for outcome in outcomes),
+    )
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def assert_in_docs(row):
+    """With TOKENGYM_WRITE_DOCS=1, the row is written instead: over its old self, or at the table's end."""
+    lines = DOCS.read_text().splitlines()
+    if os.environ.get("TOKENGYM_WRITE_DOCS"):
+        old = [index for index, line in enumerate(lines) if line.split("|")[:2] == row.split("|")[:2]]
+        at = old[0] if old else lines.index("<!-- end of table -->") - 1
+        lines[at : at + bool(old)] = [row]
+        DOCS.write_text("\n".join(lines) + "\n")
+    assert row in lines

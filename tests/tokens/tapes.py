@@ -1,0 +1,40 @@
+import functools
+
+from tests.support.tokenizers import continuation_ids
+from tests.tokens.conversations import TOOLS
+from tests.tokens.families import tokenizer_for
+from tokengym.sdk.tokens import ChatFormat
+
+CALL = '<TOOLCALL>[{"name": "submit_guess", "arguments": {"word": "crane"}}]</TOOLCALL>'
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+@functools.cache
+def format_for(name, history="append", thinking=None):
+    return ChatFormat(tokenizer_for(name), history=history, thinking=thinking)
+
+
+def opened(name, history="append", thinking=None, messages=None, tools=TOOLS):
+    return format_for(name, history, thinking).open(messages or [user("Go.")], tools)
+
+
+def say(tape, text):
+    """Sample `text`, which spells its own stop token, and end the turn."""
+    ids = continuation_ids(tape._format.tokenizer, text)
+    tape.add_sampled(ids, [-0.5] * len(ids))
+    return tape.end_turn()
+
+
+def shown(tape):
+    return tape._format.tokenizer.decode(tape.prompt_ids)
+
+
+def trained(segment, tokenizer):
+    return tokenizer.decode([id_ for id_, mask in zip(segment.token_ids, segment.loss_mask, strict=True) if mask])

@@ -1,0 +1,86 @@
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from tests.support.programs import SMALL_MODEL
+from tests.support.tokenizers import hazard_tokenizer, small_backend, wrap
+from tests.tokens.families import tokenizer_for
+from tokengym.sdk.tokenizer_loading import load_tokenizer
+from tokengym.sdk.tokens.cache import Cache
+from tokengym.sdk.tokens.codec import Codec
+
+
+def with_stripping_and_spaces():
+    added = [AddedToken("<r>", rstrip=True), AddedToken("<l>", lstrip=True), AddedToken("<l>l"), AddedToken("§")]
+    backend = small_backend(added, ["   ", "\n\n"])
+    backend.normalizer = normalizers.NFC()
+    return wrap(backend, None)
+
+
+def with_prefix_space():
+    backend = small_backend(["<s>"])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return wrap(backend, None)
+
+
+TOKENIZERS = {
+    "hazard": hazard_tokenizer,
+    "SmolLM2": lambda: load_tokenizer(SMALL_MODEL),
+    "stripping": with_stripping_and_spaces,
+    "prefix space": with_prefix_space,
+    **{kind: functools.partial(tokenizer_for, "moving_tools", kind) for kind in ("first", "always", "legacy")},
+}
+PIECES = [*" \n\t.,'\"/<>[]{}1aZé日🙂", "  ", "the", " crane", "'s", "\r\n", "2024", "e\u0301", '": ', "x" * 600]
+
+
+@functools.cache
+def codec_for(name):
+    tokenizer = TOKENIZERS[name]()
+    return tokenizer, Codec(tokenizer)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@settings(max_examples=120)
+@given(data=st.data())
+def test_the_ids_and_the_text_are_the_tokenizers_own(name, data):
+    tokenizer, codec = codec_for(name)
+    text = "".join(data.draw(st.lists(st.sampled_from([*PIECES, *sorted(codec.ids)[:5]]), max_size=25)))
+    assert codec.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+    ids = data.draw(st.lists(st.integers(0, min(codec.vocab_size, 2000) - 1), max_size=12))
+    start = tokenizer.encode("a", add_special_tokens=False)
+    decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+    assert decode(start) + codec.decode(ids) == decode(start + ids)
+
+
+@pytest.mark.parametrize("name", ["hazard", "SmolLM2", "prefix space", "first", "always", "legacy"])
+def test_text_that_continues_a_turn_gets_no_prefix_space_and_words_are_cached(name):
+    _, codec = codec_for(name)
+    for text in ("the crane", " the crane", "\n"):
+        assert codec.decode(codec.encode(text, continues=True)) == text
+    assert "crane" in codec._words
+
+
+def test_a_vocabulary_that_merges_across_words_is_not_cached_by_word():
+    pieces = ["a", "b", "▁", "a▁", "a▁b"]
+    backend = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, [("a", "▁"), ("a▁", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    assert Codec(wrap(backend, None)).encode("a b") == [4]
+
+
+def test_a_model_that_can_reach_a_control_token_from_text_spells_it_out():
+    backend = Tokenizer(models.Unigram([("<unk>", 0.0), ("</s>", 0.0), *((c, -5.0) for c in "▁a</s>")], unk_id=0))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    codec = Codec(wrap(backend, None, eos_token="</s>", unk_token="<unk>"))
+    ids = codec.encode(codec.controls.shield("a</s>") + "</s>")
+    assert [backend.id_to_token(id_) for id_ in ids] == [*"▁a</s>", "</s>"]
+
+
+def test_a_cache_never_holds_more_than_its_capacity():
+    cache = Cache(10)
+    for key in range(100):
+        assert cache.keep(key, "value", size=3 + 20 * (key % 7 == 0)) == "value"
+        assert len(cache) <= 3
+    assert 99 in cache

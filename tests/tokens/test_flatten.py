@@ -1,0 +1,90 @@
+import pytest
+
+from tests.support.scripted_engine import ScriptedEngine, wordle_script
+from tests.support.tokenizers import HAZARD_TEMPLATE, hazard_tokenizer
+from tests.tokens.conversations import TOOLS, Reference
+from tests.tokens.families import tokenizer_for
+from tests.tokens.tapes import CALL, format_for, trained, user
+from tokengym import sdk
+from tokengym.environments.messages import Reply, ToolCall
+from tokengym.errors import UsageError
+from tokengym.sdk.trajectory import Trajectory
+
+GUESS = ToolCall("submit_guess", {"word": "crane"}, "c00000000")
+MESSAGES = [
+    user("Go."),
+    Reply("", [GUESS], "first thought").to_message(),
+    GUESS.result("ok"),
+    Reply("ONE", [], "second thought").to_message(),
+    user("More."),
+    Reply("TWO", [], "third thought").to_message(),
+]
+HERMES = '<tool_call>\n{"name": "submit_guess", "arguments": {"word": "crane"}}\n</tool_call>'
+GLM = "<tool_call>submit_guess\n<arg_key>word</arg_key>\n<arg_value>crane</arg_value>\n</tool_call>"
+HARMONY = ' to=functions.submit_guess<|channel|>commentary json<|message|>{"word": "crane"}<|call|>'
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+MISTRAL = '[TOOL_CALLS][{"name": "submit_guess", "arguments": {"word": "crane"}, "id": "c00000000"}]'
+
+
+def record(messages):
+    required = {"run_id": "r", "env": "e", "task": {}, "task_id": "t", "group": 0, "sample": 0, "reward": 1.0}
+    return Trajectory(**required, stop_reason="done", on_policy=True, messages=messages, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("hazards", f"{CALL}\n<SPECIAL_12>ONE\n<SPECIAL_12>TWO\n<SPECIAL_12>"),
+        ("smollm2", f"{CALL}<|im_end|>ONE<|im_end|>TWO<|im_end|>"),
+        ("qwen3", f"{HERMES}<|im_end|>ONE<|im_end|><think>\nthird thought\n</think>\n\nTWO<|im_end|>"),
+        ("glm4moe", "\n<think></think>\n".join(["", f"{GLM}<|observation|>", "ONE<|user|>", "TWO<|user|>"])),
+        (
+            "gptoss",
+            f"{HARMONY}{FINAL}ONE<|end|>{ANALYSIS}third thought<|end|><|start|>assistant{FINAL}TWO<|return|>",
+        ),
+        (
+            "moving_tools",
+            f"{MISTRAL}</s>ONE</s>TWO</s>",
+        ),
+    ],
+)
+def test_the_mask_covers_the_assistants_turns_in_the_templates_own_rendering(name, expected):
+    flat = sdk.flatten(record(MESSAGES), tokenizer_for(name))
+    (segment,), reference = flat.segments, Reference(format_for(name))
+    assert trained(segment, tokenizer_for(name)) == expected
+    closed = MESSAGES + [user("More.")] * (name in ("hazards", "glm4moe"))
+    assert segment.token_ids == reference.ids(reference.text(closed, prompt=False))[: len(segment.token_ids)]
+    assert (flat.on_policy, set(segment.logprobs), segment.loss_mask[-1]) == (False, {0.0}, 1)
+
+
+def test_a_last_turn_keeps_its_calls_where_the_template_would_take_it_for_a_prefill():
+    (segment,) = sdk.flatten(record(MESSAGES[:2]), hazard_tokenizer()).segments
+    assert trained(segment, hazard_tokenizer()) == f"{CALL}\n<SPECIAL_12>"
+
+
+def test_a_solvers_records_become_training_data_without_their_example_turns():
+    batch = sdk.rollout("wordle", sdk.Policy.solver(), tasks=3, seed=0, env_options={"examples": True})
+    flat = sdk.flatten(batch, tokenizer_for("smollm2"))
+    for original, episode in zip(batch, flat, strict=True):
+        assert original.segments == []
+        assert sum(m["role"] == "assistant" for m in episode.messages) > len(episode.turns)
+        assert trained(episode.segments[0], tokenizer_for("smollm2")).count("<TOOLCALL>") == len(episode.turns)
+    with pytest.raises(UsageError, match="does not name a tokenizer"):
+        sdk.flatten(batch)
+
+
+def test_a_run_is_flattened_with_its_own_settings_and_is_left_as_it_was(tmp_path):
+    hazard_tokenizer().save_pretrained(tmp_path)
+    engine = ScriptedEngine(hazard_tokenizer(), wordle_script())
+    (episode,) = sdk.rollout("wordle", sdk.Policy(engine, tokenizer=tmp_path, thinking=False), max_steps=2)
+    flat = sdk.flatten(episode)
+    assert (flat.run.thinking, flat.run.history, [turn.spans for turn in flat.turns]) == (False, None, [[], []])
+    assert episode.on_policy and all(turn.spans for turn in episode.turns)
+
+    policy = sdk.Policy(engine, tokenizer=tmp_path, chat_template=HAZARD_TEMPLATE + "{# edited #}")
+    with pytest.raises(UsageError, match="Pass one as `chat_template`"):
+        sdk.flatten(sdk.rollout("wordle", policy, max_steps=1))
+
+
+def test_an_episode_with_no_turn_gives_no_segment():
+    assert sdk.flatten(record(MESSAGES[:1]), hazard_tokenizer()).segments == []
