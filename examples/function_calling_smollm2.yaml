@@ -3,14 +3,14 @@
 env: function_calling
 env_options:
   level: easy
-  examples: true  # without one example turn this model never makes a call, so no group has a gradient
+  examples: true  # without example turns this model never makes a call, so no group has a gradient
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora:
   rank: 16
   alpha: 32
 
-steps: 16
+steps: 12
 tasks_per_step: 6
 group_size: 8
 max_tokens: 40
@@ -21,5 +21,5 @@ precision: float32
 
 validation:
   every: 100
-  tasks: 128
+  tasks: 96
 checkpoint_every: 4

@@ -1,9 +1,10 @@
-# A model of about 170,000 parameters learns Wordle from nothing, on a CPU. It trains and scores on the same 64 words.
+# A model of about 190,000 parameters learns Wordle from nothing, on a CPU. It trains and scores on the same 64 words.
 #   tokengym train examples/wordle_tiny.yaml --out runs/wordle
 env: wordle
 env_options:
   guesses: ./wordle_64_words.txt
   validation_share: 0
+  solver: random  # imitating one fixed strategy leaves GRPO too little to explore
 
 untrained:
   model_type: llama
@@ -15,15 +16,15 @@ untrained:
 
 # Imitation stops as soon as the model can read feedback, which leaves the rest to GRPO.
 warm_start:
-  steps: 1000
-  episodes: 64
+  steps: 3000
+  episodes: 4000
   batch_size: 32
   learning_rate: 2.0e-3
-  until: {won: 0.25}
-  check_every: 10
+  until: {won: 0.28}
+  check_every: 25
   check_tasks: 128
 
-steps: 150
+steps: 500
 tasks_per_step: 16
 group_size: 8
 max_steps: 6
@@ -37,5 +38,5 @@ precision: float32
 threads: 1
 
 validation:
-  every: 1000
+  every: 100
   tasks: 512

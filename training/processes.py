@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list
 
@@ -16,7 +17,9 @@ _LONGEST_ROLLOUT = timedelta(days=1)
 
 
 def start_accelerator() -> Accelerator:
-    accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=_LONGEST_ROLLOUT)])
+    # Unless told that they are on a CPU, launched processes would each take themselves for the only one.
+    patience = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_ROLLOUT)
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available(), kwargs_handlers=[patience])
     if accelerator.distributed_type in _SHARDED:
         raise UsageError(
             f"Each process of `tokengym train` holds the whole model, so it cannot use {accelerator.distributed_type}. "

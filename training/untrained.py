@@ -92,9 +92,14 @@ class _ClumsyPlayer(sdk.Engine):
 
 def _tokenizer_for(episodes: list[sdk.Trajectory]) -> Any:
     stretches = Counter(stretch for episode in episodes for stretch in set(_stretches(episode)))
-    words = Counter(word for text, count in stretches.items() if count == 1 for word in re.findall(r" \w+", text))
-    repeated = [text for text, count in (stretches + words).items() if count > 1 and len(text) > 1]
-    repeated.sort(key=lambda text: (-stretches[text] - words[text], text))
+    # Their parts make it cheap to spell a text that differs only in a number, or that is new but for its words.
+    parts = Counter(
+        part
+        for text, count in stretches.items()
+        for part in {*re.split(r"\d+", text), *(re.findall(r" \w+", text) if count == 1 else ())} - {text}
+    )
+    counts = stretches + parts
+    repeated = sorted((text for text in counts if counts[text] > 1 and len(text) > 1), key=lambda t: (-counts[t], t))
     return _tokenizer_with(repeated[:_MAX_STRETCHES])
 
 

@@ -1,0 +1,63 @@
+"""Two controls for the Wordle recipe. From the repository's root:
+
+python -m tests.training.controls shuffled-rewards runs/shuffled [KEY=VALUE...]   # trains, and must not learn
+python -m tests.training.controls other-feedback runs/wordle/model                # plays, and must lose
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tokengym import sdk
+from tokengym.environments.wordle import Wordle
+from tokengym.environments.wordle.rules import feedback
+from tokengym.training.config import load_config
+from tokengym.training.learner import Experience
+from tokengym.training.loop import train
+from tokengym.training.monitor import summarize
+
+RECIPE = Path(__file__).parents[2] / "examples" / "wordle_tiny.yaml"
+
+
+class OtherWordsFeedback(Wordle):
+    """The secret still wins, but other guesses are marked against the word before it in the list."""
+
+    async def step(self, reply):
+        step = await super().step(reply)
+        words = self.lexicon.targets
+        decoy = words[words.index(self.task.custom_target) - 1]
+        for call, message in zip(reply.calls, step.messages, strict=False):
+            result = json.loads(message["content"])
+            if result.get("feedback") and not result["won"]:
+                marks = feedback(call.arguments["guess"].lower().strip(), decoy)
+                message["content"] = call.result(result | {"feedback": marks})["content"]
+        return step
+
+
+def shuffle_within_groups(batch, rng):
+    for group in batch.groups:
+        rewards = rng.sample([episode.reward for episode in group], len(group))
+        for episode, reward in zip(group, rewards, strict=True):
+            episode.reward = reward
+    return batch
+
+
+def shuffled_rewards(out, *overrides):
+    config = load_config(RECIPE, overrides)
+    rng, honest = random.Random(config.seed), Experience.from_batch
+    with mock.patch.object(Experience, "from_batch", lambda batch: honest(shuffle_within_groups(batch, rng))):
+        train(config, Path(out))
+
+
+def other_feedback(model, *overrides):
+    config, policy = load_config(RECIPE, overrides), sdk.Policy.local(model)
+    limits = {name: getattr(config, name) for name in ("env_options", "max_steps", "max_tokens", "max_context")}
+    for env in (Wordle, OtherWordsFeedback):
+        figures = summarize(sdk.rollout(env, policy, tasks=config.validation.tasks, seed=config.seed, **limits))
+        print(f"{env.__name__}: won {figures['won']:.1%} of {figures['episodes']} games")
+
+
+if __name__ == "__main__":
+    {"shuffled-rewards": shuffled_rewards, "other-feedback": other_feedback}[sys.argv[1]](*sys.argv[2:])
