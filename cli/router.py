@@ -24,7 +24,7 @@ def router(
 ) -> None:
     """Run vLLM Router or SMG on loopback. Prints its URL once every worker is ready."""
     from tokengym.sdk.options import read_options
-    from tokengym.sdk.routers import RouterConfig
+    from tokengym.sdk.routers.config import BACKENDS, RouterConfig
     from tokengym.sdk.routers.launch import RouterProcess
 
     flags = {
@@ -44,6 +44,8 @@ def router(
     try:
         with RouterProcess(settings, api_key) as process:
             print(process.url, flush=True)
+            title, header = BACKENDS[settings.backend].title, BACKENDS[settings.backend].affinity_header
+            typer.echo(f"{title} is ready. Workers: {len(settings.workers)}. Affinity header: {header}.", err=True)
             process.wait()
     except KeyboardInterrupt:
         return

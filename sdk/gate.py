@@ -1,7 +1,7 @@
 """Holds back one policy's generations, on every thread and loop of this process, while its weights change.
 
-An open gate takes no lock. A turn joins `in_flight` in the same step that finds the gate open and then looks again,
-and an update closes the gate before it reads `in_flight`, so one of the two always sees the other.
+An open gate takes no lock. A turn joins `in_flight` before its last look at the gate, and an update closes the gate
+before it reads `in_flight`, so one of the two always sees the other.
 """
 
 import asyncio
@@ -31,10 +31,7 @@ class Gate:
     async def wait(self) -> None:
         while (reopened := self.reopened) is not None:
             await asyncio.wrap_future(reopened)
-        self.check()
-
-    def check(self) -> None:
-        if self.fault and self.reopened is None:
+        if self.fault:
             raise EngineError(self.fault)
 
     def close(self) -> None:

@@ -105,7 +105,7 @@ class Policy:
         model: str | None = None,
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        discovery_url: str | None = None,
+        discovery_url: str | Sequence[str] | None = None,
         allow_missing_stop_token: bool = False,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:

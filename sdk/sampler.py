@@ -24,6 +24,7 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 10.0
 _OUTSIDE_PAUSE_POLL_SECONDS = 0.5
 _LONGEST_OUTSIDE_PAUSE_SECONDS = 1800.0
+_PATIENCE_SECONDS = 60.0
 _ROUNDING = 1e-3
 _jitter = random.Random()
 _log = logging.getLogger("tokengym")
@@ -44,7 +45,11 @@ class Sampler:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
-        self.gate.check()
+        try:
+            await asyncio.wait_for(self.gate.wait(), _PATIENCE_SECONDS)
+        except TimeoutError:
+            _log.warning("This rollout is waiting for a weight update. Inside `policy.paused()`, it would never start.")
+            await self.gate.wait()
         async with self.engine.running() as info:
             yield info
 
@@ -96,7 +101,12 @@ class Sampler:
 
     async def _sit_out_pause(self) -> bool:
         """Wait while another process has the engine paused, and say whether one had."""
-        if self._is_paused is None or not await self._is_paused():
+        try:
+            # A hung server must not take much longer to give up on than `timeout` says.
+            async with asyncio.timeout(min(max(self.timeout or math.inf, 1), _PATIENCE_SECONDS)):
+                if self._is_paused is None or not await self._is_paused():
+                    return False
+        except TimeoutError:
             return False
         if not self._waiting:
             _log.warning("Waiting for %s, which is paused.", self.engine)

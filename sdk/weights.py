@@ -125,9 +125,8 @@ class Update:
                     pass
             if version is not None:
                 await self._on_all("set the version", lambda worker: worker.set_version(version))
-                self._gate.version = version
-                if isinstance(engine, HttpEngine):
-                    engine.weights_changed(version)
+                if not (isinstance(engine, HttpEngine) and engine.keep_version(version)):
+                    self._gate.version = version
             outcome = "All workers have the new weights, but those that did not resume are still paused."
             await self._on_all("resume", lambda worker: worker.resume())
         except BaseException as error:

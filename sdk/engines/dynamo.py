@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.engines.base import EngineInfo, Generation, Request
+from tokengym.sdk.engines.base import EngineInfo, Generation, Request, WeightSpan
 from tokengym.sdk.engines.dynamo_workers import Discovery
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
 from tokengym.sdk.engines.http_server import HttpServer
@@ -33,6 +33,8 @@ class _EngineData(Struct):
     completion_logprobs: list[float] | None = None
     finished: bool = True
     kv_cache_hit: _CacheHit | None = None
+    weight_versions: list[WeightSpan] | None = None
+    """Our gateway adds these; Dynamo does not."""
 
 
 class _Extension(Struct):
@@ -69,11 +71,12 @@ class DynamoEngine(HttpEngine):
         model: str | None = None,
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        discovery_url: str | None = None,
+        discovery_url: str | Sequence[str] | None = None,
         allow_missing_stop_token: bool = False,
     ) -> None:
         super().__init__(url, model=model, api_key=api_key, headers=headers)
-        self._discovery = Discovery(HttpServer(discovery_url, headers=self.headers)) if discovery_url else None
+        urls = [discovery_url] if isinstance(discovery_url, str) else discovery_url
+        self._discovery = Discovery([HttpServer(url, headers=self.headers) for url in urls]) if urls else None
         self._allow_missing_stop_token = allow_missing_stop_token
 
     @asynccontextmanager
@@ -93,19 +96,18 @@ class DynamoEngine(HttpEngine):
 
     async def workers(self) -> Sequence[Worker]:
         await self.describe()
-        if self._discovery:
-            return await self._discovery.workers(self.model)
-        try:
-            return await Discovery(self).workers(self.model)  # an ingress may put both on one port
-        except UsageError:
+        discovery = self._discovery or Discovery([self])  # an ingress may put both on one port
+        if await self.is_router() and len(frontends := await self.routed_urls()) > len(discovery.servers):
             raise UsageError(
-                "Dynamo lists its workers on a port of its own. Start the frontend with DYN_ENABLE_RL=1 and "
-                "DYN_RL_PORT=PORT, and pass `discovery_url='http://HOST:PORT'` to Policy.dynamo."
-            ) from None
+                f"{self} is a router before {len(frontends)} servers, and an update must reach all their workers. "
+                "Give `discovery_url` a list, with one address for each frontend."
+            )
+        return await discovery.workers(self.model)
 
-    def weights_changed(self, version: str) -> None:
+    def keep_version(self, version: str) -> bool:
         if self._discovery:
             self._discovery.last_version = version
+        return self._discovery is not None
 
     async def _complete(self, request: Request) -> Generation:
         prompt = Raw(msgspec.json.encode(request.prompt_ids))
@@ -121,18 +123,15 @@ class DynamoEngine(HttpEngine):
             if 0 < (room := limit - len(request.prompt_ids)) < request.max_tokens:
                 return await self._complete(replace(request, max_tokens=room))
             raise ContextOverflow(str(self.failure(status, body)))
-        raise self.failure(status, body)
-
-    def failure(self, status: int, body: bytes) -> EngineError:
-        error = super().failure(status, body)
+        error = self.failure(status, body)
         if status == 404:
-            return EngineUnavailable(f"{error} It has no worker for the model yet, or all have shut down.")
+            raise EngineUnavailable(f"{error} It has no worker for the model yet, or all have shut down.")
         if status == 400 and b"Unsupported parameter" in body:
-            return EngineError(
+            raise EngineError(
                 f"{error} A router before it, such as vLLM Router, adds fields that Dynamo refuses. "
                 "Start the frontend with DYN_IGNORE_OPENAI_FE_UNSUPPORTED_FIELDS=1."
             )
-        return error
+        raise error
 
     def _read(self, completion: _Completion, prompt: Raw, request: Request) -> Generation:
         (choice,), usage = completion.choices, completion.usage or Usage()
@@ -171,4 +170,4 @@ class DynamoEngine(HttpEngine):
         if min(logprobs) <= _NOT_FINITE:
             raise EngineError(f"{self} returned a logprob that is not finite. Check the weights and their precision.")
         cached = data.kv_cache_hit.reused_tokens if data.kv_cache_hit else usage.cached_tokens
-        return Generation(ids, logprobs, "length" if cut_off else "stop", cached)
+        return Generation(ids, logprobs, "length" if cut_off else "stop", cached, data.weight_versions or [])

@@ -6,6 +6,7 @@ answer for all. That they agree is checked at the start of each rollout.
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from tokengym.sdk.engines.http_server import HttpServer
 from tokengym.sdk.engines.workers import DynamoWorker
 from tokengym.sdk.shared_question import SharedQuestion
 
+_SETTLING_SECONDS = (0, 0.2, 0.8)
+"""Another process may be half way through setting the versions."""
 _log = logging.getLogger("tokengym")
 
 
@@ -30,8 +33,8 @@ class _Listing(Struct):
 
 
 class Discovery:
-    def __init__(self, server: HttpServer) -> None:
-        self._server = server
+    def __init__(self, servers: Sequence[HttpServer]) -> None:
+        self.servers = servers
         self._model: str | None = None
         self._witness: DynamoWorker | None = None
         self.last_version: str | None = None
@@ -39,42 +42,18 @@ class Discovery:
         """The workers' version as of now; None if it is not set, or cannot be told."""
 
     async def workers(self, model: str | None) -> list[DynamoWorker]:
-        listing = await self._server.look_for("/v1/rl/workers", _Listing)
-        if listing is None:
-            raise UsageError(
-                f"{self._server} does not list Dynamo's workers. `discovery_url` must be the DYN_RL_PORT of a frontend "
-                "that was started with DYN_ENABLE_RL=1."
-            )
-        if listing.protocol_version != 1:
-            raise EngineError(f"{self._server} speaks version {listing.protocol_version} of discovery, not 1.")
-        workers = {}
-        for listed in listing.workers:
-            if listed.model not in (None, model):
-                continue
-            if listed.error or not listed.system_url:
-                cause = listed.error or "it has no DYN_SYSTEM_PORT"
-                raise EngineError(f"Dynamo worker {listed.instance_id} cannot be controlled: {cause}.")
-            workers[listed.system_url] = DynamoWorker(listed.system_url)
-        if not workers:
-            raise EngineUnavailable(f"{self._server} lists no worker for {model}. Start them with --enable-rl.")
-        return list(workers.values())
+        urls = [url for server in self.servers for url in await _system_urls(server, model)]
+        return list(map(DynamoWorker, dict.fromkeys(urls)))
 
     async def survey(self, model: str | None) -> None:
         """Sampling can go on without versions, so only a wrong `discovery_url` is an error."""
         self._model = model
         try:
             workers = await self.workers(model)
-            versions = set(await asyncio.gather(*(worker.version() for worker in workers)))
-            if len(versions) > 1:
-                raise EngineError(
-                    f"Dynamo's workers hold different versions ({', '.join(sorted(map(str, versions)))}). "
-                    "One may have restarted: call update_weights again."
-                )
+            self._witness, self.last_version = workers[0], await _common_version(workers)
         except EngineError as error:
             _log.warning("Weight versions are recorded as unknown. %s", error)
             self._witness = self.last_version = None
-        else:
-            self._witness, self.last_version = workers[0], versions.pop()
 
     async def _ask_version(self) -> str | None:
         if self._witness is not None:
@@ -86,3 +65,37 @@ class Discovery:
                 except TokengymError:
                     self._witness = self.last_version = None
         return self.last_version
+
+
+async def _system_urls(server: HttpServer, model: str | None) -> list[str]:
+    listing = await server.look_for("/v1/rl/workers", _Listing)
+    if listing is None:
+        raise UsageError(
+            f"{server} does not list Dynamo's workers. Start the frontend with DYN_ENABLE_RL=1 and DYN_RL_PORT=PORT, "
+            "and pass discovery_url='http://HOST:PORT' to Policy.dynamo."
+        )
+    if listing.protocol_version != 1:
+        raise EngineError(f"{server} speaks version {listing.protocol_version} of discovery, not 1.")
+    urls = []
+    for listed in listing.workers:
+        if listed.model not in (None, model):
+            continue
+        if listed.error or not listed.system_url:
+            cause = listed.error or "it has no DYN_SYSTEM_PORT"
+            raise EngineError(f"Dynamo worker {listed.instance_id} cannot be controlled: {cause}.")
+        urls.append(listed.system_url)
+    if not urls:
+        raise EngineUnavailable(f"{server} lists no worker for {model}. Start them with --enable-rl.")
+    return urls
+
+
+async def _common_version(workers: list[DynamoWorker]) -> str | None:
+    for pause in _SETTLING_SECONDS:
+        await asyncio.sleep(pause)
+        versions = set(await asyncio.gather(*(worker.version() for worker in workers)))
+        if len(versions) == 1:
+            return versions.pop()
+    raise EngineError(
+        f"Dynamo's workers hold different versions ({', '.join(sorted(map(str, versions)))}). "
+        "One may have restarted: call update_weights again."
+    )

@@ -1,6 +1,7 @@
 """What the engines behind an OpenAI-style server share: the model list, and the way to their workers."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -29,6 +30,16 @@ class ModelCard(msgspec.Struct):
 
 class _ModelList(msgspec.Struct):
     data: list[ModelCard]
+
+
+class Routed(msgspec.Struct):
+    url: str
+    model_id: str = "unknown"
+    labels: dict[str, str] = {}
+
+
+class _RoutedList(msgspec.Struct):
+    workers: list[Routed]
 
 
 class _CacheUse(msgspec.Struct):
@@ -90,6 +101,17 @@ class HttpEngine(HttpServer, Engine):
         status, body = await self.send("GET", "/readiness", timeout=PROBE_SECONDS)
         return status in (200, 503) and (b"healthy_workers" in body or b"not ready" in body)
 
+    async def list_routed(self) -> list[Routed]:
+        listing = await self.look_for("/workers", _RoutedList)
+        return listing.workers if listing else []
+
+    async def routed_urls(self) -> list[str]:
+        """The servers of this model behind a router, which lists one once for each data-parallel rank."""
+        ours = [w for w in await self.list_routed() if self.model is None or w.model_id in ("unknown", self.model)]
+        if not ours:
+            raise UsageError(f"{self} is a router that does not list its workers. Check `api_key`, or pass `workers`.")
+        return list(dict.fromkeys(re.sub(r"@\d+$", "", worker.url) for worker in ours))
+
     async def check_route(self) -> None:
         """Routers rewrite requests, so send one token through before any episode depends on it."""
         if not await self.is_router():
@@ -110,8 +132,9 @@ class HttpEngine(HttpServer, Engine):
         """Whether anyone, in any process, has a worker paused. False where that cannot be told."""
         return False
 
-    def weights_changed(self, version: str) -> None:
-        """This process has given every worker that version."""
+    def keep_version(self, version: str) -> bool:
+        """Hear that every worker now has this version. True if the engine labels its generations from there on."""
+        return False
 
     def check_echo(self, echo: msgspec.Raw, sent: msgspec.Raw, prompt_ids: list[int], advice: str) -> None:
         # Equal bytes spare decoding the echo; a proxy may space the same list differently.

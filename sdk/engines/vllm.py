@@ -53,16 +53,6 @@ class _Completion(Struct):
     """Where the chat route puts them."""
 
 
-class _Routed(Struct):
-    url: str
-    model_id: str = "unknown"
-    labels: dict[str, str] = {}
-
-
-class _RoutedList(Struct):
-    workers: list[_Routed]
-
-
 class VllmEngine(HttpEngine):
     name = "vllm"
     reports_versions = True
@@ -110,8 +100,7 @@ class VllmEngine(HttpEngine):
         if not any(card.owned_by == "self_hosted" for card in cards):
             return cards
         # SMG writes a list of its own, and keeps what the workers said under its workers' labels.
-        routed = await self.look_for("/workers", _RoutedList) or _RoutedList([])
-        labels = {worker.model_id: worker.labels for worker in routed.workers}
+        labels = {worker.model_id: worker.labels for worker in await self.list_routed()}
         return [_labelled(card, labels.get(card.id, {})) for card in cards]
 
     async def check_route(self) -> None:
@@ -121,14 +110,8 @@ class VllmEngine(HttpEngine):
     async def workers(self) -> Sequence[VllmWorker]:
         if self._named_workers:
             return self._named_workers
-        if not await self.is_router():
-            return self._connect([self.url])
         # vLLM Router would hand a control request to any one worker, and leave the rest as they were.
-        routed = await self.look_for("/workers", _RoutedList) or _RoutedList([])
-        ours = [w.url for w in routed.workers if self.model is None or w.model_id in ("unknown", self.model)]
-        if not ours:
-            raise UsageError(f"{self} is a router that does not list its workers. Check `api_key`, or pass `workers`.")
-        return self._connect([re.sub(r"@\d+$", "", url) for url in ours])  # one entry for each data-parallel rank
+        return self._connect(await self.routed_urls() if await self.is_router() else [self.url])
 
     async def is_paused(self) -> bool:
         try:

@@ -88,8 +88,10 @@ class VllmWorker(Worker):
         await self._repeatable("/resume")
 
     async def is_paused(self) -> bool:
+        """With no time limit, because vLLM answers only once a load has ended."""
         try:
-            return (await self.get("/is_paused", _PauseState)).is_paused
+            status, body = await self.send("GET", "/is_paused")
+            return status == 200 and self.decode(body, _PauseState).is_paused
         except EngineError:
             return False
 

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 import httpx
 import msgspec
@@ -53,7 +53,8 @@ class RouterProcess:
 
     def __init__(self, config: RouterConfig, api_key: str | None = None) -> None:
         self._config, self._backend, self._api_key = config, BACKENDS[config.backend], api_key
-        self._stopping = False
+        self._serving = False
+        self._output: IO[bytes] | None = None
         if not config.workers:
             raise UsageError("A router needs `worker_urls`.")
         if config.python is None:
@@ -81,6 +82,7 @@ class RouterProcess:
             self._process.stdin.write(msgspec.json.encode(self._command(port, metrics_port)) + b"\n")
             self._process.stdin.flush()
             self._wait_until(lambda: self._unready_router(client), deadline)
+            self._serving = True
             threading.Thread(target=self._watch, name="tokengym-router", daemon=True).start()
             self._cleanup = stack.pop_all()
         return self
@@ -159,14 +161,14 @@ class RouterProcess:
 
     def _watch(self) -> None:
         self._process.wait()
-        if not self._stopping:
+        if self._serving:
             _log.error("%s exited with code %s.", self._backend.title, self._process.returncode)
 
     def _death(self) -> EngineUnavailable:
         return EngineUnavailable(f"{self._backend.title} exited with code {self.exit_code}.{self._log_tail()}")
 
     def _log_tail(self) -> str:
-        if not hasattr(self, "_output"):
+        if self._output is None:
             return ""
         self._output.seek(max(0, self._output.seek(0, 2) - 8000))
         text = _COLOUR.sub("", self._output.read().decode(errors="replace"))
@@ -175,15 +177,10 @@ class RouterProcess:
         return " Its log ends:\n" + "\n".join(text.splitlines()[-_LOG_LINES:])
 
     def _stop(self) -> None:
-        self._stopping = True
+        was_serving, self._serving = self._serving, False
         was_running = self._process.poll() is None
-        self._process.terminate()
-        try:
-            code = self._process.wait()
-        finally:
-            assert self._process.stdin is not None
-            self._process.stdin.close()
-        if was_running and code and hasattr(self, "_cleanup"):
+        self._process.communicate(b"stop")
+        if was_running and was_serving and self.exit_code:
             _log.warning("%s", self._death())
 
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.support.processes import free_port, running
+from tests.support.processes import ROOT, free_port, running
 from tests.support.programs import python_env
 from tests.support.scripted_engine import serving
 from tests.support.scripted_fleet import DynamoBackend
 
+MANIFEST = ROOT / "examples" / "dynamo" / "deployment.yaml"
 _LOOPBACK = ("DYN_SYSTEM_HOST", "DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST")
 _PLANES = ("--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq")
 

@@ -1,9 +1,15 @@
 """Workers that can be paused and updated, behind vLLM's and Dynamo's routes, over any engine."""
 
 import asyncio
+import contextlib
+import functools
+import json
 
+import numpy as np
 from aiohttp import web
+from safetensors.numpy import save_file
 
+from tests.support.scripted_engine import VllmWire, serving
 from tokengym.sdk.engines.base import Request, Sampling
 
 
@@ -20,7 +26,7 @@ class Controls:
         self._load = load
 
     async def run(self, name, argument=None):
-        """The fault to send, if there is one: a response, a JSON body, or an async function that gives either."""
+        """The fault to send, if there is one: a status, a JSON body, or an async function that gives either."""
         self.calls.append(name)
         if (fault := self.faults.get(name)) is not None:
             fault = await fault() if callable(fault) else fault
@@ -51,6 +57,11 @@ class DynamoBackend:
         self.app = web.Application(client_max_size=2**26)
         self.app.router.add_post("/generate", self._generate)
         self.app.router.add_post("/engine/{route}", self._control)
+        self.app.cleanup_ctx.append(self._running)
+
+    async def _running(self, _):
+        async with self.engine.running():
+            yield
 
     async def generate(self, request):
         """The one chunk that a worker yields for the frontend's request."""
@@ -95,3 +106,127 @@ class DynamoBackend:
         }[route]
         fault = await self.controls.run(name, argument)
         return web.json_response({"status": "ok"}) if fault is None else fault
+
+
+class DynamoWire:
+    """The frontend's routes over some backends, as the real one answers them: `with wire.serving() as url`.
+
+    `requests` logs (headers, body). `tamper(reply)` may change a reply in place, or return a response to send instead.
+    """
+
+    def __init__(self, *backends, context_length=8192, states_context=True, tamper=None):
+        self.backends, self.tamper = list(backends), tamper
+        self.context_length, self.states_context = context_length, states_context
+        self.requests, self.listed = [], []
+
+    @contextlib.contextmanager
+    def serving(self):
+        app, discovery = web.Application(client_max_size=2**26), web.Application()
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        discovery.router.add_get("/v1/rl/workers", self._workers)
+        with contextlib.ExitStack() as stack:
+            for number, backend in enumerate(self.backends):
+                url = stack.enter_context(serving(backend.app))
+                self.listed.append({"instance_id": 2**63 + number, "system_url": url, "model": "scripted"})
+            self.discovery_url = stack.enter_context(serving(discovery))
+            yield stack.enter_context(serving(app))
+
+    async def _workers(self, _):
+        return web.json_response({"protocol_version": 1, "namespace": "dynamo", "workers": self.listed})
+
+    async def _models(self, _):
+        card = {"id": "scripted", "owned_by": "nvidia"}
+        card |= {"context_window": self.context_length} if self.states_context else {}
+        return web.json_response({"object": "list", "data": [card] if self.backends else []})
+
+    async def _chat(self, http_request):
+        body, session = await http_request.json(), http_request.headers.get("X-Dynamo-Session-ID", "")
+        self.requests.append((http_request.headers, body))
+        prompt = body["nvext"]["token_data"]
+        if (total := len(prompt) + body["max_tokens"]) > self.context_length:
+            details = {"type": "context_length", "limit": self.context_length, "actual": total}
+            return web.json_response({"message": "Invalid request", "code": 400, "details": details}, status=400)
+        chunk = await self.backends[hash(session) % len(self.backends)].generate(
+            {
+                "token_ids": prompt,
+                "stop_conditions": body,
+                "sampling_options": body,
+                "output_options": {"logprobs": body["top_logprobs"]},
+                "agent_context": {"session_id": session},
+            }
+        )
+        choice = {
+            "finish_reason": "length" if chunk["finish_reason"] == "length" else "stop",
+            "logprobs": {"content": [{"logprob": round(value, 3)} for value in chunk["log_probs"]]},
+        }
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(chunk["token_ids"])}
+        reply = {"choices": [choice], "usage": usage, "nvext": {"engine_data": chunk["engine_data"]}}
+        instead = self.tamper(reply) if self.tamper else None
+        return instead if isinstance(instead, web.Response) else web.json_response(reply)
+
+
+class PausableVllm(VllmWire):
+    """vLLM in dev mode. A request that a pause holds is sampled half before it and half after.
+
+    With `old`, it has no weight versions, as before 0.35.
+    """
+
+    def __init__(self, engine, *, old=False, **options):
+        super().__init__(engine, **options)
+        self.controls, self.old = Controls(), old
+        self.controls.version = "default"
+        self.received = 0
+        self.app.router.add_get("/is_paused", self._is_paused)
+        routes = {"/pause": "pause", "/collective_rpc": "load", "/reset_prefix_cache": "flush", "/resume": "resume"}
+        for path, name in (routes | ({} if old else {"/update_weight_version": "version"})).items():
+            self.app.router.add_post(path, functools.partial(self._control, name))
+
+    async def _is_paused(self, _):
+        return web.json_response({"is_paused": self.controls.paused})
+
+    async def _control(self, name, http_request):
+        body = await http_request.json()
+        assert name != "pause" or http_request.query["mode"] == "keep"
+        fault = await self.controls.run(name, body.get("new_version") or body.get("kwargs", {}).get("weights_path"))
+        return web.json_response({"success": True}) if fault is None else fault
+
+    async def _complete(self, http_request):
+        self.received += 1
+        await self.controls.until_resumed()
+        before = self.controls.version
+        reply = json.loads((await super()._complete(http_request)).text)
+        await self.controls.until_resumed()
+        choice, after = reply["choices"][0], self.controls.version
+        end = len(choice["token_ids"])
+        parts = [(after, 0, end)] if before == after else [(before, 0, end // 2), (after, end // 2, end)]
+        spans = [dict(zip(("version", "start", "end"), part, strict=True)) for part in parts]
+        choice["weight_versions"] = None if self.old else spans
+        return web.json_response(reply)
+
+
+def router_app(worker_urls, *, api_key=None):
+    """The routes by which a policy knows a router, and finds its workers."""
+
+    async def workers(request):
+        if api_key and request.headers.get("Authorization") != f"Bearer {api_key}":
+            return web.Response(status=401)
+        return web.json_response({"workers": [{"url": url, "model_id": "unknown"} for url in worker_urls]})
+
+    async def readiness(_):
+        return web.json_response({"status": "ready", "healthy_workers": len(worker_urls)})
+
+    async def models(_):
+        return web.json_response({"data": [{"id": "scripted", "owned_by": "self_hosted"}]})
+
+    app = web.Application(client_max_size=2**26)
+    app.add_routes([web.get("/workers", workers), web.get("/readiness", readiness), web.get("/v1/models", models)])
+    return app
+
+
+def weights_folder(folder, width=4, name="model.embed_tokens.weight"):
+    """The least that passes for a saved model."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    save_file({name: np.zeros((2, width), np.float32)}, folder / "model.safetensors")
+    return folder
