@@ -52,7 +52,7 @@ class LocalEngine(Engine):
         self._module: Any = None if isinstance(model, str | PathLike) else model
         self._new_runner: Callable[[CausalLM], Runner] | None = None
         self._scheduler: Scheduler | None = None
-        self._calls = 0
+        self._users = 0
         self._loading, self._counting = threading.Lock(), threading.Lock()
 
     @asynccontextmanager
@@ -64,29 +64,37 @@ class LocalEngine(Engine):
             if self._scheduler:
                 self._scheduler.forget()
             scheduler = self._scheduler = self._scheduler or Scheduler(model, new_runner, self._max_batch)
-            self._calls += 1
+            self._users += 1
         try:
             yield self._describe(model, scheduler.max_context)
         finally:
-            with self._counting:
-                self._calls -= 1
-                if last := not self._calls:
-                    self._scheduler = None
-            if last:
-                # Blocking, for at most one step: even a cancelled call must hand the module back before it returns.
-                scheduler.stop()
+            self._leave(scheduler)
 
     async def generate(self, request: Request) -> Generation:
         with self._counting:
-            answer = self._scheduler and self._scheduler.submit(_checked(request, self._scheduler))
-        if answer is not None:
-            return await answer
-        async with self.running():
-            return await self.generate(request)
+            if scheduler := self._scheduler:
+                self._users += 1
+        if scheduler is None:
+            async with self.running():
+                return await self.generate(request)
+        try:
+            return await scheduler.submit(_checked(request, scheduler))
+        finally:
+            self._leave(scheduler)
 
     def release(self, session: str) -> None:
         if scheduler := self._scheduler:
             scheduler.release(session)
+
+    def _leave(self, scheduler: "Scheduler") -> None:
+        """The scheduler, and its cache, last as long as any call or request."""
+        with self._counting:
+            self._users -= 1
+            if last := not self._users:
+                self._scheduler = None
+        if last:
+            # Blocking, for at most one step: even a cancelled call must hand the module back before it returns.
+            scheduler.stop()
 
     def _prepare(self) -> "tuple[CausalLM, Callable[[CausalLM], Runner]]":
         from tokengym.sdk.engines.local_model import CausalLM, load

@@ -35,12 +35,6 @@ class Mailbox(Generic[T]):
         """Ahead of any wave that is still gathering. It also ends the thread's wait for one."""
         self._waves.put((None, [message]))
 
-    def drain(self) -> list[T]:
-        """What has been sent and not received, once nothing more can be sent."""
-        gathering = [message for wave in list(self._gathering.values()) for message in wave]
-        self._awaited.clear()
-        return gathering + self.receive(block=False)
-
     def receive(self, block: bool) -> list[T]:
         messages: list[T] = []
         while self._awaited or (block and not messages) or not self._waves.empty():

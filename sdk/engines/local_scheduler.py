@@ -63,7 +63,7 @@ class Scheduler:
         self._mailbox.send_now(self._reset)
 
     def stop(self) -> None:
-        """Returns once the model is no longer in use."""
+        """For when no caller is waiting. Returns once the model is no longer in use."""
         self._mailbox.send_now(None)
         self._thread.join()
 
@@ -79,10 +79,6 @@ class Scheduler:
                     job.outcome.__cause__ = error
                 self._reset()  # The pass may have left slots half written.
             self._answer()
-        self._jobs += {message for message in self._mailbox.drain() if isinstance(message, _Job)}
-        for job in self._jobs:
-            job.outcome = EngineError("The local engine stopped before this request was done.")
-        self._answer()
         self._reset()
 
     def _receive(self) -> bool:

@@ -21,9 +21,7 @@ def test_a_game_with_reasoning_is_contiguous_and_keeps_its_messages(examples):
     output = exported["response"]["output"]
     assert text.count(REASONING) == 6
     assert [item["type"] for item in output] == ["reasoning", "function_call", "function_call_output"] * 6
-    assert chat_messages(exported["responses_create_params"]["input"] + output) == [
-        {key: value for key, value in message.items() if key != "name"} for message in episode.messages
-    ]
+    assert chat_messages(exported["responses_create_params"]["input"] + output) == episode.messages
     assert (exported["reward"], exported["won"], exported["custom_target"]) == (episode.reward, 1.0, "chump")
     assert exported["mask_sample"] is exported["instance_config"]["mask_sample"] is False
 

@@ -124,9 +124,19 @@ async def test_a_short_request_joins_and_leaves_while_a_long_one_runs_and_cancel
         long[0].cancel()
         assert len((await short).token_ids) == 2
         assert not long[1].done()
-    with pytest.raises(EngineError, match="stopped"):
-        await long[1]
+    long[1].cancel()
+    await asyncio.wait(long)
     assert "tokengym-local" not in [thread.name for thread in threading.enumerate()]
+
+
+async def test_requests_outside_a_rollout_outlast_each_other():
+    engine = LocalEngine(tiny_model(VOCAB))
+    first = asyncio.create_task(engine.generate(Request(prompt_ids=ids(5), max_tokens=8000)))
+    await engine.generate(Request(prompt_ids=ids(5), max_tokens=1))
+    later = asyncio.create_task(engine.generate(Request(prompt_ids=ids(5), max_tokens=20)))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert len((await later).token_ids) == 20
 
 
 async def test_a_failing_pass_fails_its_requests_and_the_engine_goes_on():
