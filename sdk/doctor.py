@@ -91,7 +91,7 @@ def _reasoning(chat_format: ChatFormat) -> Iterator[Finding]:
             fates.append(f"{'kept' if p.THOUGHT in shown else 'stripped'} after {answer}")
         yield Finding("ok", "reasoning", ", ".join(fates))
     else:
-        yield Finding("ok", "reasoning", "the template has none, and strips none")
+        yield Finding("ok", "reasoning", "the template knows no reasoning tags, and strips nothing")
     switch = chat_format.thinking_switch
     how = "/think and /no_think in the system message" if switch == "/think" else switch
     yield Finding("ok", "thinking", f"switched by {how}" if switch else "the template has no switch")
@@ -103,7 +103,7 @@ def _history(chat_format: ChatFormat) -> Iterator[Finding]:
     for mode in ("append", "template", "strict"):
         try:
             segments = _play(chat_format.with_history(mode), turns)
-        except HistoryError as error:
+        except (HistoryError, TemplateError) as error:
             yield Finding("fault" if mode == chat_format.history else "ok", f"history {mode}", f"refuses. {error}")
         else:
             count = "one segment" if segments == 1 else f"{segments} segments"
@@ -113,6 +113,8 @@ def _history(chat_format: ChatFormat) -> Iterator[Finding]:
 def _seams(chat_format: ChatFormat) -> Iterator[Finding]:
     stops = (f"{chat_format.codec.decode([id_])} ({id_})" for id_ in chat_format.stop_token_ids)
     yield Finding("ok", "stop tokens", ", ".join(stops))
+    if chat_format.seam.refusal:
+        return
     context = chat_format.context(_OPENING, p.TOOLS)
     for with_call, topic in ((True, "seam, tool result"), (False, "seam, user message")):
         reply, answers = _turn(0, with_call, thinks=False)
@@ -159,7 +161,7 @@ def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> 
         tape.add_messages(answers)
     segments = tape.segments()
     if any(segments[span.segment].token_ids[: span.end] != seen for seen, span in log):
-        raise TemplateError(f"In {chat_format.history} mode the record is not what was sampled. Please report this.")
+        raise RuntimeError(f"In {chat_format.history} mode the record is not what was sampled. Please report this.")
     return len(segments)
 
 

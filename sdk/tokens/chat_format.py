@@ -66,6 +66,7 @@ class ChatFormat:
         self.seam = Seam(self.template, self.dialect, tokenizer.eos_token)
         stops = self.seam.stop_tokens | {tokenizer.eos_token}
         self.stop_token_ids = tuple(sorted(self.codec.ids[token] for token in stops if token in self.codec.ids))
+        self._check_history()
 
         tags = find_tags(self.template, self.dialect)
         self.has_reasoning = tags is not None
@@ -120,7 +121,13 @@ class ChatFormat:
         """The same template in another history mode, without examining it again."""
         other = copy.copy(self)
         other.history = history
+        other._check_history()
         return other
+
+    def _check_history(self) -> None:
+        if self.seam.refusal and (self.history != "template" or not self.stop_token_ids):
+            way_out = 'of your own, or set `history` to "template"' if self.stop_token_ids else "with an end token"
+            raise TemplateError(f"{self.seam.refusal} Pass a `chat_template` {way_out}.")
 
     def check_thinking_budget(self) -> None:
         if self.thinking is False or not self.has_reasoning:

@@ -121,7 +121,7 @@ class Codec:
 
     def _spelt_out(self, id_: int, text: str) -> list[int]:
         """Some models hold control tokens in their own vocabulary too, and can reach them from plain text."""
-        spelling = self._backend.id_to_token(id_)
+        spelling = self._backend.id_to_token(id_) or ""
         normalizer = self._backend.normalizer
         if id_ not in self._forbidden or spelling not in (normalizer.normalize_str(text) if normalizer else text):
             return [id_]  # The unknown token, or a byte that is listed as an added token.

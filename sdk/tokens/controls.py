@@ -109,7 +109,7 @@ def unshield(markup: str) -> str:
 
 def _alternatives(words: list[str]) -> str:
     """A pattern for any of the sorted `words`, nested by prefix so that a thousand of them cost as little as one."""
-    branches = [
+    branches: list[str] = [
         re.escape(first) + _alternatives([word[1:] for word in group])
         for first, group in groupby(filter(None, words), key=lambda word: word[0])
     ]

@@ -32,7 +32,7 @@ class PlainTokenizer:
         return self._cache.get(text) or self._cache.keep(text, self.encode(text), len(text) + ENTRY_COST)
 
     def encode_each(self, words: list[str]) -> list[list[int]]:
-        encoding = self._tokenizer.encode(words, is_pretokenized=True, add_special_tokens=False)
+        encoding: Any = self._tokenizer.encode(words, is_pretokenized=True, add_special_tokens=False)
         each: list[list[int]] = [[] for _ in words]
         for word, id_ in zip(encoding.word_ids, self._ids(encoding), strict=True):
             each[word].append(id_)

@@ -6,7 +6,7 @@ template does to history.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokengym.environments.messages import Message, ToolCall
@@ -15,49 +15,33 @@ from tokengym.sdk.tokens import probes as p
 from tokengym.sdk.tokens.dialect import Dialect
 from tokengym.sdk.tokens.template import MARKER, Context, Template
 
-_WAY_OUT = "Use the tokenizer that the template was written for, or pass another template as `chat_template`."
-
 
 class Seam:
     def __init__(self, template: Template, dialect: Dialect, eos_token: str | None) -> None:
         self._template, self._dialect = template, dialect
-        self._controls_in = template.controls.pattern.findall
+        self._controls_in: Callable[[str], list[str]] = template.controls.pattern.findall
         self._tools = dialect.tools(p.TOOLS)[0]
-
-        last, ongoing = self._after_turn(p.assistant(), p.ANSWER, p.user(p.FOLLOW_UP))
-        if not self._controls_in(ongoing):
-            raise TemplateError(
-                f"The chat template ends an assistant turn with {ongoing[:60]!r}, which holds none of the tokenizer's "
-                f"added tokens, so an engine could not tell where a turn ends. {_WAY_OUT}"
-            )
-        self.ends_with_role = not self._controls_in(last)
-        """A turn has no closing token: the model ends it by sampling the next role's marker."""
-        self.text_end = self.call_end = self._find_text_end(last, ongoing, eos_token)
-        self.lead = ongoing.partition(self.text_end)[0]
-        """The template's text between an answer and the token that ends the turn."""
-        self.head = self._find_head()
-        """The template's text between the prompt and an answer."""
+        self.text_end = self.call_end = eos_token or ""
+        """The tokens with which history ends a turn of text, and a turn of calls."""
+        self.stop_tokens: set[str] = set()
         self.other_ends: set[str] = set()
         """Tokens with which the model may end a turn, in place of the one that history shows."""
-        self.last_turn_is_prefill = not self._controls_in(p.after(self._show(p.assistant()), p.ANSWER))
+        self.head = self.lead = ""
+        """The template's text between the prompt and an answer, and between an answer and the end token."""
+        self.any_stop = self._end_of_text = _any_of([self.text_end])
+        self.ends_with_role = False
+        """A turn has no closing token: the model ends it by sampling the next role's marker."""
+        self.last_turn_is_prefill = False
         """A last assistant turn is left open, for the model to go on with."""
-        if dialect.shows_calls:
-            self._find_call_end()
-        self.stop_tokens = {self.text_end, self.call_end}
-        if not self.ends_with_role and self.text_end not in last:
-            self.other_ends |= {self._controls_in(last)[0], *self.stop_tokens}
-            thinking = self._show(p.assistant(reasoning_content=p.THOUGHT), prompt=False)
-            if self.text_end in p.between(thinking, p.THOUGHT, p.ANSWER):
-                # It also separates the parts of one turn, so the engine must not stop on it.
-                self.stop_tokens.remove(self.text_end)
-                self.other_ends.remove(self.text_end)
-        self.stop_tokens |= self.other_ends
-        self.any_stop = _any_of(self.stop_tokens)
-        self._end_of_text = _any_of({self.text_end, *self.other_ends})
-        if self.ends_with_role:
-            self._end_of_text = template.controls.pattern
-        self.looks_back = self._looks_back()
+        self.looks_back = False
         """The text for new messages depends on earlier turns, so they must be rendered too."""
+        self.refusal = ""
+        """Why turns cannot be bridged, if they cannot."""
+        try:
+            self._find_ends(eos_token)
+            self.looks_back = self._looks_back()
+        except TemplateError as error:
+            self.refusal = str(error)
 
     def bridge(self, context: Context, calls: list[ToolCall], messages: list[Message]) -> str:
         """The markup from the token that ends a turn with these `calls`, through `messages`, to the next turn."""
@@ -77,7 +61,7 @@ class Seam:
         if messages and self._dialect.shows_calls and messages[0].get("role") == "tool":
             # Results may show their call's name or ID, so the stand-in keeps those.
             named = [(call.id, call.name) for call in calls] or [
-                (m.get("tool_call_id"), m.get("name") or p.TOOL_NAME) for m in messages if m.get("role") == "tool"
+                (m.get("tool_call_id", ""), m.get("name") or p.TOOL_NAME) for m in messages if m.get("role") == "tool"
             ]
             stand_in = p.calling(
                 *(
@@ -91,10 +75,7 @@ class Seam:
 
     def _cut(self, rest: str, stand_in: Message) -> str:
         if not (end := self.end_of(stand_in).search(rest)):
-            raise TemplateError(
-                "The chat template does not end the assistant's turn before these messages, so they cannot be "
-                'appended. Set `history` to "template" to render every prompt whole.'
-            )
+            raise TemplateError("The chat template does not end the assistant's turn, so messages cannot be appended.")
         return rest[end.start() :]
 
     def _show(self, *messages: Message, prompt: bool = True, **options: Any) -> str:
@@ -106,17 +87,43 @@ class Seam:
         """What follows `word` when `turn` is the last one, and when `answer` comes next."""
         ongoing = self._template.render_plainly(self._dialect.opening([p.user(), turn, answer]), self._tools)
         if word not in ongoing:
-            raise TemplateError(f"The chat template does not show the assistant's earlier turns. {_WAY_OUT}")
+            raise TemplateError("The chat template does not show the assistant's earlier turns.")
         return p.after(self._show(turn, prompt=False), word), p.between(ongoing, word, answer["content"])
+
+    def _find_ends(self, eos_token: str | None) -> None:
+        last, ongoing = self._after_turn(p.assistant(), p.ANSWER, p.user(p.FOLLOW_UP))
+        if not self._controls_in(ongoing):
+            raise TemplateError(
+                f"The chat template ends an assistant turn with {ongoing[:60]!r}, which holds none of the tokenizer's "
+                "added tokens. Use the tokenizer that the template was written for."
+            )
+        self.ends_with_role = not self._controls_in(last)
+        self.text_end = self.call_end = self._find_text_end(last, ongoing, eos_token)
+        self.head, self.lead = self._find_head(), ongoing.partition(self.text_end)[0]
+        self.last_turn_is_prefill = not self._controls_in(p.after(self._show(p.assistant()), p.ANSWER))
+        if self._dialect.shows_calls:
+            self._find_call_end()
+        self.stop_tokens = {self.text_end, self.call_end}
+        if not self.ends_with_role and self.text_end not in last:
+            self.other_ends |= {self._controls_in(last)[0], *self.stop_tokens}
+            thinking = self._show(p.assistant(reasoning_content=p.THOUGHT), prompt=False)
+            if self.text_end in p.between(thinking, p.THOUGHT, p.ANSWER):
+                # It also separates the parts of one turn, so the engine must not stop on it.
+                self.stop_tokens.remove(self.text_end)
+                self.other_ends.remove(self.text_end)
+        self.stop_tokens |= self.other_ends
+        self.any_stop = _any_of(self.stop_tokens)
+        self._end_of_text = _any_of({self.text_end, *self.other_ends})
+        if self.ends_with_role:
+            self._end_of_text = self._template.controls.pattern
 
     def _find_text_end(self, last: str, ongoing: str, eos_token: str | None) -> str:
         shared = self._controls_in(p.shared_start(last, ongoing))
-        likely = [eos_token]
+        likely = [eos_token or ""]
         if self._show() == self._show(prompt=False):
             # The next turn's header is always added, so `shared` runs on past the end. A user's turn ends alike.
             likely += self._controls_in(p.after(self._show(), p.QUESTION))[:1]
-        end: str = next((t for t in likely if t in shared), shared[-1] if shared else self._controls_in(ongoing)[0])
-        return end
+        return next((t for t in likely if t in shared), shared[-1] if shared else self._controls_in(ongoing)[0])
 
     def _find_head(self) -> str:
         prompt = p.after(self._show(), p.QUESTION)
@@ -131,7 +138,7 @@ class Seam:
             shared = len(p.shared_start(final, following))
             candidates = following[shared:] if self.ends_with_role or shared < len(final) else final[-1:]
             if not candidates:
-                raise TemplateError(f"The chat template puts no added token between a call and its result. {_WAY_OUT}")
+                raise TemplateError("The chat template puts no added token between a call and its result.")
             self.call_end = candidates[0]
         # The model has also been trained on what the template writes under its options.
         for option in self._template.options:
@@ -154,7 +161,7 @@ class Seam:
                 for start in (opening, history)
             )
             if answer["content"] not in full:
-                raise TemplateError(f"The chat template drops a {answer['role']} message in a later turn. {_WAY_OUT}")
+                raise TemplateError(f"The chat template drops a {answer['role']} message in a later turn.")
             differs |= short != full
             history += self._dialect.exchange([turn, answer])
         return differs

@@ -5,7 +5,7 @@ Joining texts, and moving them about in lists and dictionaries, needs no record:
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,7 +22,7 @@ _TYPE_TESTS = {"defined", "undefined", "none", "boolean", "true", "false", "inte
 _TYPE_TESTS |= {"mapping", "iterable", "sequence", "callable"}
 _BLIND_TO_TEXT = {"default", "d", "safe", "string"}
 """Filters that pass a string on unread."""
-_BLIND_TO_ITEMS = {"default", "d", "length", "count", "first", "last", "list", "items", "reverse", "dictsort", "join"}
+_BLIND_TO_ITEMS = {"default", "d", "length", "count", "first", "last", "list", "items", "reverse"}
 _BLIND_TO_ITEMS |= {"map", "select", "reject", "selectattr", "rejectattr", "attr", "batch", "slice"}
 """Filters that read no string inside a collection, except through another filter or test."""
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -40,7 +40,8 @@ class TracingSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
         self.optimized = False
-        self.tests = {name: f if name in _TYPE_TESTS else _traced(name, f) for name, f in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: f if name in _TYPE_TESTS else _traced(name, f) for name, f in tests.items()}
         self.filters = {name: _traced(name, f) for name, f in self.filters.items()}
         self.filters |= {"_compare": _compare, "_item": self._item, "_slice": _slice, "_pin": _pin, "_each": _each}
 
@@ -59,11 +60,18 @@ class TracingSandbox(Sandbox):
 
     def call(self, context: Context, callee: Any, /, *args: Any, **keywords: Any) -> Any:
         owner = getattr(callee, "__self__", None)
+        own = {name: value for name, value in keywords.items() if name not in ("_loop_vars", "_block_vars")}
         if isinstance(owner, str) and (callee.__name__ != "join" or isinstance(args[0], str)):
-            own = {name: value for name, value in keywords.items() if name not in ("_loop_vars", "_block_vars")}
             method = functools.partial(getattr(type(owner), callee.__name__), **own)
             writes = callee.__name__ == "replace" and _holds_control(args[1:])
             return _apply(method, owner, *args, writes_operands=writes)
+        if isinstance(owner, list | tuple):
+            return _apply(getattr(type(owner), callee.__name__), owner, *args)
+        if isinstance(pattern := getattr(getattr(callee, "__wrapped__", None), "__self__", None), str):
+            # The sandbox's own `str.format`.
+            if is_symbolic([pattern, own]):
+                raise Untraceable
+            return _apply(lambda _, *values: callee(*values, **own), pattern, *args, writes_operands=True)
         if owner is not None and not isinstance(owner, str):
             # A key to look up, or an item to count. What follows it, such as a default, is only passed on.
             args = (*map(_pin, args[:1]), *args[1:])
@@ -139,6 +147,12 @@ def _traced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **keywords: Any) -> Any:
         if name in (_BLIND_TO_TEXT if isinstance(args[subject], str) else _BLIND_TO_ITEMS):
             return function(*args, **keywords)
+        args = tuple(map(_listed, args))
+        only_moves = (name == "dictsort" and len(args) == 1) or (
+            name == "join" and isinstance(args[subject], list) and all(isinstance(item, str) for item in args[subject])
+        )
+        if only_moves and not keywords:
+            return function(*args)
         if is_symbolic(keywords):
             raise Untraceable
         if not is_symbolic(args):
@@ -155,7 +169,12 @@ def _compare(left: Any, name: str, right: Any, by_length: bool) -> Any:
         return _apply(lambda text, other: compare(len(text), other), left, right)
     if isinstance(right, dict) and name in ("in", "notin"):
         right = dict.fromkeys(right)
-    return _apply(compare, len(left) if by_length else left, right)
+    return _apply(compare, len(left) if by_length else left, _listed(right))
+
+
+def _listed(value: Any) -> Any:
+    """A lazy collection as a list, in which holes can be seen."""
+    return list(value) if isinstance(value, Iterator | KeysView | ValuesView | ItemsView) else value
 
 
 def _slice(whole: Any, *bounds: int | None) -> Any:

@@ -59,6 +59,11 @@ def test_a_fault_exits_1_and_says_how_to_fix_it(folder, arguments, fix):
     assert fix in output
 
 
+def test_a_template_with_no_seam_passes_in_template_mode(folder):
+    code, output = doctor("--tokenizer", folder, "--chat-template", SOURCES["qwen2"], "--history", "template")
+    assert (code, "history append refuses" in output, "history template exact" in output) == (0, True, True)
+
+
 def test_nothing_to_check_is_a_wrong_call():
     done = tokengym("doctor")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)

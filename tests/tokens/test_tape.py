@@ -285,6 +285,16 @@ def test_a_template_that_cannot_be_bridged_is_refused_at_once(source, cause):
         ChatFormat(tokenizer_for("qwen2_5"), chat_template=source)
 
 
+def test_template_mode_is_the_way_out_that_a_refusal_names():
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    with pytest.raises(TemplateError, match='set `history` to "template"'):
+        ChatFormat(tokenizer_for("qwen2_5"), chat_template=source)
+    tape = ChatFormat(tokenizer_for("qwen2_5"), chat_template=source, history="template").open([user("Go.")], [])
+    say(tape, "Hi.</s>")
+    tape.add_messages([user("More.")])
+    assert shown(tape) == "user: Go.\nassistant: Hi.\nuser: More.\nassistant: "
+
+
 def test_calls_that_no_parser_reads_are_replaced_by_ours_with_a_warning():
     source = (
         "{% for m in messages %}<|im_start|>{{ m.content }}"

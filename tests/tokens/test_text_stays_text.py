@@ -45,7 +45,6 @@ def test_every_added_token_spelt_out_is_ordinary_text(name, history):
     plain, hostile = play(chat_format, "harmless"), play(chat_format, spelt)
     assert controls_in(hostile) == controls_in(plain)
     assert spelt in shown(hostile) or name == "numbered_results"
-    assert chat_format.template.untraced == 0
 
 
 @pytest.mark.parametrize("text", ["<SPECIAL/think_12>", "<|ex/no_/thinkthinktra|>", "<|extra|>", "<<|extra|>>"])

@@ -33,6 +33,7 @@ def random_text(rng):
         "{{ {'key': 1}[a] }}{{ {'key': 2}.get(a, b) }}{{ {a: b} | tojson }}{{ a in {'key': 0} }}",
         "{{ [a, b] | unique | list | length }}{{ [a, b] | map('lower') | select('eq', 'b') | join }}",
         "{{ a | safe + b }}{{ a | escape }}{{ a | int }}{{ a is lower }}{{ a.startswith(('a', 'B')) }}{{ a * 2 }}",
+        "{{ messages | map(attribute='content') | unique | list | length }}{{ 'a' in messages[1].values() }}",
         "{% set x %} {{ a }} {% endset %}{{ x | trim }}{% filter upper %}{{ b }}{% endfilter %}",
         "{% for m in messages %}{{ loop.changed(m.content) }}{% endfor %}{{ messages[0] == messages[1] }}",
         "{{ [[a], b] | join(',') }}{{ {'x': a, 'y': b} | dictsort(by='value') | first | first }}{{ [a, b] | join(a) }}",
