@@ -11,7 +11,6 @@ from tokengym.environments.messages import Message, Opening, Reply, Task
 from tokengym.environments.task_files.row import TaskRow
 
 PROTOCOL = 1
-MAX_TASKS = 100_000
 
 SessionId: TypeAlias = Annotated[str, Meta(pattern="^[A-Za-z0-9_-]{22,128}$", description="Random, and kept secret.")]
 Code: TypeAlias = Literal[
@@ -48,10 +47,13 @@ class Info(Struct):
 
 
 class MakeTasks(Struct):
+    """The reply holds what was made in about a second. Ask for the rest with `skip`."""
+
     split: str = "train"
     seed: int = 0
-    count: Annotated[int, Meta(ge=0, le=MAX_TASKS)] = 1
+    count: Annotated[int, Meta(ge=0)] = 1
     options: dict[str, Any] = {}
+    skip: Annotated[int, Meta(ge=0)] = 0
 
 
 class CheckTasks(Struct):

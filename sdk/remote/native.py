@@ -30,11 +30,11 @@ class RemoteEnv:
         self._max_body = info.max_body
 
     async def make_tasks(self, split: str, seed: int, count: int) -> list[Task]:
-        if count > wire.MAX_TASKS:
-            raise UsageError(
-                f"A server makes at most {wire.MAX_TASKS:,} tasks at once. Write them to a file with `tokengym tasks`."
-            )
-        return await _call(self._link, "v1/tasks", wire.MakeTasks(split, seed, count, self._options), _TASKS)
+        tasks: list[Task] = []
+        while len(tasks) < count:
+            request = wire.MakeTasks(split, seed, count - len(tasks), self._options, skip=len(tasks))
+            tasks += await _call(self._link, "v1/tasks", request, _TASKS)
+        return tasks
 
     async def check_tasks(self, rows: list[TaskRow]) -> list[Task]:
         """The rows in their clean form. With no rows, it checks the options alone."""

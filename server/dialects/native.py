@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
 import secrets
 
 import msgspec
@@ -32,12 +31,7 @@ async def info(request: Request) -> bytes:
 async def make_tasks(request: Request) -> bytes:
     """Make task rows, the same for the same seed."""
     asked = decode(request.body, _MAKE_TASKS)
-
-    def make() -> bytes:
-        tasks = request.host.with_options(asked.options).make_tasks(asked.split, asked.seed)
-        return encode(list(itertools.islice(tasks, asked.count)))
-
-    return await asyncio.to_thread(make)
+    return await asyncio.to_thread(lambda: encode(request.host.make_tasks(asked)))
 
 
 async def check_tasks(request: Request) -> bytes:

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import random
 
+import httpx
 import pytest
 from fastapi import FastAPI
 
@@ -11,6 +12,7 @@ from tokengym.environments import Reply, ToolCall, registry
 from tokengym.environments.task_files import TaskRow
 from tokengym.errors import EnvError, EnvUnavailable, UsageError
 from tokengym.sdk.remote import connect, link
+from tokengym.server import hosted
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,14 @@ async def test_a_slow_server_that_drops_a_few_replies_is_not_taken_for_dead(url,
         remote = await connect(lossy)
         drops += [True] * 4
         assert await remote.make_tasks("train", 0, 1)
+
+
+async def test_tasks_that_take_long_to_make_come_in_parts(url, monkeypatch):
+    monkeypatch.setattr(hosted, "MAKING_SECONDS", -1.0)
+    rng, expected = random.Random(1), list(itertools.islice(registry.load("wordle").make_tasks("train", 2), 8))
+    async with dropping_replies(url, lambda: rng.random() < 0.15) as lossy:
+        assert await (await connect(lossy)).make_tasks("train", 2, 8) == expected
+    assert httpx.post(f"{url}/v1/tasks", json={"seed": 2, "count": 10**12}, timeout=60).json() == expected[:1]
 
 
 async def test_rows_are_cleaned_in_batches_or_refused_with_their_place(url):
