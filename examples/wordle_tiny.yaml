@@ -20,9 +20,9 @@ warm_start:
   episodes: 4000
   batch_size: 32
   learning_rate: 2.0e-3
-  until: {won: 0.28}
+  until: {won: 0.30}
   check_every: 25
-  check_tasks: 128
+  check_tasks: 384
 
 steps: 500
 tasks_per_step: 16

@@ -93,6 +93,7 @@ class _Run:
         tasks = self.config.tasks_per_step
         batch = self.games.play(self.policy, "train", tasks, (step - 1) * tasks, group_size=self.config.group_size)
         figures = summarize(batch)
+        self.monitor.warn_of_failures(step, batch)
         experience = Experience.from_batch(batch)
         return figures | {"no_gradient_groups": experience.no_gradient_groups}, experience
 
@@ -110,6 +111,7 @@ class _Run:
     def validate(self, step: int) -> None:
         batch = self.games.validate(self.policy)
         self.monitor.log("validation", step, summarize(batch))
+        self.monitor.warn_of_failures(step, batch)
         with self.folder.writing(self.folder.samples / f"step-{step}.jsonl") as draft:
             draft.write_bytes(b"".join(map(encode, batch[:_SAMPLES])))
         self.monitor.draw()

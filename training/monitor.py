@@ -98,6 +98,12 @@ class Monitor:
         if line.get("logprob_gap") is not None:
             self._watch_gap(step, line["logprob_gap"])
 
+    def warn_of_failures(self, step: int, batch: sdk.Batch) -> None:
+        if errors := [episode.error for episode in batch if episode.reward is None]:
+            self.say(
+                f"warning: at step {step}, {len(errors)} episodes failed and were left out, such as: {errors[0]!r}"
+            )
+
     def has_logged(self, phase: Phase, step: int) -> bool:
         return any((line["phase"], line["step"]) == (phase, step) for line in self._lines)
 

@@ -1,6 +1,7 @@
 """The model that GRPO starts from: the user's own, or one that is made, warm-started or both, and kept in the run."""
 
 import itertools
+import math
 import random
 import statistics
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from tokengym.training.run_folder import RunFolder
 from tokengym.training.untrained import make_model, make_tokenizer
 
 _FORMAT_OPTIONS = ("chat_template", "tool_format", "thinking")
+_GLANCE = 6
 
 
 def prepare_start(config: Config, games: Games, folder: RunFolder, monitor: Monitor, accelerator: Accelerator) -> str:
@@ -64,16 +66,24 @@ def _warm_start(learner: Learner, tokenizer: Any, settings: WarmStart, games: Ga
     def demonstrate() -> list[Segment]:
         monitor.begin("Warm start", 0, settings.steps)
         batch = games.play(sdk.Policy.solver(), "demonstrations", settings.episodes)
-        figures = summarize(batch)
-        for name in settings.until.keys() - figures.keys():
-            raise unknown_name("metric in warm_start.until:", name, figures)
+        summarize(batch)  # raises if the solver failed everywhere
+        known = {"reward"}.union(*(episode.metrics for episode in batch))
+        for name in settings.until.keys() - known:
+            raise unknown_name("metric in warm_start.until:", name, known)
         scored = sdk.flatten((episode for episode in batch if episode.reward is not None), tokenizer, **options)
         return [segment for episode in scored for segment in episode.segments]
 
     def check(step: int, losses: list[float]) -> bool:
-        figures = summarize(games.play(policy, "warm start", settings.check_tasks)) if settings.until else {}
+        figures, reached = {}, False
+        if settings.until:
+            # Many small checks would stop on a lucky one, so a small one only decides whether to do a full one.
+            batch = games.play(policy, f"glance {step}", max(settings.check_tasks // _GLANCE, 2))
+            if _reaches(batch, settings.until, standard_errors=2):
+                batch = games.play(policy, f"check {step}", settings.check_tasks)
+                reached = _reaches(batch, settings.until)
+            figures = summarize(batch)
         monitor.log("warm_start", step, figures | {"loss": statistics.fmean(losses)})
-        return bool(settings.until) and all(figures.get(name, 0) >= goal for name, goal in settings.until.items())
+        return reached
 
     segments = _shuffled_passes(from_main(accelerator, demonstrate), random.Random(config.seed))
     losses = []
@@ -86,6 +96,17 @@ def _warm_start(learner: Learner, tokenizer: Any, settings: WarmStart, games: Ga
             losses = []
     if settings.until and accelerator.is_main_process:
         monitor.say(f"warning: the warm start took all its {settings.steps} steps without reaching {settings.until}.")
+
+
+def _reaches(batch: sdk.Batch, goals: dict[str, float], standard_errors: float = 0) -> bool:
+    """Whether each goal is at most its mean plus so many standard errors."""
+    scores = [episode.metrics | {"reward": episode.reward} for episode in batch if episode.reward is not None]
+    for name, goal in goals.items():
+        values = [score[name] for score in scores if name in score] or [-math.inf]
+        spread = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
+        if statistics.fmean(values) + standard_errors * spread < goal:
+            return False
+    return True
 
 
 def _shuffled_passes(segments: list[Segment], rng: random.Random) -> Iterator[Segment]:

@@ -16,6 +16,7 @@ from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
 from tokengym.training import loop
 from tokengym.training.config import load_config
+from tokengym.training.games import Games
 from tokengym.training.learner import Learner
 from tokengym.training.loop import learning_rate_at, train
 from tokengym.training.run_folder import RunFolder
@@ -188,6 +189,7 @@ def test_a_newer_format_is_refused(tmp_path):
         (["untrained.hidden_size=many"], "does not describe a llama"),
         (["untrained=null", "model=./missing"], "missing"),
         (["warm_start={episodes: 2, until: {rewrd: 1}}"], "Did you mean 'reward'"),
+        (["env=tests.training.toy:Unsolved"], "no solver"),
     ],
 )
 def test_a_run_that_cannot_start_leaves_its_folder_free(tmp_path, overrides, message):
@@ -195,6 +197,21 @@ def test_a_run_that_cannot_start_leaves_its_folder_free(tmp_path, overrides, mes
         run(tmp_path, *overrides)
     with RunFolder(tmp_path).claimed(toy_config(), resume=False):
         assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_lucky_glance_does_not_end_the_warm_start(tmp_path, monkeypatch):
+    play = Games.play
+
+    def scored(self, policy, purpose, *args, **options):
+        batch = play(self, policy, purpose, *args, **options)
+        for episode in batch:
+            episode.reward = float(purpose in ("glance 2", "glance 3", "check 3"))
+        return batch
+
+    monkeypatch.setattr(Games, "play", scored)
+    run(tmp_path, "steps=0", "warm_start={episodes: 2, until: {reward: 0.5}, check_every: 1, check_tasks: 12}")
+    checks = [(line["step"], line["episodes"], line["reward"]) for line in metrics(tmp_path, "warm_start")]
+    assert checks == [(1, 2, 0), (2, 12, 0), (3, 12, 1)]
 
 
 def test_a_task_file_is_played_in_shuffled_passes(finished, tmp_path, monkeypatch):
@@ -208,12 +225,13 @@ def test_a_task_file_is_played_in_shuffled_passes(finished, tmp_path, monkeypatc
     assert order[:6] != order[6:]
 
 
-def test_failed_episodes_are_counted_and_a_step_with_no_other_stops_the_run(finished, tmp_path, monkeypatch):
+def test_failed_episodes_are_counted_and_a_step_with_no_other_stops_the_run(finished, tmp_path, monkeypatch, capsys):
     model, broken = ("env=tests.training.toy:Letters", "untrained=null", f"model={finished / 'model'}"), {"cats"}
     monkeypatch.setattr(Letters, "reward", lambda self, _: 0 / (self.task["topic"] not in broken))
     lines = metrics(run(tmp_path / "some", *model), "train")
     assert sum(line["errors"] for line in lines) > 0
     assert all(line["episodes"] + line["errors"] == 12 for line in lines)
+    assert "division by zero" in capsys.readouterr().err
 
     broken |= {"dogs", "rain", "snow"}
     with pytest.raises(TokengymError, match="division by zero"):
@@ -231,7 +249,7 @@ def test_an_engine_with_stale_weights_draws_a_warning(finished, tmp_path, monkey
 
 def test_the_wordle_recipe_takes_a_few_steps(tmp_path):
     short = ["steps=1", "tasks_per_step=2", "validation.tasks=8", "warm_start.episodes=64", "warm_start.batch_size=8"]
-    stop_at_first_valid_calls = ["warm_start.until={turns_used: 1}", "warm_start.check_tasks=8"]
+    stop_at_first_valid_calls = ["warm_start.until={turns_used: 1}", "warm_start.check_tasks=12"]
     train(load_config(ROOT / "examples" / "wordle_tiny.yaml", [*short, *stop_at_first_valid_calls]), tmp_path)
     assert metrics(tmp_path, "warm_start")[-1]["step"] < 500
     assert metrics(tmp_path)[-1].keys() >= {"phase", "step", "reward", "won", "episodes"}

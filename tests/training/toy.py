@@ -31,6 +31,10 @@ class Letters(Environment):
         return Reply(content=rng.choice(["ab", "cd"]))
 
 
+class Unsolved(Letters):
+    solve = Environment.solve
+
+
 def toy_config(*overrides):
     return load_config(CONFIG, overrides)
 
