@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import random
 from collections.abc import AsyncIterator
 from typing import Any
@@ -119,23 +120,27 @@ async def _sampling_defaults(explicit: _Observed, defaulted: _Observed, request:
         len(g.token_ids) for g in sent if g.finish_reason == "length" and len(g.token_ids) < request.max_tokens
     ]:
         return Finding("fault", topic, f"The server stops after {short[0]} tokens, whatever is asked for. {fix}")
-    for suspect in [r for r, a, b in zip(requests, sent, unsent, strict=True) if not _alike(a, b)][:3]:
-        # Rounding in a batch can change a sample too, so the difference must repeat when each request runs alone.
+    suspects = [r for r, a, b in zip(requests, sent, unsent, strict=True) if _agreement(a, b) < math.inf]
+    is_sure = True
+    for suspect in suspects[:3]:
+        # Rounding in a batch can change a sample too, so the difference must repeat, and a few tokens after it.
         a, a_again, b, b_again = [await way.generate(suspect) for way in (explicit, explicit, defaulted, defaulted)]
-        if not (_alike(a, a_again) and _alike(b, b_again)):
-            return Finding(
-                "warning", topic, f"They cannot be checked, because a seed does not repeat. To be sure: {fix}"
-            )
-        if not _alike(a, b):
+        repeated = min(_agreement(a, a_again), _agreement(b, b_again))
+        is_sure &= repeated == math.inf
+        if _agreement(a, b) + 3 < repeated:
             return Finding(
                 "fault",
                 topic,
                 "The server fills in sampling values of its own, from the model's generation_config.json. tokengym "
                 f"overrides them, but a proxy that drops a field, or any other client, samples differently. {fix}",
             )
+    if not is_sure:
+        return Finding("warning", topic, f"They cannot be checked, because a seed does not repeat. To be sure: {fix}")
     return Finding("ok", topic, f"none found: {_SEEDS} seeds sample alike with and without neutral values")
 
 
-def _alike(a: Generation, b: Generation) -> bool:
-    gaps = (abs(x - y) for x, y in zip(a.logprobs, b.logprobs, strict=True))
-    return a.token_ids == b.token_ids and max(gaps) < _SAME_LOGPROB
+def _agreement(a: Generation, b: Generation) -> float:
+    """For how many tokens two samples agree; infinite if they do throughout."""
+    pairs = zip(a.token_ids, b.token_ids, a.logprobs, b.logprobs, strict=False)
+    differences = (index for index, (x, y, p, q) in enumerate(pairs) if x != y or abs(p - q) > _SAME_LOGPROB)
+    return next(differences, math.inf)
