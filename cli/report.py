@@ -18,7 +18,7 @@ def report(
     import msgspec
 
     from tokengym.cli import report_tables
-    from tokengym.sdk import report as reports
+    from tokengym.sdk.report import summary as reports
 
     result = (
         reports.report(file, win_metric=win_metric)

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from tokengym.cli.terminal import printable
 from tokengym.environments.messages import as_text
-from tokengym.sdk.intervals import Estimate
-from tokengym.sdk.report import Comparison, Difference, Report, TaskChange
+from tokengym.sdk.report.intervals import Estimate
+from tokengym.sdk.report.summary import Comparison, Difference, Report, TaskChange
 
 _BAR = 20
 _LONGEST_QUOTE = 200

@@ -11,7 +11,7 @@ from rich.text import Text
 from tokengym.cli.terminal import printable
 from tokengym.environments.messages import text_of
 from tokengym.sdk import Trajectory
-from tokengym.sdk.run import Run
+from tokengym.sdk.playing.run import Run
 
 _ROLE_STYLES = {"assistant": "bold cyan", "tool": "bold green"}
 _KINDS_OF_ERROR_KEPT = 100

@@ -13,9 +13,9 @@ from tokengym.sdk import background
 from tokengym.sdk.batch import Batch
 from tokengym.sdk.files import load
 from tokengym.sdk.options import RolloutKeywords, RolloutOptions, read_options
+from tokengym.sdk.playing.run import Run
+from tokengym.sdk.playing.sources import EnvLike, TasksLike
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.run import Run
-from tokengym.sdk.sources import EnvLike, TasksLike
 from tokengym.sdk.trajectory import Trajectory
 
 

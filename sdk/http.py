@@ -43,7 +43,7 @@ class _Connection(asyncio.Protocol):
         self.reusable = False
         self.idle_since = 0.0
         self.cookies: list[bytes] = []
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._reply: asyncio.Future[tuple[int, bytes]] | None = None
         self._chunks: list[bytes] = []
         self._has_length = self._ends_with_connection = False

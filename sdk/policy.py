@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
 from msgspec import Meta
 
 from tokengym.errors import UsageError, require_extra
-from tokengym.sdk import weights
+from tokengym.sdk.actors.base import Actor, SolverActor
+from tokengym.sdk.actors.sampler import Sampler
+from tokengym.sdk.actors.token_actor import TokenActor
 from tokengym.sdk.engines.base import Engine, Generation, Request, Sampling
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.vllm import VllmEngine
 from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds, read_options
 from tokengym.sdk.parsers import get_format
-from tokengym.sdk.players import Actor, SolverActor
-from tokengym.sdk.sampler import Sampler
-from tokengym.sdk.token_actor import TokenActor
 from tokengym.sdk.tokenizer_loading import load_template
 from tokengym.sdk.trajectory import History, RunSettings
+from tokengym.sdk.weights.update import Update
 
 if TYPE_CHECKING:
     import torch
@@ -132,7 +132,7 @@ class Policy:
     ) -> Self:
         """A hosted chat model, to evaluate. Its records hold messages, and no tokens."""
         options = read_options(HostedOptions, keywords)
-        from tokengym.sdk.hosted import HostedActor
+        from tokengym.sdk.actors.hosted import HostedActor
 
         actor = HostedActor(
             url, model=model, api_key=api_key, headers=headers, timeout=options.timeout, retries=options.retries
@@ -176,7 +176,7 @@ class Policy:
         `version` defaults to the folder's name. `check=False` is for a folder that only the workers can see.
         `timeout` bounds each step on each worker.
         """
-        weights.Update(self._sampler(), version, timeout).from_folder(path, check)
+        Update(self._sampler(), version, timeout).from_folder(path, check)
 
     async def aupdate_weights(
         self,
@@ -187,19 +187,19 @@ class Policy:
         timeout: float | None = 600.0,
     ) -> None:
         """The async twin of `update_weights`."""
-        await weights.Update(self._sampler(), version, timeout).afrom_folder(path, check)
+        await Update(self._sampler(), version, timeout).afrom_folder(path, check)
 
     def paused(
         self, *, version: str | int | None = None, timeout: float | None = 600.0
     ) -> AbstractContextManager[None]:
         """Wrap your own transfer of weights. If the block raises, the workers stay paused, and the error says so."""
-        return weights.Update(self._sampler(), version, timeout).paused()
+        return Update(self._sampler(), version, timeout).paused()
 
     def apaused(
         self, *, version: str | int | None = None, timeout: float | None = 600.0
     ) -> AbstractAsyncContextManager[None]:
         """The async twin of `paused`."""
-        return weights.Update(self._sampler(), version, timeout).apaused()
+        return Update(self._sampler(), version, timeout).apaused()
 
     def _sampler(self) -> Sampler:
         if not isinstance(self._actor, TokenActor):

@@ -13,14 +13,14 @@ from msgspec import Struct
 
 from tokengym.errors import UsageError, require_extra
 from tokengym.sdk.engines.base import Sampling
-from tokengym.sdk.engines.local import check_model
+from tokengym.sdk.engines.local.engine import check_model
 from tokengym.sdk.files import load
 from tokengym.sdk.trajectory import RunSettings, Segment, Trajectory
 
 if TYPE_CHECKING:
     import torch
 
-    from tokengym.sdk.engines.local_model import CausalLM
+    from tokengym.sdk.engines.local.model import CausalLM
 
 _LOGITS_A_PASS = 1 << 28
 
@@ -147,7 +147,7 @@ def _episodes(source: Any) -> Iterator[Trajectory]:
 
 
 def _open(model: Any, device: Any, dtype: Any) -> "CausalLM":
-    from tokengym.sdk.engines import local_model
+    from tokengym.sdk.engines.local import model as local_model
 
     module = local_model.load(model, device, dtype) if isinstance(model, str | os.PathLike) else model
     return local_model.CausalLM(module)
@@ -155,7 +155,7 @@ def _open(model: Any, device: Any, dtype: Any) -> "CausalLM":
 
 def _recompute(model: "CausalLM", segment: Segment, run: RunSettings) -> dict[int, float]:
     """The logprob of each sampled position, in the run's mode; where that is unknown, in the mode that fits better."""
-    from tokengym.sdk.engines.local_sampling import warp
+    from tokengym.sdk.engines.local.sampling import warp
 
     ids = segment.token_ids
     if not len(ids) == len(segment.loss_mask) == len(segment.logprobs):

@@ -8,8 +8,8 @@ from tokengym import sdk
 from tokengym.environments.messages import Task
 from tokengym.sdk import background
 from tokengym.sdk.options import RolloutOptions, read_options
+from tokengym.sdk.playing.sources import Sources, TaskList
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.sources import Sources, TaskList
 from tokengym.training.config import Config
 
 

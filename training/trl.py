@@ -18,9 +18,9 @@ from tokengym.sdk import background
 from tokengym.sdk.api import rollout
 from tokengym.sdk.batch import Batch
 from tokengym.sdk.options import RolloutOptions, SamplingOptions, read_options
+from tokengym.sdk.playing.sources import EnvLike, Sources, TaskList, TasksLike
 from tokengym.sdk.policy import Policy, TokenOptions
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.sources import EnvLike, Sources, TaskList, TasksLike
 from tokengym.sdk.trajectory import Trajectory
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from tokengym.errors import EngineError, EngineUnavailable, TokengymError, UsageError
 from tokengym.sdk.engines.http_server import HttpServer
+from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.engines.workers import DynamoWorker
-from tokengym.sdk.shared_question import SharedQuestion
 
 _SETTLING_SECONDS = (0, 0.2, 0.8)
 """Another process may be half way through setting the versions."""

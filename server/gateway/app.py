@@ -11,15 +11,16 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from tokengym.errors import EngineError, UsageError
+from tokengym.sdk.actors.token_actor import TokenActor
 from tokengym.sdk.engines.http_engine import HttpEngine
 from tokengym.sdk.options import SamplingOptions
+from tokengym.sdk.output import Output
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.token_actor import TokenActor
 from tokengym.server import guards
 from tokengym.server.gateway import replies
 from tokengym.server.gateway.chat import Chat
 from tokengym.server.gateway.errors import ApiError, as_api_error, invalid, log
-from tokengym.server.gateway.records import Outcome, Recorder, RecordFile
+from tokengym.server.gateway.records import Outcome, Recorder
 from tokengym.server.gateway.request import read_request
 from tokengym.server.gateway.sessions import Sessions
 from tokengym.server.gateway.settings import GatewaySettings
@@ -51,11 +52,12 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         """Hold the output file and the engine. An ASGI server enters it; entering fails quickly if either is amiss."""
         settings = self._settings
-        file = RecordFile(settings.out) if settings.out else None
+        file = Output(settings.out) if settings.out else None
         async with contextlib.AsyncExitStack() as stack:
             self._served = run = await stack.enter_async_context(self._actor.running(self._run))
             if file:
-                stack.enter_context(file.writing(run, []))
+                stack.enter_context(file.held())
+                file.keep_only([place for place, _ in file.episodes()])  # earlier runs stay; a torn line goes
             self._sessions = sessions = Sessions(settings, self._actor.sampler.engine.release)
             self._chat = Chat(self._actor, run, sessions, settings)
             self._recorder = Recorder(self._actor, run, sessions, file)

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from tokengym.environments.messages import Reply
 from tokengym.errors import ContextOverflow, EngineError
+from tokengym.sdk.actors.token_actor import DEFAULT_MAX_TOKENS, TokenActor
 from tokengym.sdk.engines.base import Request, Sampling
-from tokengym.sdk.token_actor import DEFAULT_MAX_TOKENS, TokenActor
 from tokengym.sdk.tokens import Tape
 from tokengym.sdk.trajectory import RunSettings, Span, Turn
 from tokengym.server.gateway.errors import ApiError, unsupported

@@ -1,9 +1,6 @@
 """Ends a session in a record, once, however often it is asked to. A record that cannot be saved ends nothing."""
 
-import contextlib
-import os
 import secrets
-from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -13,10 +10,10 @@ from msgspec.structs import replace
 
 from tokengym.environments.messages import Task
 from tokengym.errors import ContextOverflow, TokengymError
+from tokengym.sdk.actors.token_actor import TokenActor
 from tokengym.sdk.files import encode
-from tokengym.sdk.output import Output
+from tokengym.sdk.output import CannotWrite, Output
 from tokengym.sdk.seeds import derive_seed, task_id
-from tokengym.sdk.token_actor import TokenActor
 from tokengym.sdk.trajectory import RunSettings, StopReason, Trajectory, Turn
 from tokengym.server.gateway.errors import ApiError, invalid
 from tokengym.server.gateway.session import Session, conversation, lay_out
@@ -41,30 +38,8 @@ class Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
     run_id: _Name | None = None
 
 
-class RecordFile(Output):
-    """A trajectory file that may hold earlier runs, and that is still whole after a write has failed."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(os.fspath(path), resume=os.path.isfile(path), overwrite=False)
-
-    def append(self, record: Trajectory) -> None:
-        size = os.fstat(self._file.fileno()).st_size
-        try:
-            self.write(record)
-        except TokengymError as error:
-            with contextlib.suppress(OSError):
-                self._file.truncate(size)
-            self._failed = False
-            cause = str(error).partition(" Its episodes")[0]
-            raise ApiError(503, "cannot_save", f"{cause} The session is kept: finish it again later.") from None
-
-    def _keep_scored(self, settings: RunSettings, task_ids: Iterable[str]) -> set[tuple[int, int]]:
-        self._rewrite([place for place, _ in self._earlier()])
-        return set()
-
-
 class Recorder:
-    def __init__(self, actor: TokenActor, run: RunSettings, sessions: Sessions, file: RecordFile | None) -> None:
+    def __init__(self, actor: TokenActor, run: RunSettings, sessions: Sessions, file: Output | None) -> None:
         self._actor, self._run, self._sessions, self._file = actor, run, sessions, file
         self._run_id = secrets.token_hex(6)
         self._group_sizes: LRUCache[int, int] = LRUCache(100_000)
@@ -86,7 +61,10 @@ class Recorder:
             return ended.record
         record = self._record(session, outcome, run)
         if self._file:
-            self._file.append(record)
+            try:
+                self._file.write(record)
+            except CannotWrite as error:
+                raise ApiError(503, "cannot_save", f"{error} The session is kept: finish it again later.") from None
         self._group_sizes[hash((record.run_id, record.group))] = record.sample + 1
         line = encode(record)
         self._sessions.close(id_, asked, line)

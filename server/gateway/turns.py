@@ -6,8 +6,8 @@ import re
 from msgspec import Struct
 
 from tokengym.environments.messages import Message, Reply
+from tokengym.sdk.actors.token_actor import TokenActor
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.token_actor import TokenActor
 from tokengym.sdk.tokens import ChatFormat, Tape
 from tokengym.sdk.trajectory import RunSettings, Turn
 from tokengym.server.gateway.history import History

@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from tokengym.environments.messages import as_text
 from tokengym.errors import UsageError
-from tokengym.sdk.digest import Digest, digests
-from tokengym.sdk.report import WIN_METRICS, Report, summarize
+from tokengym.sdk.report.digest import Digest, digests
+from tokengym.sdk.report.summary import WIN_METRICS, Report, summarize
 from tokengym.sdk.trajectory import Trajectory
 
 PAGE = 100

@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 from tokengym.errors import UsageError
-from tokengym.sdk.digest import digests
+from tokengym.sdk.report.digest import digests
 from tokengym.server.viewer.index import Index
 
 _KEPT_OPEN = 3

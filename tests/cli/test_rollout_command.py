@@ -138,7 +138,8 @@ def test_a_full_disk_is_named_and_the_run_resumes(tmp_path):
 
     command = [*SOLVE, "--tasks", 20, "--out", out]
     done = tokengym(*command, preexec_fn=small_disk, env={"PYTHONDONTWRITEBYTECODE": "1"})
-    assert (done.returncode, "--resume" in done.stderr, out.stat().st_size) == (1, True, 20_000)
+    assert (done.returncode, "--resume" in done.stderr) == (1, True)
+    assert 0 < lines_in(out) < 20 and out.read_bytes().endswith(b"\n")
     assert tokengym(*command, "--resume").returncode == 0
     assert essence(sdk.load(out)) == essence(sdk.rollout("wordle", sdk.Policy.solver(), tasks=20, seed=1))
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tokengym.sdk.digest import Digest
-from tokengym.sdk.intervals import Estimate, estimate
-from tokengym.sdk.report import compare_episodes, summarize
+from tokengym.sdk.report.digest import Digest
+from tokengym.sdk.report.intervals import Estimate, estimate
+from tokengym.sdk.report.summary import compare_episodes, summarize
 
 TRIALS = 500  # A rate's standard error is then one point.
 

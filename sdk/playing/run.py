@@ -12,13 +12,14 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from tokengym.errors import UsageError
-from tokengym.sdk.cluster import play_on_ray
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.output import Output
+from tokengym.sdk.output import CannotWrite, Output
+from tokengym.sdk.playing.cluster import play_on_ray
+from tokengym.sdk.playing.resume import resume
+from tokengym.sdk.playing.scheduler import Group, Scheduler
+from tokengym.sdk.playing.sources import EnvLike, Sources, TaskList, TasksLike
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.scheduler import Group, Scheduler
 from tokengym.sdk.seeds import task_id
-from tokengym.sdk.sources import EnvLike, Sources, TaskList, TasksLike
 from tokengym.sdk.trajectory import RunSettings, Trajectory
 
 
@@ -37,8 +38,8 @@ class Run:
     async def play(self, on_episode: Callable[[Trajectory], None], look_ahead: asyncio.Semaphore | None = None) -> None:
         """Hand over each episode as it ends. With `look_ahead`, each task is taken only after acquiring it."""
         options, actor = self._options, self._policy._actor
-        output = Output(options.out, resume=options.resume, overwrite=options.overwrite) if options.out else None
-        earlier = output.first if output else None
+        output = self._checked(Output(options.out)) if options.out else None
+        earlier = next((played for _, played in output.episodes()), None) if output and options.resume else None
         seeds = options.seed, earlier and earlier.run.seed, secrets.randbits(32)
         seed = next(seed for seed in seeds if isinstance(seed, int))
         run_id = earlier.run_id if earlier else secrets.token_hex(6)
@@ -47,13 +48,19 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             settings = await stack.enter_async_context(actor.running(self._describe(seed, tasks.count)))
             if output:
-                task_ids = [await self._task_id(*task) async for task in tasks] if options.resume else []
-                self.played = stack.enter_context(output.writing(settings, task_ids))
+                stack.enter_context(output.held())
+                if options.resume:
+                    self.played = resume(output, run_id, settings, [await self._task_id(*task) async for task in tasks])
+                else:
+                    self._checked(output).keep_only([])  # again, since a model may have taken minutes to load
             self.episode_count = tasks.count and tasks.count * options.group_size
 
             def deliver(episode: Trajectory) -> None:
-                if output:
-                    output.write(episode)
+                try:
+                    if output:
+                        output.write(episode)
+                except CannotWrite as error:
+                    raise CannotWrite(f"{error} Its episodes so far are kept: continue with --resume.") from None
                 on_episode(episode)
 
             groups = self._groups(tasks, look_ahead)
@@ -61,6 +68,11 @@ class Run:
                 await play_on_ray(self._env, actor, run_id, settings, options, groups, deliver)
             else:
                 await Scheduler(self._sources, actor, run_id, settings, options).play(groups, deliver)
+
+    def _checked(self, output: Output) -> Output:
+        if output.has_content and not (self._options.resume or self._options.overwrite):
+            raise UsageError(f"{output.path} exists. Continue it with --resume, or replace it with --overwrite.")
+        return output
 
     def _describe(self, seed: int, task_count: int | None) -> RunSettings:
         options = self._options

@@ -18,9 +18,9 @@ from yarl import URL
 from tokengym.environments.messages import Message, Opening, Reply, as_text
 from tokengym.environments.session import Session
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
+from tokengym.sdk.actors.token_actor import DEFAULT_MAX_TOKENS
 from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
-from tokengym.sdk.token_actor import DEFAULT_MAX_TOKENS
 from tokengym.sdk.trajectory import RunSettings, Segment, Turn
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from tokengym.environments.messages import Message, Opening, Reply
 from tokengym.environments.session import Session
 from tokengym.errors import ContextOverflow, EngineError, UsageError
+from tokengym.sdk.actors.sampler import Sampler
 from tokengym.sdk.engines.base import EngineInfo, Generation, LogprobMode, Request, Sampling
 from tokengym.sdk.engines.http_engine import HttpEngine
-from tokengym.sdk.sampler import Sampler
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.tokenizer_loading import load_tokenizer
 from tokengym.sdk.tokens import ChatFormat, Tape

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from tokengym.errors import EngineError, EngineUnavailable, TokengymError
 from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request
 from tokengym.sdk.engines.http_engine import HttpEngine
+from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.engines.versions import one_span
-from tokengym.sdk.gate import Gate
-from tokengym.sdk.shared_question import SharedQuestion
+from tokengym.sdk.weights.gate import Gate
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 10.0

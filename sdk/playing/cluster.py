@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.actors.base import Actor
 from tokengym.sdk.files import encode
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.parsers import FORMATS
-from tokengym.sdk.players import Actor
-from tokengym.sdk.scheduler import Group, Scheduler, first_failure
-from tokengym.sdk.sources import EnvLike, Sources
+from tokengym.sdk.playing.scheduler import Group, Scheduler, first_failure
+from tokengym.sdk.playing.sources import EnvLike, Sources
 from tokengym.sdk.trajectory import RunSettings, Trajectory
 
 _EPISODES_PER_WORKER = 256

@@ -12,9 +12,9 @@ from typing import Any
 from msgspec import Struct
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.digest import Digest, digests
 from tokengym.sdk.files import FilePath
-from tokengym.sdk.intervals import Estimate, estimate
+from tokengym.sdk.report.digest import Digest, digests
+from tokengym.sdk.report.intervals import Estimate, estimate
 
 FORMAT = 1
 WIN_METRICS = ("won", "success", "exact", "correct")

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengym.sdk.engines.local_attention import MAX_RUN, PackedPass, Pool, Run
-from tokengym.sdk.engines.local_model import CausalLM
-from tokengym.sdk.engines.local_runner import Sequence
+from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, Run
+from tokengym.sdk.engines.local.model import CausalLM
+from tokengym.sdk.engines.local.runner import Sequence
 
 _PROMPT_TOKENS_A_STEP = 2048
 _FIRST_SLOTS = 4096

@@ -18,9 +18,9 @@ from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request
 if TYPE_CHECKING:
     import torch
 
-    from tokengym.sdk.engines.local_model import CausalLM
-    from tokengym.sdk.engines.local_runner import Runner
-    from tokengym.sdk.engines.local_scheduler import Scheduler
+    from tokengym.sdk.engines.local.model import CausalLM
+    from tokengym.sdk.engines.local.runner import Runner
+    from tokengym.sdk.engines.local.scheduler import Scheduler
 
 
 class LocalEngine(Engine):
@@ -58,7 +58,7 @@ class LocalEngine(Engine):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
         model, new_runner = await asyncio.to_thread(self._prepare)
-        from tokengym.sdk.engines.local_scheduler import Scheduler
+        from tokengym.sdk.engines.local.scheduler import Scheduler
 
         with self._counting:
             if self._scheduler:
@@ -97,8 +97,8 @@ class LocalEngine(Engine):
             scheduler.stop()
 
     def _prepare(self) -> "tuple[CausalLM, Callable[[CausalLM], Runner]]":
-        from tokengym.sdk.engines.local_model import CausalLM, load
-        from tokengym.sdk.engines.local_probe import choose_runner
+        from tokengym.sdk.engines.local.model import CausalLM, load
+        from tokengym.sdk.engines.local.probe import choose_runner
 
         with self._loading:
             if self._module is None and isinstance(self._source, str | PathLike):

@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from tokengym.errors import EngineError, EngineUnavailable, EnvUnavailable, UsageError
-from tokengym.sdk.episode import Episode
-from tokengym.sdk.open_files import affordable_concurrency
+from tokengym.sdk.actors.base import Actor
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.players import Actor
+from tokengym.sdk.playing.episode import Episode
+from tokengym.sdk.playing.open_files import affordable_concurrency
+from tokengym.sdk.playing.sources import Assignment, Sources
 from tokengym.sdk.seeds import task_id
-from tokengym.sdk.sources import Assignment, Sources
 from tokengym.sdk.trajectory import RunSettings, Trajectory
 
 _FAILURES_BEFORE_GIVING_UP = 32

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 
 from tokengym.errors import EngineError
-from tokengym.sdk.engines.local_model import CausalLM
-from tokengym.sdk.engines.local_packed import PackedRunner
-from tokengym.sdk.engines.local_runner import PlainRunner, Runner, Sequence
+from tokengym.sdk.engines.local.model import CausalLM
+from tokengym.sdk.engines.local.packed import PackedRunner
+from tokengym.sdk.engines.local.runner import PlainRunner, Runner, Sequence
 
 log = logging.getLogger(__name__)
 

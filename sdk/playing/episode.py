@@ -9,7 +9,7 @@ from typing import TypeVar
 from tokengym.environments.messages import Message, Task
 from tokengym.environments.session import Session
 from tokengym.errors import ContextOverflow, EnvError, TokengymError
-from tokengym.sdk.players import Actor, Player
+from tokengym.sdk.actors.base import Actor, Player
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.trajectory import StopReason, Trajectory
 

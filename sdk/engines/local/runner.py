@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tokengym.sdk.engines.local_model import CausalLM
+from tokengym.sdk.engines.local.model import CausalLM
 
 
 @dataclass(slots=True, eq=False)

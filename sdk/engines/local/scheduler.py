@@ -12,10 +12,10 @@ from functools import partial
 
 from tokengym.errors import EngineError
 from tokengym.sdk.engines.base import Generation, Request
-from tokengym.sdk.engines.local_mailbox import Mailbox
-from tokengym.sdk.engines.local_model import CausalLM
-from tokengym.sdk.engines.local_runner import Runner, Sequence
-from tokengym.sdk.engines.local_sampling import sample
+from tokengym.sdk.engines.local.mailbox import Mailbox
+from tokengym.sdk.engines.local.model import CausalLM
+from tokengym.sdk.engines.local.runner import Runner, Sequence
+from tokengym.sdk.engines.local.sampling import sample
 
 
 class _Job(Sequence):

@@ -1,0 +1,1 @@
+"""Checks a chat template and a server before any GPU time is spent."""

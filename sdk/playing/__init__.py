@@ -1,0 +1,1 @@
+"""One rollout call: its environments and tasks, its scheduler, and the loop of one episode."""

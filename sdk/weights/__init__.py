@@ -1,0 +1,1 @@
+"""Changes the weights behind a policy while its episodes wait."""
