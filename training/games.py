@@ -34,7 +34,7 @@ class Games:
 
     def validate(self, policy: sdk.Policy) -> sdk.Batch:
         validation = self._config.validation
-        temperature = {} if validation.temperature is None else {"temperature": validation.temperature}
+        temperature: dict[str, Any] = {} if validation.temperature is None else {"temperature": validation.temperature}
         return sdk.rollout(
             self._config.env,
             policy,

@@ -42,10 +42,11 @@ class Experience:
     def from_batch(cls, batch: sdk.Batch) -> "Experience":
         tensors = batch.to_torch(normalize=True)
         groups = torch.tensor([episode.group for episode in batch])[tensors["episode"]]
-        mixed = groups[(tensors["advantages"] * tensors["loss_mask"]).any(dim=1)].unique()
+        mixed = torch.unique(groups[(tensors["advantages"] * tensors["loss_mask"]).any(dim=1)])
         rows = torch.isin(groups, mixed)
-        columns = (tensors[name][rows] for name in ("input_ids", "loss_mask", "logprobs", "advantages"))
-        return cls(*columns, batch[0].run.logprob_mode or "raw", 1 - len(mixed) / len(batch.groups))
+        columns = {name: tensors[name][rows] for name in ("input_ids", "loss_mask", "logprobs", "advantages")}
+        mode, left_out = batch[0].run.logprob_mode or "raw", 1 - len(mixed) / len(batch.groups)
+        return cls(**columns, logprob_mode=mode, no_gradient_groups=left_out)
 
 
 class Learner:
@@ -106,7 +107,7 @@ class Learner:
                 )
                 kl = logprobs.new_zeros(()) if reference is None else k3_divergence(logprobs, reference).sum()
                 loss = losses.sum() + config.kl_coefficient * kl
-                (loss / tokens).backward()
+                torch.autograd.backward(loss / tokens)
                 if update == 0:
                     sums += torch.stack([loss, kl, gaps.abs().sum()]).detach()
                     worst_gap = torch.maximum(worst_gap, gaps.abs().max())
@@ -127,7 +128,7 @@ class Learner:
         total = torch.zeros((), device=self.accelerator.device)
         for batch in self._own_share([s.token_ids for s in segments], [s.loss_mask for s in segments]):
             loss = -self._predict(self.model, batch).logprobs().sum() / tokens
-            loss.backward()
+            torch.autograd.backward(loss)
             total += loss.detach()
         self._update(learning_rate)
         return float(self.accelerator.reduce(total, "sum"))

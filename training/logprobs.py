@@ -28,7 +28,7 @@ class Predictions:
 
 def predict(model: Any, batch: MicroBatch) -> Predictions:
     device = model.device
-    sources, places = batch.sources.to(device).unique(return_inverse=True)
+    sources, places = torch.unique(batch.sources.to(device), return_inverse=True)
     inputs = {"input_ids": batch.input_ids.to(device)}
     if batch.subtree_ends is not None:
         index = torch.arange(batch.input_ids.shape[1], device=device)

@@ -83,7 +83,8 @@ class Monitor:
         self._progress.reset(self._bar, description=description, completed=done, total=total, visible=True, figures="")
 
     def log(self, phase: Phase, step: int, figures: dict[str, Any]) -> None:
-        line = {"phase": phase, "step": step} | {k: v for k, v in figures.items() if k not in ("phase", "step")}
+        line: dict[str, Any] = {"phase": phase, "step": step}
+        line |= {name: value for name, value in figures.items() if name not in line}
         self._lines.append(line)
         with self._folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
@@ -115,7 +116,7 @@ class Monitor:
         self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def _chart(self, line: dict[str, Any]) -> None:
-        self._board = self._board or SummaryWriter(self._folder.tensorboard)  # type: ignore[no-untyped-call]
+        self._board = self._board or SummaryWriter(self._folder.tensorboard)
         for name, value in line.items():
             if name not in ("phase", "step") and value is not None:
                 self._board.add_scalar(f"{line['phase']}/{name}", value, line["step"])

@@ -10,6 +10,8 @@ from tokengym.environments.responses_api import response_items, response_params
 from tokengym.errors import UsageError
 from tokengym.sdk.trajectory import Segment, Trajectory, Turn
 
+__all__ = ["to_gym_rollout"]
+
 Item = dict[str, Any]
 
 

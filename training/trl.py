@@ -26,6 +26,8 @@ from tokengym.sdk.trajectory import Trajectory
 if TYPE_CHECKING:
     from datasets import Dataset
 
+__all__ = ["TRLAdapter"]
+
 _log = logging.getLogger("tokengym")
 
 _POLICY_OPTIONS = set(TokenOptions.__struct_fields__) - set(SamplingOptions.__struct_fields__)
