@@ -14,6 +14,8 @@ Message: TypeAlias = dict[str, Any]
 Tool: TypeAlias = dict[str, Any]
 """An OpenAI chat tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
+_ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
+
 
 class Opening(Struct):
     """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
@@ -68,8 +70,7 @@ class Reply(Struct, omit_defaults=True):
             function = call.get("function", call)
             arguments = function.get("arguments") or {}
             try:
-                decoded = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-                checked = msgspec.convert(decoded, dict[str, Any])
+                checked = _ARGUMENTS.decode(as_text(arguments))
             except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
                 reply.errors.append(f"The arguments must be a JSON object: {error}")
             else:

@@ -4,6 +4,7 @@ A line of a newer format is refused, never guessed at. Only a torn last line, wh
 """
 
 import gzip
+import io
 import json
 import os
 import warnings
@@ -72,7 +73,7 @@ def encode(episode: Trajectory) -> bytes:
 
 def _lines(path: FilePath) -> Iterator[bytes]:
     try:
-        with open(path, "rb", buffering=1 << 20) as file:
+        with io.BufferedReader(io.FileIO(path), 1 << 20) as file:
             yield from gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except (OSError, EOFError) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -61,8 +61,7 @@ class Front:
             return await self._app(scope, receive, send)
         started, method = perf_counter(), scope["method"]
         host, path = self._plain_paths.get(scope["path"]) or self._locate(scope)
-        headers = dict(scope["headers"])
-        cookies = self._cookies(headers[b"cookie"]) if b"cookie" in headers else {}
+        cookies = self._cookies(sent) if (sent := guards.header(scope, b"cookie")) else {}
         route = _ROUTES.get(("GET" if method == "HEAD" else method, path))
         if route is None and method == "POST" and (cookies or path in tool_methods(host.spec.cls)):
             route = _TOOL

@@ -43,8 +43,11 @@ class Refusal(Exception):
 
 def header(scope: Scope, name: bytes) -> bytes:
     """A header by its lower-case name, or nothing."""
-    headers: dict[bytes, bytes] = dict(scope["headers"])
-    return headers.get(name, b"")
+    headers: list[tuple[bytes, bytes]] = scope["headers"]
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
 
 
 def check_bearer(scope: Scope, token: str | None) -> None:

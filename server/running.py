@@ -64,6 +64,7 @@ def run(app: Any, host: str, port: int, **uvicorn_options: Any) -> None:
         "proxy_headers": False,
         "server_header": False,
         "date_header": False,
+        "http": "tokengym.server.protocol:OneWriteProtocol",
         "ws": "none",
         "backlog": 8192,
         "timeout_keep_alive": _KEEP_ALIVE_SECONDS,

@@ -14,6 +14,12 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 
+# As the core installs, and seconds quicker to start.
+WITHOUT_TORCH = [
+    sys.executable,
+    "-c",
+    "import sys; sys.modules['torch'] = None; import tokengym.cli.main as m; m.main()",
+]
 SOLVE = ["rollout", "wordle", "--engine", "solver", "--seed", "1"]
 
 
@@ -105,7 +111,7 @@ def test_a_run_killed_ten_times_equals_an_undisturbed_one(tmp_path):
             "--concurrency",
             "4",
         ]
-        command = [*TOKENGYM, "rollout", "wordle", *flags, "--out", out, "--resume"]
+        command = [*WITHOUT_TORCH, "rollout", "wordle", *flags, "--out", out, "--resume"]
         engine.delay = 0.02
         for _ in range(10):
             moment = len(engine.log) + rng.randrange(1, 60)

@@ -120,7 +120,7 @@ class _Group:
         shared, own = self.read(keys)
         scores = query @ own.mT
         if self.shared:
-            scores = torch.cat([(query.flatten(1, 2) @ shared.mT).unflatten(1, (runs, -1)), scores], -1)
+            scores = torch.cat([torch.unflatten(query.flatten(1, 2) @ shared.mT, 1, (runs, -1)), scores], -1)
         if cap:
             scores = (scores / cap).tanh() * cap
         scores = scores.float().view(heads, runs, size, repeats, -1).add_(self.bias(visible))

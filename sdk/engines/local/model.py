@@ -77,8 +77,8 @@ class CausalLM:
         if "logits_to_keep" in self.accepts and not self.has_virtual_tokens:
             logits: Tensor = self.module(input_ids=ids, use_cache=False, logits_to_keep=wanted, **inputs).logits[0]
             return logits
-        logits = self.module(input_ids=ids, use_cache=False, **inputs).logits[0]
-        return logits[wanted.to(logits.device) - len(token_ids)]
+        every: torch.Tensor = self.module(input_ids=ids, use_cache=False, **inputs).logits[0]
+        return every[wanted.to(every.device) - len(token_ids)]
 
     @property
     def has_virtual_tokens(self) -> bool:
