@@ -2,24 +2,24 @@
 
 Each episode starts from an opening, and each turn samples a fixed number of tokens and gets a result of its own.
 All histories are equally long, so `generate` wastes nothing on padding or on rows that have finished.
-
-    python -m benchmarks.local_engine
 """
 
-import argparse
 import asyncio
-import json
 import random
 import time
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from benchmarks.figures import Figure, Row, times_less
+from tests.support.programs import SMALL_MODEL
 from tokengym.sdk.engines.base import Request
 from tokengym.sdk.engines.local import LocalEngine
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORK = {"episodes": 32, "turns": 6, "opening_tokens": 64, "sampled_tokens": 10, "result_tokens": 20}
+EPISODES, TURNS = 32, 6
+OPENING_TOKENS, SAMPLED_TOKENS, RESULT_TOKENS = 64, 10, 20
 
 
 def play_with_generate(model, openings, results, sampled_tokens):
@@ -44,41 +44,27 @@ async def play_with_engine(engine, openings, results, sampled_tokens):
         return await asyncio.gather(*(episode(number, opening) for number, opening in enumerate(openings)))
 
 
-def measure(model_name: str = MODEL, **changes: int) -> dict:
-    """`speedup` has one opening for all episodes, as Wordle does; `speedup_unshared` has one for each."""
-    work = WORK | changes
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+def measure() -> Iterator[Row]:
+    """Wall time, on all cores. Wordle's episodes share their opening; the second row is for ones that share none."""
+    model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
     engine, rng = LocalEngine(model), random.Random(0)
 
-    def tokens(name):
-        return rng.choices(range(100, model.config.vocab_size), k=work[name])
+    def tokens(count):
+        return rng.choices(range(100, model.config.vocab_size), k=count)
 
-    distinct = [tokens("opening_tokens") for _ in range(work["episodes"])]
-    shared = [distinct[0]] * work["episodes"]
-    results = [[tokens("result_tokens") for _ in range(work["turns"])] for _ in distinct]
-    players = {
-        "generate": (lambda *args: play_with_generate(model, *args), shared),
-        "engine": (lambda *args: asyncio.run(play_with_engine(engine, *args)), shared),
-        "engine_unshared": (lambda *args: asyncio.run(play_with_engine(engine, *args)), distinct),
-    }
-    length = work["opening_tokens"] + work["turns"] * (work["sampled_tokens"] + work["result_tokens"])
-    figures = {"model": model_name, "threads": torch.get_num_threads(), **work}
-    for name, (play, openings) in players.items():
-        play(openings[:1], [results[0][:1]], 2)  # Warm up.
-        wall, cpu = time.perf_counter(), time.process_time()
-        histories = play(openings, results, work["sampled_tokens"])
-        figures[f"{name}_seconds"] = time.perf_counter() - wall
-        figures[f"{name}_cpu_seconds"] = time.process_time() - cpu
-        assert [len(history) for history in histories] == [length] * work["episodes"]
-    return figures | {
-        "speedup": figures["generate_seconds"] / figures["engine_seconds"],
-        "speedup_unshared": figures["generate_seconds"] / figures["engine_unshared_seconds"],
-    }
+    distinct = [tokens(OPENING_TOKENS) for _ in range(EPISODES)]
+    shared = [distinct[0]] * EPISODES
+    results = [[tokens(RESULT_TOKENS) for _ in range(TURNS)] for _ in distinct]
 
+    def seconds(play, openings):
+        play(openings[:1], [results[0][:1]], 2)  # to warm up
+        started = time.perf_counter()
+        histories = play(openings, results, SAMPLED_TOKENS)
+        length = OPENING_TOKENS + TURNS * (SAMPLED_TOKENS + RESULT_TOKENS)
+        assert [len(history) for history in histories] == [length] * EPISODES
+        return time.perf_counter() - started
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", dest="model_name", default=MODEL)
-    for option, default in WORK.items():
-        parser.add_argument(f"--{option.replace('_', '-')}", type=int, default=default)
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=2))
+    generate = Figure([seconds(partial(play_with_generate, model), shared)], "s")
+    for work, openings, rounds in ("one opening", shared, 2), ("32 openings", distinct, 1):
+        times = [seconds(lambda *args: asyncio.run(play_with_engine(engine, *args)), openings) for _ in range(rounds)]
+        yield times_less(f"Local engine, 32 episodes, {work}", Figure(times, "s"), "`generate`", generate, 3)

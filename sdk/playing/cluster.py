@@ -1,7 +1,7 @@
 """Plays groups on a Ray cluster. A group is played whole by one worker, and comes back whole or not at all.
 
-Seeds belong to episodes, not to workers, so the results are those of one process. Ray restarts a worker that dies and
-plays its unfinished groups again. Workers, with their tokenizers and connections, are kept between calls.
+Seeds belong to episodes, not to workers, so the results are those of one process. Ray restarts a worker that dies, and
+its unfinished groups are played again. Workers, with their tokenizers and connections, are kept between calls.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from tokengym.sdk.trajectory import RunSettings, Trajectory
 
 _EPISODES_PER_WORKER = 256
 _REPLAYS = 3
+_RESTART_SECONDS = 300
 _POLICIES_KEPT = 4
 
 _workers: dict[str, list[Any]] = {}
@@ -73,10 +74,7 @@ async def play_on_ray(
     decoder = msgspec.json.Decoder(Trajectory)
 
     async def play_group(worker: Any, group: Group) -> None:
-        try:
-            lines, failure = await worker.play.remote(job_id, job_reference, group)
-        except ray.exceptions.RayError as error:
-            raise TokengymError(f"Ray could not play group {group.number}: {error}") from None
+        lines, failure = await _despite_restarts(worker, group, job_id, job_reference)
         for line in lines:
             on_episode(decoder.decode(line))
         if failure:
@@ -89,6 +87,29 @@ async def play_on_ray(
                 playing.create_task(play_group(await openings.get(), group))
     finally:
         await asyncio.wait([asyncio.ensure_future(_end(worker, job_id)) for worker in workers], timeout=30)
+
+
+async def _despite_restarts(worker: Any, group: Group, *job: Any) -> tuple[list[bytes], Exception | None]:
+    """Ray's own retries are all spent while it is still finding out that a node is gone, so these wait instead."""
+    import ray
+
+    for _ in range(1 + _REPLAYS):
+        try:
+            played: tuple[list[bytes], Exception | None] = await worker.play.remote(*job, group)
+        except ray.exceptions.RayActorError as error:
+            cause = error
+        except ray.exceptions.RayError as error:
+            raise TokengymError(f"Ray could not play group {group.number}: {error}") from None
+        else:
+            return played
+        for _ in range(_RESTART_SECONDS):
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                await worker.__ray_ready__.remote()
+                break
+            await asyncio.sleep(1)
+        else:
+            break
+    raise TokengymError(f"The Ray worker of group {group.number} keeps dying, or does not come back: {cause}")
 
 
 async def _end(worker: Any, job_id: str) -> None:
@@ -110,9 +131,9 @@ def _hire(options: RolloutOptions, task_count: int | None) -> list[Any]:
     wanted = options.ray_workers or max(nodes, min(cores, math.ceil(options.concurrency / _EPISODES_PER_WORKER)))
     wanted = min(wanted, options.concurrency, task_count or wanted)
     # They reserve no core, so they start beside a trainer that holds them all, and restart on whatever node is left.
-    worker_class: Any = ray.remote(
-        num_cpus=0, scheduling_strategy="SPREAD", max_restarts=-1, max_task_retries=_REPLAYS, max_concurrency=100_000
-    )(_Worker)
+    worker_class: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_restarts=-1, max_concurrency=100_000)(
+        _Worker
+    )
     context = ray.get_runtime_context()
     hired = _workers.setdefault(f"{context.get_job_id()}/{context.get_worker_id()}", [])
     hired += [worker_class.remote() for _ in range(wanted - len(hired))]

@@ -1,0 +1,39 @@
+"""`python -m benchmarks [PART...]` prints the table of docs/performance.md. Run it on a quiet machine."""
+
+import os
+import platform
+import sys
+from importlib import import_module, metadata
+
+from benchmarks.figures import Row
+
+PARTS = {
+    "episodes": "episodes:measure",
+    "steps": "steps:measure",
+    "next-prompt": "next_prompt:measure",
+    "gymnasium": "gymnasium_calls:measure",
+    "start": "steps:measure_start",
+    "busy": "scale:measure_busy",
+    "concurrency": "scale:measure_concurrency",
+    "turns": "scale:measure_turns",
+    "memory": "scale:measure_memory",
+    "local-engine": "local_engine:measure",
+}
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - PARTS.keys():
+        sys.exit(f"Unknown part {unknown.pop()!r}. The parts are: {', '.join(PARTS)}.")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("aiohttp", "uvicorn", "transformers", "torch"))
+    print(f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
+    print("| Work | tokengym | Beside | Result | Target | Met |\n|---|---|---|---|---|---|")
+    rows: list[Row] = []
+    for name in names or PARTS:
+        module, function = PARTS[name].split(":")
+        for row in getattr(import_module(f"benchmarks.{module}"), function)():
+            rows.append(row)
+            print("| " + " | ".join([*row[:-1], {True: "yes", False: "**no**", None: ""}[row.met]]) + " |", flush=True)
+    return int(any(row.met is False for row in rows))
+
+
+sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,94 @@
+"""A scripted vLLM that guesses a word at once, or after a fixed delay: `PORT TOKENIZER_FOLDER DELAY`.
+
+It is a bare ASGI application, so that it takes as little as it can from the processes being measured.
+"""
+
+import asyncio
+import gc
+import json
+import random
+import resource
+import sys
+import time
+
+import msgspec
+import uvicorn
+from tokenizers import Tokenizer
+
+from benchmarks.workload import TOKENS_A_TURN, call_text, word_pools
+
+
+class Completion(msgspec.Struct):
+    prompt: msgspec.Raw
+    seed: int = 0
+
+
+class InstantEngine:
+    def __init__(self, folder: str, delay: float) -> None:
+        self.folder, self.delay = folder, delay
+        self.tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self.rng = random.Random(0)
+        self.turns = [self._turn(guess) for guess in word_pools()[1]]
+        self.prompts: list[msgspec.Raw] = []
+        """For chat requests, which bring no IDs: the prompts of one of our episodes, so that they are as long."""
+        self.busy: list[tuple[float, float]] = []
+
+    def _turn(self, guess: str) -> tuple[str, str, msgspec.Raw, msgspec.Raw]:
+        ids = self.tokenizer.encode(call_text(guess) + "<|im_end|>").ids
+        ids = self.tokenizer.encode(" so").ids * (TOKENS_A_TURN - len(ids)) + ids
+        logprobs = [-self.rng.random() for _ in ids]
+        return guess, self.tokenizer.decode(ids), *(msgspec.Raw(msgspec.json.encode(part)) for part in (ids, logprobs))
+
+    async def __call__(self, scope, receive, send) -> None:
+        body, more = b"", True
+        while more:
+            message = await receive()
+            body, more = body + message.get("body", b""), message.get("more_body")
+        match scope["path"]:
+            case "/v1/completions":
+                reply = self.complete(msgspec.json.decode(body, type=Completion))
+                if self.delay:
+                    started = time.monotonic()
+                    await asyncio.sleep(self.delay)
+                    self.busy.append((started, started + self.delay))  # lateness here is not work either
+            case "/v1/chat/completions":
+                reply = self.chat(msgspec.json.decode(body))
+            case "/prompts":
+                reply, self.prompts = {}, msgspec.json.decode(body, type=list[msgspec.Raw])
+            case "/busy":
+                reply, self.busy = self.busy, []
+            case _:
+                reply = {"data": [{"id": "instant", "root": self.folder, "max_model_len": 131072}]}
+        encoded = msgspec.json.encode(reply)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(encoded))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": encoded})
+
+    def complete(self, request: Completion) -> dict:
+        _, text, ids, logprobs = self.turns[request.seed % len(self.turns)]
+        choice = {"index": 0, "text": text, "token_ids": ids, "prompt_token_ids": request.prompt}
+        choice |= {"logprobs": {"token_logprobs": logprobs}, "finish_reason": "stop"}
+        choice |= {"weight_versions": [{"version": "default", "start": 0, "end": TOKENS_A_TURN}]}
+        usage = {"completion_tokens": TOKENS_A_TURN, "prompt_tokens_details": {"cached_tokens": 0}}
+        return {"choices": [choice], "usage": usage}
+
+    def chat(self, request: dict) -> dict:
+        """With the IDs on the message, which is the cheapest form for NeMo Gym."""
+        guess, _, ids, logprobs = self.rng.choice(self.turns)
+        turn = sum(message["role"] == "assistant" for message in request["messages"])
+        function = {"name": "submit_guess", "arguments": json.dumps({"guess": guess})}
+        message = {"role": "assistant", "content": None}
+        message |= {"tool_calls": [{"id": f"call{turn}", "type": "function", "function": function}]}
+        message |= {"prompt_token_ids": self.prompts[turn], "generation_token_ids": ids}
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": message | {"generation_log_probs": logprobs}}
+        return {"id": "chat", "object": "chat.completion", "created": 0, "model": "instant", "choices": [choice]}
+
+
+if __name__ == "__main__":
+    port, folder, delay = sys.argv[1:]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    engine = InstantEngine(folder, float(delay))
+    gc.freeze()
+    gc.set_threshold(100_000)
+    options = {"lifespan": "off", "log_level": "warning", "access_log": False, "proxy_headers": False}
+    uvicorn.run(engine, host="127.0.0.1", port=int(port), backlog=8192, **options)

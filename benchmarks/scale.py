@@ -1,0 +1,102 @@
+"""How the cost moves with concurrency, turns and the length of a run, and how busy a slow engine is kept."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks.episodes import milliseconds_each, play
+from benchmarks.figures import Figure, Row, interleaved, within
+from benchmarks.workload import instant_engine, tasks
+from tests.support.processes import TOKENGYM
+from tokengym import sdk
+from tokengym.sdk.engines.vllm import VllmEngine
+
+MANY = 4096
+STREAMED = 100_000
+
+
+def rollout_command(engine: str, out: Path, count: int, concurrency: int) -> list[str]:
+    flags = f"--url {engine} --no-thinking --seed 0 --tasks {count} --concurrency {concurrency} --out {out}"
+    return [*TOKENGYM, "rollout", "wordle", *flags.split()]
+
+
+def measure_busy() -> Iterator[Row]:
+    """Busy is the engine's working seconds over 4,096 times the window, from the first request to the last start."""
+    shares = []
+    with instant_engine(delay=1.0) as engine:
+        policy = sdk.Policy.vllm(engine, thinking=False)
+        for _ in range(3):
+            play("wordle", policy, tasks(5 * MANY), concurrency=MANY)
+            turns = httpx.get(f"{engine}/busy", timeout=60).json()
+            first = min(start for start, _ in turns)
+            # Until a fifth of the turns are left, there is always another episode to start.
+            last = sorted(start for start, _ in turns)[len(turns) * 4 // 5]
+            working = sum(min(end, last) - start for start, end in turns if start < last)
+            shares.append(100 * working / (MANY * (last - first)))
+    busy = Figure(shares, "%")
+    yield Row("Engine kept busy, 1 s a turn, 4,096 at once", str(busy), target="90%", met=busy.median >= 90)
+
+
+def measure_concurrency() -> Iterator[Row]:
+    games = tasks(2 * MANY)
+    with instant_engine() as engine:
+        policy = sdk.Policy.vllm(engine, thinking=False)
+
+        def at(concurrency: int) -> float:
+            return milliseconds_each(
+                len(games), [os.getpid()], lambda: play("wordle", policy, games, concurrency=concurrency)
+            )
+
+        cpu = interleaved("ms", few=lambda: at(64), many=lambda: at(MANY))
+    yield within("CPU per episode, 4,096 at once", cpu["many"], "64 at once", cpu["few"], 1.2)
+
+
+class _Unsent(VllmEngine):
+    """Sends only the prompt's last tokens, which leaves every cost but that of sending the prompt."""
+
+    async def generate(self, request: sdk.Request) -> sdk.Generation:
+        request.prompt_ids = request.prompt_ids[-64:]
+        return await super().generate(request)
+
+
+def measure_turns() -> Iterator[Row]:
+    with instant_engine() as engine:
+        whole, unsent = sdk.Policy.vllm(engine, thinking=False), sdk.Policy(_Unsent(engine), thinking=False)
+
+        def a_turn(policy: sdk.Policy, turns: int) -> float:
+            games = [task | {"max_turns": turns} for task in tasks(7680 // turns)]
+            return 1e3 * milliseconds_each(7680, [os.getpid()], lambda: play("wordle", policy, games, max_steps=turns))
+
+        cpu = interleaved(
+            "µs",
+            short=lambda: a_turn(whole, 6),
+            long=lambda: a_turn(whole, 60),
+            short_unsent=lambda: a_turn(unsent, 6),
+            long_unsent=lambda: a_turn(unsent, 60),
+        )
+    yield within(
+        "CPU per turn at 60 turns, less sending the prompt", cpu["long_unsent"], "6 turns", cpu["short_unsent"], 1
+    )
+    yield within("CPU per turn at 60 turns, in all", cpu["long"], "6 turns", cpu["short"], None)
+
+
+def measure_memory() -> Iterator[Row]:
+    """Resident memory of `tokengym rollout`, over the second and the last tenth of its run."""
+    with instant_engine() as engine, tempfile.TemporaryDirectory() as folder:
+        out, samples = Path(folder, "run.jsonl"), []
+        with subprocess.Popen(rollout_command(engine, out, STREAMED, 256), stdout=subprocess.DEVNULL) as run:
+            while run.poll() is None:
+                if out.exists() and (resident := psutil.Process(run.pid).memory_info().rss):
+                    samples.append((out.stat().st_size, resident / 1e6))
+                time.sleep(0.25)
+        with out.open("rb") as lines:
+            assert (run.returncode, sum(1 for _ in lines)) == (0, STREAMED)
+        size = out.stat().st_size
+    early, late = ([mb for written, mb in samples if tenth <= 10 * written / size < tenth + 1] for tenth in (1, 9))
+    yield within("Memory at the end of 100,000 episodes", Figure(late, "MB"), "at 10-20,000", Figure(early, "MB"), 1.05)

@@ -1,0 +1,58 @@
+"""The work that everyone gets: six-guess games on varied words, under Qwen3's template, with 32 tokens a turn."""
+
+import contextlib
+import importlib.util
+import json
+import random
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from tests.support.processes import ROOT, free_port, running
+from tests.support.programs import CACHE, SMALL_MODEL
+
+WORDS = ROOT / "environments" / "wordle" / "words"
+TOKENS_A_TURN = 32
+AT_ONCE = 64
+_QWEN_MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+
+
+@cache
+def word_pools() -> tuple[list[str], list[str]]:
+    """Targets, and guesses that are never a target, so that every game takes all its turns."""
+    words = (WORDS / "targets-5.txt").read_text().split()
+    random.Random(0).shuffle(words)
+    return words[::2], words[1::2]
+
+
+def tasks(count: int) -> list[dict[str, object]]:
+    return [{"custom_target": target} for target in random.Random(count).choices(word_pools()[0], k=count)]
+
+
+@cache
+def tokenizer_folder() -> Path:
+    """SmolLM2's vocabulary with Qwen3's markers and template, which `renderers` also supports."""
+    folder = CACHE / "bench-tokenizer"
+    if not folder.exists():
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+        tokenizer.add_tokens(_QWEN_MARKERS)
+        trl = Path(importlib.util.find_spec("trl").origin).parent
+        tokenizer.chat_template = (trl / "chat_templates" / "qwen3.jinja").read_text()
+        tokenizer.save_pretrained(folder)
+    return folder
+
+
+def call_text(guess: str) -> str:
+    return f"<tool_call>\n{json.dumps({'name': 'submit_guess', 'arguments': {'guess': guess}})}\n</tool_call>"
+
+
+@contextlib.contextmanager
+def instant_engine(delay: float = 0.0) -> Iterator[str]:
+    """The URL of the scripted engine, in a process whose CPU is never counted."""
+    port = free_port()
+    command = [sys.executable, "-m", "benchmarks.instant_engine", port, tokenizer_folder(), delay]
+    with running(command, f"http://127.0.0.1:{port}/v1/models", cwd=ROOT):
+        yield f"http://127.0.0.1:{port}"
