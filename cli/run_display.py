@@ -66,7 +66,8 @@ class RunDisplay:
             if episode.error in self._causes or len(self._causes) < _KINDS_OF_ERROR_KEPT:
                 self._causes[episode.error or ""] += 1
         else:
-            for name, value in {"reward": episode.reward, **episode.metrics}.items():
+            metrics = {"reward (metric)" if name == "reward" else name: x for name, x in episode.metrics.items()}
+            for name, value in {"reward": episode.reward, **metrics}.items():
                 self._sums[name][0] += value
                 self._sums[name][1] += 1
         if self._show > 0:
@@ -121,7 +122,7 @@ def _conversation(episode: Trajectory) -> Table:
     )
     for index, message in enumerate(episode.messages):
         calls = [
-            f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())
+            f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ()
         ]
         parts = [message.get("reasoning_content"), text_of(message.get("content")), *calls]
         role = Text(printable(message["role"]), _ROLE_STYLES.get(message["role"], "bold"))

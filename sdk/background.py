@@ -5,6 +5,7 @@ That is why `rollout()` works inside a notebook's running loop, and why connecti
 
 import asyncio
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -73,7 +74,7 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
         import uvloop
 
         loop = uvloop.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
+    threading.Thread(target=_keep_running, args=[loop], name=_THREAD_NAME, daemon=True).start()
 
     @atexit.register
     def close_connections() -> None:
@@ -81,3 +82,10 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
             asyncio.run_coroutine_threadsafe(asyncio.wait_for(loop.shutdown_asyncgens(), 5), loop).exception(10)
 
     return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A task that raises either of these also stops its loop, which would leave every caller waiting for ever."""
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()

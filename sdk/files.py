@@ -8,6 +8,7 @@ import io
 import json
 import os
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Literal, TypeVar, overload
 
@@ -19,6 +20,7 @@ from tokengym.sdk.trajectory import FORMAT, Trajectory
 
 S = TypeVar("S", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
+GZIP_START = b"\x1f\x8b"
 
 _encoder = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
 
@@ -62,20 +64,20 @@ def scan(path: FilePath, kind: type[S]) -> Iterator[tuple[int, range, S]]:
         yield number, place, episode
 
 
-def encode(episode: Trajectory) -> bytes:
-    """The episode's line."""
+def encode(record: msgspec.Struct) -> bytes:
+    """An episode's line, or a part of an episode as its line would hold it."""
     try:
-        return _encoder.encode(episode) + b"\n"
+        return _encoder.encode(record) + b"\n"
     except UnicodeError:  # half a surrogate pair in an environment's text must not cost the episode
-        builtins = msgspec.to_builtins(episode, enc_hook=_encoder.enc_hook)
+        builtins = msgspec.to_builtins(record, enc_hook=_encoder.enc_hook)
         return json.dumps(builtins, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def _lines(path: FilePath) -> Iterator[bytes]:
     try:
         with io.BufferedReader(io.FileIO(path), 1 << 20) as file:
-            yield from gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    except (OSError, EOFError) as error:
+            yield from gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_START) else file
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 

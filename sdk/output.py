@@ -14,7 +14,7 @@ from typing import BinaryIO
 import msgspec
 
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.files import FilePath, encode, scan
+from tokengym.sdk.files import GZIP_START, FilePath, encode, scan
 from tokengym.sdk.trajectory import RunSettings, StopReason, Trajectory
 
 if sys.platform != "win32":
@@ -47,7 +47,7 @@ class Output:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
         if not os.access(nearest, os.W_OK) or not (nearest == self.path or nearest.is_dir()):
             raise UsageError(f"Cannot write {self.path}: {nearest} is read-only, or is no folder.")
-        if self.path.suffix == ".gz":
+        if self.path.suffix.lower() == ".gz":
             raise UsageError(f"{self.path} would not be gzip: write a .jsonl file, and compress it afterwards.")
 
     @property
@@ -57,6 +57,9 @@ class Output:
     def episodes(self) -> Generator[tuple[range, Played], None, None]:
         """Each whole episode that the file has, with its bytes' place."""
         if self.has_content:
+            with open(self.path, "rb") as file:
+                if file.read(2) == GZIP_START:
+                    raise UsageError(f"Cannot resume {self.path}: it is gzipped. Unpack it first.")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*torn last line")
                 yield from ((place, played) for _, place, played in scan(self.path, Played))
@@ -103,7 +106,7 @@ class Output:
             raise failure from None
 
     def _open_locked(self, path: Path) -> BinaryIO:
-        file = open(path, "ab", buffering=0)  # noqa: SIM115 - `writing` closes it
+        file = open(path, "ab", buffering=0)  # noqa: SIM115 - `held` closes it
         try:
             if sys.platform != "win32":
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import warnings
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,7 +95,7 @@ class TokenActor:
         if budget and turn.finish_reason == "length" and sampled == budget < allowed and _room(tape, settings) > 0:
             if tape.in_reasoning:
                 tape.close_reasoning()
-            if _room(tape, settings) > 0:
+            with suppress(ContextOverflow):  # the reasoning is on the tape, so it stands as a turn that was cut off
                 await self._sample(tape, turn, settings, allowed - sampled, derive_seed(seed, "answer"), key)
         reply = tape.end_turn()
         turn.malformed_calls = len(reply.errors)

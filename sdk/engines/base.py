@@ -1,4 +1,4 @@
-"""The engine contract. Anything with an async `generate` is an engine; the other methods are optional."""
+"""The engine contract. Anything with an async `generate` is an engine; subclass `Engine` for the other hooks."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -33,7 +33,7 @@ class Episode:
         try:
             session = open_session(self.record.task)
             await self._play(session)
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
             _log.debug("Episode failed", exc_info=True)
@@ -96,7 +96,7 @@ class Episode:
             try:
                 async with asyncio.timeout(min(self._env_timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)):
                     await session.close()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 _log.warning("Could not close an episode of %s: %r", self.record.env, error)
 
         closing = asyncio.ensure_future(close())

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import msgspec
 
 from tokengym.errors import UsageError
+from tokengym.sdk.files import encode
 from tokengym.sdk.output import Output
 from tokengym.sdk.trajectory import RunSettings
 
 
 def resume(output: Output, run_id: str, settings: RunSettings, task_ids: Iterable[str]) -> set[tuple[int, int]]:
     """Drop the file's errors and any torn line, and give the (group, sample) pairs that are left."""
-    settings = msgspec.json.decode(msgspec.json.encode(settings), type=RunSettings)  # as a file would hold them
+    settings = msgspec.json.decode(encode(settings), type=RunSettings)  # as a file would hold them
     kept: dict[tuple[int, int], range] = {}
     earlier_ids = {}
     for place, played in output.episodes():

@@ -1,6 +1,7 @@
 """Where a run's environments and tasks come from. Every task is checked, with its place named, before it is played."""
 
 import asyncio
+import copy
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sized
@@ -46,7 +47,7 @@ class _InProcess:
         return check_rows(self.spec, rows)
 
     def open(self, task: Task) -> Session:
-        return self.spec.open(task)
+        return self.spec.open(copy.deepcopy(task))  # an episode may change its task, and the group shares this one
 
 
 class Assignment(NamedTuple):

@@ -63,6 +63,22 @@ def test_an_error_episode_exits_1(tmp_path):
     assert [sdk.load(path)[0].reward for path in (tmp_path / "runs").iterdir()] == [None]
 
 
+def test_the_summary_shows_the_true_reward_and_any_opening(tmp_path):
+    (tmp_path / "chat.py").write_text(
+        "from tokengym.environments import Reply, ToolEnvironment\n"
+        "class Chat(ToolEnvironment):\n"
+        "    def prompt(self): return [{'role': 'user', 'content': 'Hello.', 'tool_calls': None}]\n"
+        "    def solve(self, rng): return Reply('Bye.')\n"
+        "    def reward(self, transcript): return 1\n"
+        "    def metrics(self): return {'reward': 7}\n"
+    )
+    (tmp_path / "tasks.jsonl").write_text('{"id": 1}\n')
+    done = tokengym("rollout", "chat:Chat", "--engine", "solver", "--tasks", "tasks.jsonl", "--show", 1, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert ["reward", "1.000"] in rows and ["reward", "(metric)", "7.000"] in rows and ["user", "Hello."] in rows
+
+
 def test_an_engine_that_is_down_exits_1_and_leaves_no_file(tmp_path):
     done = tokengym("rollout", "wordle", "--url", f"http://127.0.0.1:{free_port()}", cwd=tmp_path)
     assert (done.returncode, "Check that it is running" in done.stderr, list(tmp_path.iterdir())) == (1, True, [])

@@ -1,6 +1,8 @@
 import gzip
 import json
 import random
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -117,6 +119,35 @@ def test_resuming_leaves_another_kind_of_file_alone(tmp_path, policy):
     with pytest.raises(sdk.UsageError, match="not a trajectory"):
         sdk.rollout("wordle", policy, out=notes, resume=True)
     assert notes.read_text() == "my notes"
+
+
+def test_resuming_leaves_a_gzipped_file_alone(out, policy):
+    out.write_bytes(packed := gzip.compress(out.read_bytes()))
+    with pytest.raises(sdk.UsageError, match="Unpack it first"):
+        sdk.rollout("wordle", policy, out=out, resume=True, **RUN)
+    assert out.read_bytes() == packed
+
+
+def test_a_damaged_gzip_file_is_refused(out):
+    packed = gzip.compress(out.read_bytes())
+    out.write_bytes(packed[:10] + b"\xff" + packed[11:])
+    with pytest.raises(sdk.UsageError, match="Cannot read"):
+        sdk.load(out)
+
+
+def test_any_options_that_can_be_recorded_can_be_resumed(tmp_path, policy):
+    class Shelves(ToolEnvironment):
+        @dataclass
+        class Options:
+            folders: list[Path]
+
+        options: Options
+
+        def prompt(self):
+            return "Go."
+
+    run = {"tasks": [{}], "env_options": {"folders": [tmp_path]}, "out": tmp_path / "run.jsonl", "max_steps": 1}
+    assert essence(sdk.rollout(Shelves, policy, **run)) == essence(sdk.rollout(Shelves, policy, resume=True, **run))
 
 
 def test_two_runs_cannot_write_one_file(tmp_path, policy):

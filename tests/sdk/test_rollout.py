@@ -1,6 +1,7 @@
 import asyncio
 import random
 import signal
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Chores(ToolEnvironment):
             raise KeyError("no such shelf")
         if self.task.fault == "cancel":
             raise asyncio.CancelledError
+        if self.task.fault == "exit":
+            sys.exit(3)
         if self.task.fault == "hang":
             await asyncio.sleep(600)
         return "worked"
@@ -103,7 +106,13 @@ async def test_rollout_works_inside_a_running_loop_and_equals_arollout(scripted)
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("raise", "no such shelf"), ("judge", "judge is down"), ("cancel", "CancelledError"), ("hang", "env_timeout")],
+    [
+        ("raise", "no such shelf"),
+        ("judge", "judge is down"),
+        ("cancel", "CancelledError"),
+        ("exit", "SystemExit"),
+        ("hang", "env_timeout"),
+    ],
 )
 def test_one_failure_leaves_the_others_and_the_baseline_alone(scripted, fault, cause):
     tasks = [{}, {"fault": fault}, {}]
@@ -111,6 +120,29 @@ def test_one_failure_leaves_the_others_and_the_baseline_alone(scripted, fault, c
     assert [(e.stop_reason, e.reward) for e in batch] == [("done", 1.25), ("error", None), ("done", 1.25)]
     assert cause in batch[1].error
     assert batch[0].turns[0].reward == 0.25
+
+
+def test_an_exit_outside_any_episode_reaches_the_caller_and_the_next_call_works(scripted):
+    def tasks():
+        sys.exit(3)
+        yield
+
+    policy, _ = scripted(WORK)
+    with pytest.raises(SystemExit):
+        sdk.rollout(Chores, policy, tasks())
+    assert sdk.rollout(Chores, policy, [{}])[0].reward == 1.25
+
+
+def test_an_episode_that_changes_its_task_changes_no_other(scripted):
+    class Queue(ToolEnvironment):
+        def prompt(self):
+            return "Go."
+
+        def reward(self, transcript):
+            return self.task["prizes"].pop()
+
+    batch = sdk.rollout(Queue, scripted(["Done."])[0], [{"prizes": [1, 2, 3]}], group_size=3)
+    assert [(e.reward, e.task) for e in batch] == [(3, {"prizes": [1, 2, 3]})] * 3
 
 
 def test_a_failing_close_does_not_undo_the_score(scripted, caplog):
@@ -181,6 +213,14 @@ def test_a_thinking_budget_closes_the_reasoning_with_untrained_tokens(scripted):
     thought, answer = episode.turns[0].spans
     assert (episode.reward, thought.end - thought.start) == (1, 8)
     assert "</think>" in hazard_tokenizer().decode(episode.segments[0].token_ids[thought.end : answer.start])
+    assert_exact(batch, engine.log)
+
+
+def test_reasoning_that_fills_an_unstated_context_is_a_recorded_turn(scripted):
+    script = ["so many thoughts " * 40, sdk.ContextOverflow("No room.")]
+    policy, engine = scripted(script, thinking=True, thinking_budget=8)
+    (episode,) = batch = sdk.rollout(Chores, policy, tasks=[{}])
+    assert (episode.stop_reason, len(episode.turns)) == ("context", 1)
     assert_exact(batch, engine.log)
 
 
