@@ -17,7 +17,7 @@ def main() -> int:
             wait_for(server, port)
             command = f"rollout http://127.0.0.1:{port}/envs/wordle --engine local --model {MODEL}"
             command += (
-                " --env-option examples=true --tasks 3 --group-size 4 --max-tokens 64 --max-steps 8 --seed 0 --show 1"
+                " --env-option examples=true --tasks 2 --group-size 2 --max-tokens 64 --max-steps 8 --seed 0 --show 1"
             )
             print(f"\n$ tokengym {command}\n", flush=True)
             status = subprocess.call([*TOKENGYM, *command.split()])
