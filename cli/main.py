@@ -4,7 +4,6 @@ Subcommand files import what is heavy inside their function, so that `--help` st
 """
 
 import importlib
-import importlib.util
 import sys
 import warnings
 
@@ -35,9 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for name in COMMANDS:
-    if importlib.util.find_spec(f"tokengym.cli.{name}"):
-        app.command()(getattr(importlib.import_module(f"tokengym.cli.{name}"), name))
-app.callback()(lambda: None)
+    app.command()(getattr(importlib.import_module(f"tokengym.cli.{name}"), name))
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tokengym.environments.spec import EnvSpec
 
 _FORMATS = ("jsonl", "nemo-gym")
+_OptionsByEnv = dict[str, dict[str, Any]]
 
 
 def tasks(
@@ -31,7 +32,7 @@ def tasks(
     ] = "100",
     split: Annotated[str, typer.Option(help="train or validation.")] = "train",
     seed: Annotated[int, typer.Option(help="Picks the tasks, as it does for `tokengym rollout`.")] = 0,
-    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    env_option: Annotated[list[str] | None, typer.Option(metavar="[ENV.]KEY=VALUE", help="Repeatable.")] = None,
     form: Annotated[
         str, typer.Option("--format", help="jsonl, or nemo-gym for rows with prompts and tools.")
     ] = "jsonl",
@@ -41,7 +42,7 @@ def tasks(
 ) -> None:
     """Write a task file as JSON Lines."""
     from tokengym.environments.messages import as_text
-    from tokengym.environments.registry import load
+    from tokengym.environments.registry import load, name_of
 
     if form not in _FORMATS:
         raise unknown_name("format", form, _FORMATS)
@@ -49,8 +50,10 @@ def tasks(
         raise UsageError(f"{out} is a folder. Name a file, such as {out / 'tasks.jsonl'}.")
     if out is not None and out.is_file() and not overwrite:
         raise UsageError(f"{out} exists. Replace it with --overwrite.")
-    spec = load(env, env_options(env_option))
-    chosen = _chosen(spec, which, split, seed)
+    options = _options_by_env(env_options(env_option), name_of(env))
+    chosen = _chosen(load(env, options.pop("", {})), which, split, seed, options)
+    if options:
+        raise UsageError(f"An option is for {next(iter(options))!r}, and no task names that in `env`.")
     rows = _gym_rows(chosen, agent) if form == "nemo-gym" else (row for _, row in chosen)
     lines = (f"{as_text(row)}\n".encode() for row in rows)
     if out is None:
@@ -60,22 +63,33 @@ def tasks(
         print(f"Wrote {out}", file=sys.stderr)
 
 
-def _chosen(spec: "EnvSpec", which: str, split: str, seed: int) -> Iterable[tuple["EnvSpec", dict[str, Any]]]:
-    """Each task, with its environment."""
+def _options_by_env(options: dict[str, Any], main: str) -> _OptionsByEnv:
+    """`NAME.KEY` is an option of the environment NAME. Those of the main one are under the empty name."""
+    by_env: _OptionsByEnv = {}
+    for key, value in options.items():
+        name, _, option = key.rpartition(".")
+        by_env.setdefault("" if name == main else name, {})[option] = value
+    return by_env
 
+
+def _chosen(
+    spec: "EnvSpec", which: str, split: str, seed: int, others: _OptionsByEnv
+) -> Iterable[tuple["EnvSpec", dict[str, Any]]]:
+    """Each task, with its environment. The options that a file's rows use are taken out of `others`."""
     if which == "all":
+        next(spec.make_tasks(split, seed))  # refuses a wrong split, or a `tasks` that fails
         whole = spec.cls.tasks(spec.options, split, random.Random(seed))
         if not isinstance(whole, Sized):
             raise UsageError(f"{spec.name} makes up its tasks as it goes, so there is no `all`. Give a number.")
         which = str(max(len(whole), 1))
     if not which.removeprefix("-").isdecimal():
-        return list(_from_file(spec, which))
+        return list(_from_file(spec, which, others))
     if not 0 < int(which) <= sys.maxsize:
         raise UsageError("There must be at least one task.")
     return ((spec, row) for row in itertools.islice(spec.make_tasks(split, seed), int(which)))
 
 
-def _from_file(main: "EnvSpec", path: str) -> Iterator[tuple["EnvSpec", dict[str, Any]]]:
+def _from_file(main: "EnvSpec", path: str, others: _OptionsByEnv) -> Iterator[tuple["EnvSpec", dict[str, Any]]]:
     from tokengym.environments.registry import load
     from tokengym.environments.task_files import check_row, read_tasks
 
@@ -84,7 +98,7 @@ def _from_file(main: "EnvSpec", path: str) -> Iterator[tuple["EnvSpec", dict[str
         name = main.name if row.env is None or "env" in main.task_fields else row.env
         if name not in specs:
             try:
-                specs[name] = load(name)
+                specs[name] = load(name, others.pop(name, {}))
             except UsageError as error:
                 raise UsageError(f"{row.place}: {error}") from None
         yield specs[name], check_row(specs[name], row)

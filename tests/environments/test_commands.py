@@ -68,3 +68,12 @@ def test_play():
     )
     assert "\x1b[30;42m C " in shown and "G____" in shown and "Try " in shown and "won on guess 2" in shown
     assert "You lost. The word was CHUMP" in run("play", "--target", "chump", input="crane\n")
+
+
+def test_an_option_may_carry_its_environments_name(tmp_path):
+    assert rows("-n", 1, "--env-option", "wordle.max_turns=3")[0]["max_turns"] == 3
+    (tmp_path / "a.jsonl").write_text('{"env": "wordle", "custom_target": "zzzzz"}')
+    mixed = rows("helpdesk", "--tasks", tmp_path / "a.jsonl", "--env-option", 'wordle.targets=["zzzzz"]')
+    assert mixed == [{"env": "wordle", "custom_target": "zzzzz"}]
+    with pytest.raises(UsageError, match="'helpdesk', and no task names"):
+        run("tasks", "--env-option", "helpdesk.level=hard")
