@@ -1,6 +1,6 @@
 """An environment class with its options checked: it makes tasks, checks task rows and opens sessions."""
 
-import itertools
+import inspect
 import os
 import random
 import re
@@ -16,8 +16,8 @@ from tokengym.environments.environment import Environment
 from tokengym.environments.messages import Task
 from tokengym.environments.responses_api import opening_overrides
 from tokengym.environments.session import LocalSession, Progress
-from tokengym.environments.task_values import declared_fields, read_cells, with_checked_values
-from tokengym.errors import EnvError, UsageError, unknown_name
+from tokengym.environments.task_values import choices_of, declared_fields, read_cells, with_checked_values
+from tokengym.errors import EnvError, TokengymError, UsageError, unknown_name
 
 SPLITS = ("train", "validation")
 
@@ -52,11 +52,18 @@ class EnvSpec:
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
         rng = random.Random(f"{self.name}/{split}/{seed}")
-        for _ in itertools.count():
+        while True:
             empty = True
-            for task in self.cls.tasks(self.options, split, rng):
-                empty = False
-                yield msgspec.json.decode(msgspec.json.encode(task))
+            try:
+                for task in self.cls.tasks(self.options, split, rng):
+                    empty = False
+                    if not isinstance(row := msgspec.json.decode(msgspec.json.encode(task)), dict):
+                        raise UsageError(f"{self.cls.__name__}.tasks must give dataclasses or dicts, not {task!r:.60}.")
+                    yield row
+            except TokengymError:
+                raise
+            except Exception as error:
+                raise self._failure_of("tasks", error) from error
             if empty:
                 raise UsageError(f"{self.name} has no tasks in the {split!r} split.")
 
@@ -66,7 +73,11 @@ class EnvSpec:
             task = dict(row) if self.task_type is None else msgspec.convert(row, self.task_type, strict=False)
             self.cls.check_task(task, self.options)
         except (msgspec.ValidationError, ValueError) as error:
-            raise UsageError(f"Not a valid {self.name} task: {_with_value(error, row)}") from None
+            raise UsageError(f"Not a valid {self.name} task: {_with_value(error, row, self.task_type)}") from None
+        except TokengymError:
+            raise
+        except Exception as error:
+            raise self._failure_of("check_task", error) from error
         return task
 
     def clean_task(self, row: Task) -> Task:
@@ -101,6 +112,12 @@ class EnvSpec:
             msgspec.structs.replace(session.progress), msgspec.to_builtins(session.env.state, str_keys=True)
         )
 
+    def _failure_of(self, method: str, error: Exception) -> TokengymError:
+        name = f"{self.cls.__name__}.{method}"
+        if isinstance(error, TypeError) and inspect.isfunction(inspect.getattr_static(self.cls, method)):
+            return UsageError(f"{name} must be a @classmethod.")
+        return EnvError(f"{name} raised {type(error).__name__}: {error}")
+
     def _check_options(self, options: dict[str, Any]) -> Any:
         for name in options:
             if name not in declared_fields(self.options_type):
@@ -111,17 +128,22 @@ class EnvSpec:
             options = read_cells(options, declared_fields(self.options_type))
             return msgspec.convert(options, self.options_type, strict=False, dec_hook=lambda kind, value: Path(value))
         except msgspec.ValidationError as error:
-            raise UsageError(f"Invalid {self.name} options: {_with_value(error, options)}") from None
+            raise UsageError(f"Invalid {self.name} options: {_with_value(error, options, self.options_type)}") from None
 
 
 def own_name(cls: type[Environment]) -> str:
     return cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
 
-def _with_value(error: Exception, given: Mapping[str, Any]) -> str:
-    """msgspec says where a value is wrong, but not what it was."""
-    field = re.search(r" - at `\$\.(\w+)`$", str(error))
-    return f"{error}, which is {given[field[1]]!r:.60}" if field and field[1] in given else str(error)
+def _with_value(error: Exception, given: Mapping[str, Any], declared: Any) -> str:
+    """msgspec says where a value is wrong, but not what it was, nor what it may be."""
+    found = re.search(r" - at `\$\.(\w+)`$", str(error))
+    if not found or (name := found[1]) not in given:
+        return str(error)
+    field = declared_fields(declared).get(name)
+    if field and str(error).startswith("Invalid enum value") and (choices := choices_of(field.type)):
+        return str(unknown_name(name, str(given[name])[:60], map(str, choices)))
+    return f"{error}, which is {given[name]!r:.60}"
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:

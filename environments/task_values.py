@@ -1,6 +1,7 @@
 """Gives a row's values their usual form, so that a task has one ID whether it came from JSON or from a spreadsheet."""
 
 import contextlib
+import re
 import unicodedata
 from collections.abc import Mapping
 from functools import cache
@@ -11,12 +12,23 @@ from msgspec import inspect as types
 
 from tokengym.environments.messages import Task
 
+_DECIMAL_COMMA = re.compile(r"(?!-?[1-9]\d{0,2},\d{3}$)-?\d+,\d+")  # 1,500 may be either of two numbers
+
 
 @cache
 def declared_fields(declared: Any) -> Mapping[str, types.Field]:
     """The fields of a dataclass, struct or TypedDict by their names in JSON, the required ones first."""
     fields = () if declared is None else getattr(types.type_info(declared), "fields", ())
     return {field.encode_name: field for field in sorted(fields, key=lambda field: not field.required)}
+
+
+def choices_of(declared: types.Type) -> list[Any]:
+    """The values that a Literal or an enum allows, also inside a union."""
+    if isinstance(declared, types.UnionType):
+        return [choice for kind in declared.types for choice in choices_of(kind)]
+    if isinstance(declared, types.EnumType):
+        return [member.value for member in declared.cls]
+    return list(declared.values) if isinstance(declared, types.LiteralType) else []
 
 
 def read_cells(row: Task, fields: Mapping[str, types.Field]) -> Task:
@@ -49,12 +61,12 @@ def _read_cell(text: str, declared: types.Type) -> Any:
     for kind in kinds:
         if isinstance(kind, types.StrType | types.AnyType | types.CustomType):
             return text
-        if isinstance(kind, types.LiteralType | types.EnumType):
-            choices = kind.values if isinstance(kind, types.LiteralType) else [member.value for member in kind.cls]
-            if text not in choices:
-                return next((choice for choice in choices if _loosely(str(choice)) == _loosely(text)), text)
+        if (choices := choices_of(kind)) and text not in choices:
+            return next((choice for choice in choices if _loosely(str(choice)) == _loosely(text)), text)
         if isinstance(kind, types.BoolType) and _loosely(text) in ("yes", "no"):
             return _loosely(text) == "yes"
+    if any(isinstance(kind, types.FloatType) for kind in kinds) and _DECIMAL_COMMA.fullmatch(text):
+        return text.replace(",", ".")
     if text.lstrip().startswith(("[", "{")):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(text)

@@ -39,6 +39,8 @@ class ToolEnvironment(Environment):
 
     async def start(self) -> Opening:
         prompt = await call_hook(self, self.prompt)
+        if not isinstance(prompt, str | list):
+            raise EnvError(f"{type(self).__name__}.prompt must return text or a list, not {type(prompt).__name__}.")
         return Opening([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, self.tools())
 
     async def step(self, reply: Reply) -> Step:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokengym.environments.tool_environment import tool_methods
 from tokengym.environments.wire import Failure
-from tokengym.errors import UsageError, unknown_name
+from tokengym.errors import EnvError, UsageError, unknown_name
 from tokengym.server import guards, metrics
 from tokengym.server.dialects import gym_metrics, gym_steps, gym_tools, health, native
 from tokengym.server.guards import Refusal
@@ -126,6 +126,9 @@ class Front:
             refusal = Refusal("usage", str(error))
         elif isinstance(error, Refusal):
             refusal = error
+        elif isinstance(error, EnvError):  # while it made or checked tasks, outside any episode
+            log.error("%s of %s failed.", route, host.name, exc_info=error.__cause__ or error)
+            refusal = Refusal("episode_failed", str(error))
         else:
             log.error("%s of %s failed.", route, host.name, exc_info=error)
             refusal = Refusal("internal", f"The server failed with {type(error).__name__}. Its log has the cause.")

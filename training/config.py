@@ -185,6 +185,8 @@ def _apply(settings: dict[str, Any], override: str) -> None:
 
 
 def _check_keys(settings: Any, declared: msgspec.inspect.Type, prefix: str = "") -> None:
+    if isinstance(declared, msgspec.inspect.LiteralType) and settings not in declared.values:
+        raise unknown_name(prefix.removesuffix("."), settings, map(str, declared.values))
     for kind in getattr(declared, "types", [declared]):
         if isinstance(kind, msgspec.inspect.StructType) and isinstance(settings, dict):
             fields = {field.name: field.type for field in kind.fields}

@@ -75,4 +75,5 @@ def _hint(task: Task, fields: tuple[str, ...], error: str) -> str:
         return ""
     if nearest := difflib.get_close_matches(missing, extras, n=1, cutoff=0.5):
         return f". Did you mean {missing!r} for {nearest[0][:40]!r}?"
-    return f". Its fields are {', '.join(repr(name[:40]) for name in extras[:8])}. A table's header must name them."
+    names = ", ".join(repr(name[:40]) for name in extras[:8])
+    return f". Its fields are {names}. A table's header must name {missing!r}, and each row fill it."

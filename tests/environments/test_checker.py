@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pytest
 
 from tokengym.environments import Environment, Opening, Reply, Step, ToolCall, ToolEnvironment, check_environment, tool
-from tokengym.errors import EnvError
+from tokengym.errors import EnvError, UsageError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "guess_number.py"
 
@@ -92,7 +92,10 @@ def test_sound_environments_pass(env):
         (broken(prompt=lambda self: []), "must end with a message"),
         (broken(prompt=lambda self: [{"role": "human", "content": "Go."}]), "role 'human'"),
         (broken(prompt=lambda self: [{"role": "user", "content": 5}]), "not text"),
-        (broken(prompt=lambda self: None), "cannot be sent"),
+        (broken(prompt=lambda self: None), "Broken.prompt must return text or a list, not NoneType"),
+        (broken(prompt=lambda self: [{"role": "user", "content": object()}]), "cannot be sent"),
+        (broken(tasks=classmethod(lambda cls, options, split, rng: {}["goal"])), "Broken.tasks raised KeyError"),
+        (broken(check_task=classmethod(lambda cls, task, options: task.goal)), "check_task raised AttributeError"),
         (broken(tools=lambda self: Sound.tools(self) * 2), "a name of its own"),
         (broken(reward=lambda self, transcript: float("nan")), "finite number"),
         (broken(reward=lambda self, transcript: 1 / self.state.total), "cuts an episode short"),
@@ -110,6 +113,18 @@ def test_sound_environments_pass(env):
 def test_each_breach_is_caught(env, breach):
     with pytest.raises(EnvError, match=breach):
         check_environment(env, tasks=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [
+        (broken(tasks=lambda self, options, split, rng: []), "Broken.tasks must be a @classmethod"),
+        (broken(tasks=classmethod(lambda cls, options, split, rng: [7])), "dataclasses or dicts, not 7"),
+    ],
+)
+def test_a_slip_in_tasks_is_named(env, advice):
+    with pytest.raises(UsageError, match=advice):
+        check_environment(env)
 
 
 def test_overlapping_splits_warn():

@@ -142,6 +142,11 @@ def test_options_are_typed_and_a_client_cannot_name_a_file():
             spec.with_remote_options(options)
 
 
+def test_a_misspelt_choice_gets_the_nearest_one():
+    with pytest.raises(UsageError, match=r"Did you mean 'shaped'\? Valid: shaped, standard"):
+        load("wordle", {"reward": "shapd"})
+
+
 def test_an_installed_package_registers_by_entry_point(tmp_path, monkeypatch):
     (tmp_path / "plugin_env.py").write_text("from tokengym.environments import Environment\nclass A(Environment): ...")
     (info := tmp_path / "plugin-1.dist-info").mkdir()

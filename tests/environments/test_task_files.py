@@ -1,6 +1,6 @@
 import gzip
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Literal
 
 import numpy as np
@@ -218,3 +218,16 @@ def test_no_file_crashes_the_reader(tmp_path_factory, pieces):
         assert "fuzz.csv" in str(error)
     else:
         assert {task["custom_target"] for task in tasks} == {"chump"}
+
+
+def test_a_decimal_comma_is_read_unless_it_could_mark_thousands(tmp_path):
+    class Priced(Environment):
+        task: make_dataclass("Item", [("price", float), ("label", str)])
+
+    spec, path = load(Priced), tmp_path / "a.csv"
+    path.write_text("Price;Label\n1,5;1,5\n-0,125;b\n1234,567;c\n")
+    tasks = check_rows(spec, read_tasks(path, spec.task_fields))
+    assert [task["price"] for task in tasks] == [1.5, -0.125, 1234.567] and tasks[0]["label"] == "1,5"
+    path.write_text("Price;Label\n1,500;a\n")
+    with pytest.raises(UsageError, match=r"line 2: .*'1,500'"):
+        check_rows(spec, read_tasks(path, spec.task_fields))

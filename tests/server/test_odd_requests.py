@@ -80,3 +80,15 @@ async def test_a_fault_of_the_environment_fails_its_episode_for_good(fault, tmp_
     assert (first.status_code, first.text) == (424, again.text)
     assert "Traceback" not in first.text
     assert "limit" not in first.text
+
+
+async def test_a_fault_while_making_or_checking_tasks_is_named():
+    class Taskless(Till):
+        tasks = classmethod(lambda cls, options, split, rng: {}["goal"])
+        check_task = classmethod(lambda cls, task, options: 1 / 0)
+
+    client = client_of(app_of(Taskless))
+    made = await client.post("/v1/tasks", json={"split": "train", "seed": 0, "count": 1})
+    checked = await client.post("/v1/check_tasks", json={"rows": [["line 1", {"goal": 1}]]})
+    assert (made.status_code, made.json()["error"]) == (424, "Taskless.tasks raised KeyError: 'goal'")
+    assert checked.status_code == 424 and "Taskless.check_task raised ZeroDivisionError" in checked.text

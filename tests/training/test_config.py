@@ -22,6 +22,8 @@ def test_overrides_are_typed_and_reach_nested_keys():
         ("policy.histroy=strict", "Did you mean 'history'"),
         ("rollout.concurency=1", "Did you mean 'concurrency'"),
         ("env=wordel", "Did you mean 'wordle'"),
+        ("engine=vlm", "Did you mean 'vllm'"),
+        ("validation.split=valid", "Unknown validation.split 'valid'. Did you mean 'validation'"),
         ("learning_rate=fast", "learning_rate"),
         ("learning_rate=-1", "learning_rate"),
         ("learning_rate=.nan", "learning_rate"),
