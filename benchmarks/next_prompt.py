@@ -56,6 +56,8 @@ def measure() -> Iterator[Row]:
             turns, spent, added = [new_turn(tokenizer) for _ in range(TURNS)], 0.0, []
             for turn in turns:
                 branch = tape.fork()
+                branch.prompt_ids.append(0)  # a list that grew has spare room, and a fresh copy has none
+                branch.prompt_ids.pop()
                 spent += seconds_to_extend(branch, *turn)
                 added.append(branch.prompt_ids[len(tape.prompt_ids) :])
             cases.append({"prompt": list(tape.prompt_ids), "tools": opening.tools, "turns": turns})

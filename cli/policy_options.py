@@ -75,6 +75,8 @@ class PolicyFlags:
         accepted = _FLAGS_BY_ENGINE[engine]
         if "api_key" not in accepted:
             given.pop("api_key", None)  # it may come from the environment, for other runs
+        if engine == "solver":  # it samples nothing, so that one command can serve a model and its baseline
+            given = {name: value for name, value in given.items() if name not in _SAMPLING | _TOKENS}
         if stray := sorted(given.keys() - accepted):
             raise UsageError(f"--{stray[0].replace('_', '-')} does not apply to --engine {engine}.")
         needed = "url" if "url" in accepted else "model" if "model" in accepted else None

@@ -26,6 +26,12 @@ __all__ = [
 ]
 
 if "Wordle-v0" not in gymnasium.registry:  # in a checkout, this file may also be imported as `environments`
-    gymnasium.register("Wordle-v0", "tokengym.environments.wordle.gymnasium_env:WordleEnv")
+    # Each default wrapper costs as much as a reset. WordleEnv keeps the order itself, and the tests run `check_env`.
+    gymnasium.register(
+        "Wordle-v0",
+        "tokengym.environments.wordle.gymnasium_env:WordleEnv",
+        disable_env_checker=True,
+        order_enforce=False,
+    )
     gymnasium.register("FunctionCalling-v0", "tokengym.environments:GymnasiumEnv", kwargs={"env": "function_calling"})
     gymnasium.register("Helpdesk-v0", "tokengym.environments:GymnasiumEnv", kwargs={"env": "helpdesk"})

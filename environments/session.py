@@ -86,7 +86,7 @@ class LocalSession:
             result = await call_hook(self.env, method, *args)
         except TokengymError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise EnvError(f"{self._name(method)} raised {type(error).__name__}: {error}") from error
         if not isinstance(result, returns):
             raise EnvError(f"{self._name(method)} must return {returns.__name__}, not {type(result).__name__}.")

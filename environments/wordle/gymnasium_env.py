@@ -32,6 +32,7 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
         self.render_mode = render_mode
+        self._begun = False
         self._spec = EnvSpec(Wordle, options)
         settings = self._spec.options
         lexicon = settings.lexicon(settings.length)
@@ -50,18 +51,21 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[NDArray[np.uint8], dict[str, Any]]:
-        super().reset(seed=seed)
+        if seed is not None:
+            super().reset(seed=seed)
         if options:
             for name in options.keys() - {"target"}:
                 raise unknown_name("reset option", name, ["target"])
             self._game.task = self._spec.check_task({"custom_target": options["target"]})
         else:
             self._game.task.custom_target = self._targets[int(self.np_random.random() * len(self._targets))]
-        self._game.state = Board()
+        self._game.state, self._begun = Board(), True
         self._grid.fill(0)
         return self._grid.copy(), {}
 
     def step(self, action: str) -> tuple[NDArray[np.uint8], float, bool, bool, dict[str, Any]]:
+        if not self._begun:
+            raise gymnasium.error.ResetNeeded("Call reset() before step().")
         if not isinstance(action, str):
             raise UsageError(f"The action is the word, as a string, not {type(action).__name__}.")
         game = self._game

@@ -20,7 +20,7 @@ WITHOUT_TORCH = [
     "-c",
     "import sys; sys.modules['torch'] = None; import tokengym.cli.main as m; m.main()",
 ]
-SOLVE = ["rollout", "wordle", "--engine", "solver", "--seed", "1"]
+SOLVE = ["rollout", "wordle", "--engine", "solver", "--seed", "1", "--max-tokens", "64"]
 
 
 @contextlib.contextmanager

@@ -120,3 +120,8 @@ def test_the_generic_adapter_truncates_and_always_closes():
     with pytest.raises(EnvError):
         env.step({"name": "divide"})
     assert closed == [2, 3, 0]
+
+
+def test_a_step_before_a_reset_is_refused():
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        gymnasium.make("tokengym.environments:Wordle-v0").step("crane")
