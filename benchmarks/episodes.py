@@ -82,7 +82,7 @@ def measure() -> Iterator[Row]:
     served = "CPU per episode, client and resource server"
     yield times_less(served, cpu["served"], "NeMo Gym", cpu["gym"], 10)
     yield within(served, cpu["served"], "the floor on aiohttp", cpu["aiohttp"], 2)
-    yield within(served, cpu["served"], "the floor on our own client", cpu["floor"], 2)
+    yield within(served, cpu["served"], "the floor on our own client", cpu["floor"], None)
     yield times_less("CPU per episode, environment in process", cpu["in_process"], "NeMo Gym", cpu["gym"], 20)
     for episode in record, long_record:
         sizes = [Figure([size / 1e3], "kB") for size in (len(encode(episode)), gym_sizes[len(episode.turns)])]

@@ -34,7 +34,14 @@ class Row(NamedTuple):
 def times_less(work: str, ours: Figure, peer: str, theirs: Figure, target: float) -> Row:
     ratio = theirs.median / ours.median
     wanted = f"{target:g}x less" if target > 1 else "less"
-    return Row(work, str(ours), f"{peer}: {theirs}", f"{ratio:,.1f}x less", wanted, ratio >= target)
+    return Row(
+        work,
+        str(ours),
+        f"{peer}: {theirs}",
+        f"{ratio:,.1f}x less" if ratio >= 1 else f"{1 / ratio:.1f}x more",
+        wanted,
+        ratio >= target,
+    )
 
 
 def within(work: str, ours: Figure, base: str, theirs: Figure, target: float | None) -> Row:

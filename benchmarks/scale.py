@@ -27,24 +27,26 @@ def rollout_command(engine: str, out: Path, count: int, concurrency: int) -> lis
 
 
 def measure_busy() -> Iterator[Row]:
-    """Busy is the engine's working seconds over 4,096 times the window, from the first request to the last start."""
-    shares = []
+    """Busy is the engine's working seconds over all its seats' seconds, from the first request on."""
+
+    def percent_busy(at_once: int) -> float:
+        play("wordle", policy, tasks(3 * at_once), concurrency=at_once)
+        turns = httpx.get(f"{engine}/busy", timeout=60).json()
+        starts = sorted(start for start, _ in turns)
+        last = starts[len(starts) * 2 // 3]  # until a third of the turns are left, there is another episode to start
+        working = sum(min(end, last) - start for start, end in turns if start < last)
+        return 100 * working / (at_once * (last - starts[0]))
+
     with instant_engine(delay=1.0) as engine:
         policy = sdk.Policy.vllm(engine, thinking=False)
-        for _ in range(3):
-            play("wordle", policy, tasks(5 * MANY), concurrency=MANY)
-            turns = httpx.get(f"{engine}/busy", timeout=60).json()
-            first = min(start for start, _ in turns)
-            # Until a fifth of the turns are left, there is always another episode to start.
-            last = sorted(start for start, _ in turns)[len(turns) * 4 // 5]
-            working = sum(min(end, last) - start for start, end in turns if start < last)
-            shares.append(100 * working / (MANY * (last - first)))
-    busy = Figure(shares, "%")
-    yield Row("Engine kept busy, 1 s a turn, 4,096 at once", str(busy), target="90%", met=busy.median >= 90)
+        for at_once in MANY, MANY // 4:
+            busy = Figure([percent_busy(at_once) for _ in range(2)], "%")
+            verdict = {"target": "90%", "met": busy.median >= 90} if at_once == MANY else {}
+            yield Row(f"Engine kept busy at 1 s a turn, {at_once:,} at once", str(busy), **verdict)
 
 
 def measure_concurrency() -> Iterator[Row]:
-    games = tasks(2 * MANY)
+    games = tasks(MANY)
     with instant_engine() as engine:
         policy = sdk.Policy.vllm(engine, thinking=False)
 

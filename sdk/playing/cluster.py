@@ -19,6 +19,7 @@ from tokengym.sdk.actors.base import Actor
 from tokengym.sdk.files import encode
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.playing.process_limits import fewer_collections
 from tokengym.sdk.playing.scheduler import Group, Scheduler, first_failure
 from tokengym.sdk.playing.sources import EnvLike, Sources
 from tokengym.sdk.trajectory import RunSettings, Trajectory
@@ -189,4 +190,5 @@ class _Worker:
         self._actors = dict([*self._actors.items(), (job.actor_key, actor)][-_POLICIES_KEPT:])
         running = contextlib.AsyncExitStack()
         await running.enter_async_context(actor.running(job.settings))
+        running.enter_context(fewer_collections())
         return Scheduler(Sources(job.env, job.options), actor, job.run_id, job.settings, job.options), running

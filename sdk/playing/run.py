@@ -15,6 +15,7 @@ from tokengym.errors import UsageError
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.output import CannotWrite, Output
 from tokengym.sdk.playing.cluster import play_on_ray
+from tokengym.sdk.playing.process_limits import fewer_collections
 from tokengym.sdk.playing.resume import resume
 from tokengym.sdk.playing.scheduler import Group, Scheduler
 from tokengym.sdk.playing.sources import EnvLike, Sources, TaskList, TasksLike
@@ -63,6 +64,7 @@ class Run:
                     raise CannotWrite(f"{error} Its episodes so far are kept: continue with --resume.") from None
                 on_episode(episode)
 
+            stack.enter_context(fewer_collections())
             groups = self._groups(tasks, look_ahead)
             if options.ray:
                 await play_on_ray(self._env, actor, run_id, settings, options, groups, deliver)

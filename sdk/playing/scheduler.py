@@ -13,7 +13,7 @@ from tokengym.errors import EngineError, EngineUnavailable, EnvUnavailable, Usag
 from tokengym.sdk.actors.base import Actor
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.playing.episode import Episode
-from tokengym.sdk.playing.open_files import affordable_concurrency
+from tokengym.sdk.playing.process_limits import affordable_concurrency
 from tokengym.sdk.playing.sources import Assignment, Sources
 from tokengym.sdk.seeds import task_id
 from tokengym.sdk.trajectory import RunSettings, Trajectory

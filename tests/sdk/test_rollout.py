@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import random
 import signal
 import sys
@@ -342,3 +343,13 @@ def test_an_environment_without_tasks_or_a_solver_says_so(scripted):
         sdk.rollout(Chores, scripted(WORK)[0], tasks=2)
     with pytest.raises(sdk.UsageError, match="no solver"):
         sdk.rollout(Chores, sdk.Policy.solver(), tasks=[{}])
+
+
+def test_the_collectors_threshold_is_raised_for_a_run_and_put_back(scripted):
+    before, during = gc.get_threshold(), []
+    policy, _ = scripted(lambda turn, request: during.append(gc.get_threshold()[0]) or "Done.")
+    outer = sdk.stream(Chores, policy, [{}] * 3, look_ahead=1)
+    next(outer)
+    sdk.rollout(Chores, policy, [{}])
+    outer.close()
+    assert min(during) > before[0] and gc.get_threshold() == before

@@ -1,11 +1,14 @@
-"""Makes room for a run's connections under the process's open-file limit."""
+"""Fits the process to thousands of episodes at once: its open-file limit, and how often it collects garbage."""
 
 import contextlib
+import gc
 import sys
 import warnings
+from collections.abc import Iterator
 
 _FILES_PER_EPISODE = 2  # one connection to the engine, one to the resource server
 _SPARE_FILES = 64
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def affordable_concurrency(wanted: int) -> int:
@@ -29,3 +32,20 @@ def affordable_concurrency(wanted: int) -> int:
         stacklevel=1,
     )
     return affordable
+
+
+@contextlib.contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Each collection walks every list of tokens, which at Python's own pace is a quarter of a large run's CPU.
+
+    Whoever raised the threshold puts it back, so overlapping runs leave it as they found it.
+    """
+    young, *older = gc.get_threshold()
+    if not 0 < young < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
