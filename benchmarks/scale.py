@@ -89,13 +89,13 @@ def measure_turns() -> Iterator[Row]:
 
 
 def measure_memory() -> Iterator[Row]:
-    """Resident memory of `tokengym rollout`, over the second and the last tenth of its run."""
+    """The memory of `tokengym rollout` over the second and the last tenth of its run, less pages mapped from files."""
     with instant_engine() as engine, tempfile.TemporaryDirectory() as folder:
         out, samples = Path(folder, "run.jsonl"), []
         with subprocess.Popen(rollout_command(engine, out, STREAMED, 256), stdout=subprocess.DEVNULL) as run:
             while run.poll() is None:
-                if out.exists() and (resident := psutil.Process(run.pid).memory_info().rss):
-                    samples.append((out.stat().st_size, resident / 1e6))
+                if out.exists() and (memory := psutil.Process(run.pid).memory_info()).rss:
+                    samples.append((out.stat().st_size, (memory.rss - memory.shared) / 1e6))
                 time.sleep(0.25)
         with out.open("rb") as lines:
             assert (run.returncode, sum(1 for _ in lines)) == (0, STREAMED)
