@@ -120,6 +120,7 @@ async def _end(worker: Any, job_id: str) -> None:
 
 def _hire(options: RolloutOptions, task_count: int | None) -> list[Any]:
     import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     if not ray.is_initialized():
         try:
@@ -128,16 +129,18 @@ def _hire(options: RolloutOptions, task_count: int | None) -> list[Any]:
             raise UsageError(
                 f"Cannot join a Ray cluster at {options.ray!r}: {error} Start one with `ray start --head`."
             ) from None
-    nodes, cores = sum(node["Alive"] for node in ray.nodes()), int(ray.cluster_resources().get("CPU", 1))
-    wanted = options.ray_workers or max(nodes, min(cores, math.ceil(options.concurrency / _EPISODES_PER_WORKER)))
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    needed = min(int(ray.cluster_resources().get("CPU", 1)), math.ceil(options.concurrency / _EPISODES_PER_WORKER))
+    wanted = options.ray_workers or max(len(nodes), needed)
     wanted = min(wanted, options.concurrency, task_count or wanted)
     # They reserve no core, so they start beside a trainer that holds them all, and restart on whatever node is left.
-    worker_class: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_restarts=-1, max_concurrency=100_000)(
-        _Worker
-    )
+    worker_class: Any = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000)(_Worker)
     context = ray.get_runtime_context()
     hired = _workers.setdefault(f"{context.get_job_id()}/{context.get_worker_id()}", [])
-    hired += [worker_class.remote() for _ in range(wanted - len(hired))]
+    for index in range(len(hired), wanted):
+        # Node by node, because Ray's own SPREAD may put all that reserve nothing on one.
+        place = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
+        hired.append(worker_class.options(scheduling_strategy=place).remote())
     return hired[:wanted]
 
 
