@@ -134,11 +134,11 @@ def _hire(options: RolloutOptions, task_count: int | None) -> list[Any]:
     wanted = options.ray_workers or max(len(nodes), needed)
     wanted = min(wanted, options.concurrency, task_count or wanted)
     # They reserve no core, so they start beside a trainer that holds them all, and restart on whatever node is left.
-    worker_class: Any = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000)(_Worker)
+    # They reserve a little memory, because Ray places an actor that reserves nothing at random.
+    worker_class: Any = ray.remote(num_cpus=0, memory=2**20, max_restarts=-1, max_concurrency=100_000)(_Worker)
     context = ray.get_runtime_context()
     hired = _workers.setdefault(f"{context.get_job_id()}/{context.get_worker_id()}", [])
     for index in range(len(hired), wanted):
-        # Node by node, because Ray's own SPREAD may put all that reserve nothing on one.
         place = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
         hired.append(worker_class.options(scheduling_strategy=place).remote())
     return hired[:wanted]

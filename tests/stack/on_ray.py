@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import ray
 from ray.cluster_utils import Cluster
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tests.support.processes import ROOT, tokengym
 from tests.support.records import essence
@@ -30,12 +29,6 @@ def cluster():
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
         ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
-        # A node that has only just joined hands work back to the head, so wait until each has run a task.
-        nothing = ray.remote(lambda: None)
-        for joined in ray.nodes():
-            ray.get(
-                nothing.options(scheduling_strategy=NodeAffinitySchedulingStrategy(joined["NodeID"], False)).remote()
-            )
         yield cluster
         ray.shutdown()
         cluster.shutdown()
