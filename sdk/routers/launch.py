@@ -14,9 +14,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import httpx
 import msgspec
 
 from tokengym.errors import EngineUnavailable, TokengymError, UsageError, require_extra
@@ -24,6 +23,9 @@ from tokengym.sdk.engines.http_server import HttpServer
 from tokengym.sdk.options import read_options
 from tokengym.sdk.routers import tether
 from tokengym.sdk.routers.config import BACKENDS, RouterConfig
+
+if TYPE_CHECKING:
+    import httpx  # Imported where it is used: it would add a fifth to every program's start.
 
 _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.1
@@ -63,6 +65,8 @@ class RouterProcess:
             raise UsageError(f"The router's `python`, {config.python}, is not a program.")
 
     def __enter__(self) -> "RouterProcess":
+        import httpx
+
         deadline = time.monotonic() + self._config.startup_timeout
         _free_ports(self._config.port)
         with contextlib.ExitStack() as stack, httpx.Client(timeout=_PROBE_SECONDS, trust_env=False) as client:
@@ -133,7 +137,9 @@ class RouterProcess:
                 speak_at = time.monotonic() + 6 * _PATIENCE_SECONDS
             time.sleep(_POLL_SECONDS)
 
-    def _unready_workers(self, client: httpx.Client) -> str | None:
+    def _unready_workers(self, client: "httpx.Client") -> str | None:
+        import httpx
+
         problems = []
         for url in self._config.workers:
             worker = HttpServer(url, api_key=self._api_key)
@@ -149,7 +155,9 @@ class RouterProcess:
                 problems.append(f"{worker} serves no model yet.")  # a Dynamo frontend is healthy with no workers
         return " ".join(problems) or None
 
-    def _unready_router(self, client: httpx.Client) -> str | None:
+    def _unready_router(self, client: "httpx.Client") -> str | None:
+        import httpx
+
         if self._process.poll() is not None:
             raise self._death()
         try:
@@ -193,7 +201,7 @@ def _free_ports(wanted: int) -> tuple[int, int]:
         raise UsageError(f"The router cannot listen on port {wanted}: {error.strerror}.") from None
 
 
-def _field(response: httpx.Response, name: str) -> Any:
+def _field(response: "httpx.Response", name: str) -> Any:
     try:
         return msgspec.json.decode(response.content, type=dict).get(name)
     except msgspec.MsgspecError:
