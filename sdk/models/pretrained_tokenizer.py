@@ -1,6 +1,8 @@
 """Reads a tokenizer with transformers. It also runs as a script, so it imports nothing of ours."""
 
+import gc
 import json
+import os
 import sys
 from typing import Any
 
@@ -38,4 +40,7 @@ def _print_parts(name: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Collecting garbage and unloading modules would take a quarter of this short life.
     _print_parts(sys.argv[1])
+    sys.stdout.flush()
+    os._exit(0)

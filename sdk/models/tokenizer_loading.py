@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError
 from tokengym.sdk.models import pretrained_tokenizer
+from tokengym.sdk.models.tokenizer_files import read_tokenizer
 
 _WAY_OUT = "Set `tokenizer` (--tokenizer) to a model on the Hugging Face Hub, or to a folder with a tokenizer.json."
 
@@ -40,8 +41,14 @@ def load_light_tokenizer(source: Any) -> Any:
         return source
     if not isinstance(source, str | os.PathLike) or "torch" in sys.modules:
         return load_tokenizer(source)
+    name = _name(source)
+    backend, parts = read_tokenizer(name) or _read_in_child(name)
+    return LightTokenizer(backend, **parts)
+
+
+def _read_in_child(name: str) -> tuple[Tokenizer, dict[str, Any]]:
     # transformers notes once whether torch is there, so hiding it in this process would hide it for good.
-    command = [sys.executable, "-P", pretrained_tokenizer.__file__, name := _name(source)]
+    command = [sys.executable, "-P", pretrained_tokenizer.__file__, name]
     environ = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environ)
     if done.returncode:
@@ -49,7 +56,7 @@ def load_light_tokenizer(source: Any) -> Any:
     _, line, backend = done.stdout.rsplit(b"\n", 2)
     if "error" in (parts := json.loads(line)):
         raise _cannot_load(parts["error"])
-    return LightTokenizer(Tokenizer.from_buffer(backend), **parts)
+    return Tokenizer.from_buffer(backend), parts
 
 
 @dataclass
@@ -89,20 +96,25 @@ def _cannot_load(cause: object) -> UsageError:
 
 def load_stop_tokens(model: str) -> list[int]:
     """The end-of-sequence IDs that a Hub model or a folder declares, read where vLLM and Dynamo read them."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
     for name in "generation_config.json", "config.json":
         try:
-            file = Path(model, name) if os.path.exists(model) else Path(hf_hub_download(model, name))
-            if (ids := json.loads(read_text(file)).get("eos_token_id") if file.is_file() else None) is not None:
+            file = Path(model, name) if os.path.exists(model) else _hub_file(model, name)
+            if file and file.is_file() and (ids := json.loads(read_text(file)).get("eos_token_id")) is not None:
                 return [int(id_) for id_ in (ids if isinstance(ids, list) else [ids])]
-        except RemoteEntryNotFoundError:
-            continue
         except Exception as error:  # the Hub's client has many kinds
             logging.getLogger("tokengym").warning("Stop tokens in %s of %s are not known: %s", name, model, error)
             break
     return []
+
+
+def _hub_file(model: str, name: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except RemoteEntryNotFoundError:
+        return None
 
 
 def load_template(source: str | os.PathLike[str] | None) -> str | None:
