@@ -1,12 +1,16 @@
 """This checkout beside the first release, each in fresh processes with the same dependencies, torch among them."""
 
+import compileall
 import contextlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,7 @@ import httpx
 
 from benchmarks import stage
 from benchmarks.figures import Figure, Row, interleaved, times_less, within
-from benchmarks.workload import instant_engine, tasks
+from benchmarks.workload import instant_engine, tasks, tokenizer_folder
 from tests.support.processes import ROOT
 from tests.support.programs import first_release
 from tokengym import sdk
@@ -66,14 +70,28 @@ def measure_cpu() -> Iterator[Row]:
 
 
 def measure_start() -> Iterator[Row]:
-    def seconds(ask: Callable[..., Any]) -> float:
+    """From before Python starts. Nothing is kept between starts, so a machine's first is like any other."""
+
+    def seconds(environ: dict[str, str], *tokenizer: object) -> float:
         began = time.monotonic()
-        ask("one_turn")
+        stage.ask(sys.executable, "one_turn.py", engine, *tokenizer, env=environ)
         return min(start for start, _ in httpx.get(f"{engine}/busy").json()) - began
 
-    with instant_engine(delay=1e-3) as engine, both(engine) as sides:
-        start = interleaved("s", **{name: lambda ask=ask: seconds(ask) for name, ask in sides.items()})
+    # As an installer does, and did for the release.
+    for folder in "tokengym", "environments", "sdk":
+        compileall.compile_dir(ROOT / folder, quiet=1)
+    with instant_engine(delay=1e-3) as engine, environs() as found, tempfile.TemporaryDirectory() as unusual:
+        shutil.copytree(tokenizer_folder(), unusual, dirs_exist_ok=True)
+        file = Path(unusual, "tokenizer_config.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"unknown_setting": True}))
+        start = interleaved(
+            "s",
+            ours=partial(seconds, found["ours"]),
+            theirs=partial(seconds, found["theirs"]),
+            unusual=partial(seconds, found["ours"], unusual),
+        )
     yield times_less("Start to first engine request, torch installed", start["ours"], RELEASE, start["theirs"], 3)
+    yield within("The same, if transformers must read the tokenizer", start["unusual"], RELEASE, start["theirs"], None)
 
 
 def measure_memory() -> Iterator[Row]:

@@ -30,11 +30,6 @@ def episode_milliseconds():
         del batch
 
 
-def one_turn():
-    """The engine notes when the request comes."""
-    sdk.rollout("wordle", policy(), tasks(1), max_steps=1)
-
-
 def megabytes_more(work):
     """The peak, over what the process held before."""
     gc.collect()
