@@ -58,6 +58,7 @@ def serve(
     running.warn_if_exposed(host, settings.token, application.TOKEN_ADVICE)
     running.log.info("Listening on %s, with the API at /docs.", running.base_url(host, port))
     sockets = {"ws": "auto", "ws_max_size": settings.max_body}  # for OpenEnv's clients
+    sockets["http"] = "tokengym.server.resources.shortcut:ShortcutProtocol"
     if workers == 1:
         running.run(app, host, port, workers=1, **sockets)
     else:
