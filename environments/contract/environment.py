@@ -93,7 +93,7 @@ class Environment:
     def _made(cls, task: Any, options: Any, state: Any, attributes: Mapping[str, Any]) -> Self:
         env = cls.__new__(cls)
         vars(env).update(attributes)
-        env.task, env.options = task, options
+        env.task, env.options, env._tokengym_progress = task, options, Progress()
         if state is not None:
             env.state = state
         env.__init__()  # type: ignore[misc]

@@ -24,7 +24,7 @@ class ToolEnvironment(Environment):
 
     def tools(self) -> list[Tool]:
         """The tools of this task: by default every `@tool` method. Filter `super().tools()` to offer fewer."""
-        return [method.schema for method in tool_methods(type(self)).values()]
+        return [*_tool_schemas(type(self))]
 
     def on_text(self, text: str) -> MaybeAsync[str | None]:
         """Answer a reply that calls no tool, as the user. None ends the episode."""
@@ -45,24 +45,19 @@ class ToolEnvironment(Environment):
         return Opening([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, self.tools())
 
     async def step(self, reply: Reply) -> Step:
-        messages = [call.result(await self._answer(call)) for call in reply.calls] + reply.error_messages()
+        progress, messages = self._tokengym_progress, []
+        for call in reply.calls:
+            messages.append(call.result(_objection(self, call) or await self._tokengym_call(call)))
+        if reply.errors:
+            messages += reply.error_messages()
         if not messages:
             answer = await call_hook(self, self.on_text, reply.content)
             if answer is None:
                 self.end_episode()
             else:
                 messages.append({"role": "user", "content": answer})
-        progress = self._tokengym_progress
         reward, progress.unpaid = progress.unpaid, 0.0
         return Step(messages, reward, progress.told_to_end)
-
-    async def _answer(self, call: ToolCall) -> object:
-        if self._tokengym_progress.told_to_end:
-            return {"error": "The episode is over."}
-        offered = [tool["function"]["name"] for tool in self.tools()]
-        if call.name not in offered:
-            return {"error": f"Unknown tool {call.name[:64]!r}. The tools are: {', '.join(offered) or 'none'}."}
-        return await self._tokengym_call(call)
 
     async def _tokengym_call(self, call: ToolCall) -> object:
         method = tool_methods(type(self))[call.name]
@@ -83,6 +78,16 @@ class ToolEnvironment(Environment):
             raise EnvError(
                 f"What {_name(self, method)} returned cannot be shown to the model: {error}. Return text or JSON."
             ) from error
+
+
+def _objection(env: ToolEnvironment, call: ToolCall) -> dict[str, str] | None:
+    if env._tokengym_progress.told_to_end:
+        return {"error": "The episode is over."}
+    for tool in (offered := env.tools()):
+        if tool["function"]["name"] == call.name:
+            return None
+    names = ", ".join(tool["function"]["name"] for tool in offered)
+    return {"error": f"Unknown tool {call.name[:64]!r}. The tools are: {names or 'none'}."}
 
 
 def _name(env: Environment, method: ToolMethod) -> str:
@@ -115,3 +120,4 @@ def _takes_self(cls: type, attribute: str) -> bool:
 
 
 tool_methods: Callable[[type], dict[str, ToolMethod]] = cache(_find_tools)
+_tool_schemas: Callable[[type], list[Tool]] = cache(lambda cls: [each.schema for each in tool_methods(cls).values()])

@@ -84,7 +84,7 @@ class ToolMethod:
 
     def shown(self, result: object) -> str:
         """What the model reads."""
-        return cut_to(self._max_output, result)
+        return result_text(result) if self._max_output is None else cut_to(self._max_output, result)
 
 
 def cut_to(most: int | None, result: object) -> str:

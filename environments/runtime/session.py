@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from tokengym.environments.contract.environment import Environment, Progress
+from tokengym.environments.contract.environment import Environment
 from tokengym.environments.contract.messages import (
     Ending,
     Message,
@@ -21,7 +21,7 @@ from tokengym.environments.contract.messages import (
     check_text_only,
     text_of,
 )
-from tokengym.environments.contract.scores import checked_metrics, checked_reward
+from tokengym.environments.contract.scores import MAX_REWARD, checked_metrics, checked_reward
 from tokengym.environments.contract.values import sendable
 from tokengym.environments.runtime.hooks import call_hook, release_thread
 from tokengym.errors import EnvError, TokengymError, UsageError
@@ -44,14 +44,10 @@ class LocalSession:
         self, env: Environment, messages: list[Message] | None = None, tools: list[Tool] | None = None
     ) -> None:
         """`messages` and `tools`, where a task row gives them, replace the environment's own."""
-        self.env = env
+        self.env, self.progress = env, env._tokengym_progress
         self._messages = messages
         self._tools = tools
         self._closed = False
-
-    @property
-    def progress(self) -> Progress:
-        return self.env._tokengym_progress
 
     async def start(self) -> Opening:
         opening = self._playable(self.env.start, await self._call(self.env.start, returns=Opening))
@@ -104,7 +100,9 @@ class LocalSession:
 
     async def _call(self, method: Callable[..., Any], *args: Any, returns: type = object) -> Any:
         try:
-            result = await call_hook(self.env, method, *args)
+            result = call_hook(self.env, method, *args) if self.env.blocking else method(*args)
+            if hasattr(result, "__await__"):
+                result = await result
         except TokengymError:
             raise
         except (Exception, SystemExit) as error:
@@ -139,6 +137,8 @@ class LocalSession:
         return f"{type(self.env).__name__}.{method.__name__}"
 
     def _reward(self, what: str, value: Any) -> float:
+        if type(value) is float and -MAX_REWARD <= value <= MAX_REWARD:  # spares every turn the message
+            return value
         return checked_reward(value, f"{what} of {type(self.env).__name__}")
 
     def _likely_ending(self, transcript: list[Message]) -> Ending:

@@ -121,12 +121,11 @@ class EnvSpec:
                 env = self.cls._made(task, self.options, state, {"_tokengym_shared": self.set_up.shared})
             else:
                 env = self.cls.for_episode(task, self.options, state)
-            session = LocalSession(env, *overrides)
+            if snapshot is not None:
+                env._tokengym_progress = snapshot.progress
+            return LocalSession(env, *overrides)
         except Exception as error:
             raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
-        if snapshot is not None:
-            session.env._tokengym_progress = snapshot.progress
-        return session
 
     def snapshot(self, session: LocalSession) -> Snapshot:
         return Snapshot(

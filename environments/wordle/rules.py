@@ -9,13 +9,17 @@ GREEN, YELLOW, GREY = "G", "Y", "_"
 
 def feedback(guess: str, target: str) -> str:
     """Greens claim their letters first; yellows take what is left, from left to right."""
-    unclaimed = [wanted for wanted, letter in zip(target, guess, strict=True) if wanted != letter]
-    marks = ""
-    for wanted, letter in zip(target, guess, strict=True):
-        if letter == wanted:
+    if len(guess) != len(target):
+        raise ValueError(f"The guess has {len(guess)} letters, and the target {len(target)}.")
+    marks, unclaimed = "", target
+    for position, letter in enumerate(guess):
+        if letter == target[position]:
+            unclaimed = unclaimed.replace(letter, "", 1)
+    for position, letter in enumerate(guess):
+        if letter == target[position]:
             marks += GREEN
         elif letter in unclaimed:
-            unclaimed.remove(letter)
+            unclaimed = unclaimed.replace(letter, "", 1)
             marks += YELLOW
         else:
             marks += GREY

@@ -1,6 +1,6 @@
 """Requests to one resource server. A lost reply is asked for again and a full server waited for, but not for ever."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -33,18 +33,18 @@ class Link:
         self._answered_at = monotonic()
         self._given_up = False
 
-    async def once(
+    def once(
         self, method: str, route: str, body: bytes | None, timeout: float | None, cookies: dict[str, str] | None = None
-    ) -> http.Response:
+    ) -> Awaitable[http.Response]:
         """One try. `cookies` are sent, and updated from the reply."""
-        return await http.request(method, f"{self.url}/{route}", body, self._headers, timeout, cookies)
+        return http.request(method, f"{self.url}/{route}", body, self._headers, timeout, cookies)
 
     async def post(
         self, route: str, request: object, *, cookies: dict[str, str] | None = None, repeatable: bool = True
     ) -> tuple[int, bytes]:
         """The server's answer. What is not `repeatable` is sent again only if it surely had no effect."""
         body = encoded(request)
-        backoff, failing_since, full_since = Backoff(0.01, 1.0), None, None
+        backoff = failing_since = full_since = None
         while True:
             try:
                 status, reply = response = await self.once("POST", route, body, self.timeout, cookies)
@@ -60,7 +60,7 @@ class Link:
                 cause, maybe_played, asked = f"{status}: {complaint(reply)}", status != _FULL, response.retry_after
             if maybe_played and not repeatable:
                 raise EnvUnavailable(f"{self.url}/{route} gave no answer ({cause}), and is not safe to repeat.")
-            now = monotonic()
+            now, backoff = monotonic(), backoff or Backoff(0.01, 1.0)
             if status == _FULL:
                 failing_since, full_since = None, full_since or now
                 if now - max(full_since, self._answered_at) > FULL_SECONDS:
