@@ -9,6 +9,7 @@ from benchmarks.figures import Row
 
 PARTS = {
     "episodes": "episodes:measure",
+    "runners": "runners:measure",
     "steps": "steps:measure",
     "next-prompt": "next_prompt:measure",
     "parsing": "parsing:measure",

@@ -31,17 +31,11 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
-def times_less(work: str, ours: Figure, peer: str, theirs: Figure, target: float) -> Row:
+def times_less(work: str, ours: Figure, peer: str, theirs: Figure, target: float | None) -> Row:
     ratio = theirs.median / ours.median
-    wanted = f"{target:g}x less" if target > 1 else "less"
-    return Row(
-        work,
-        str(ours),
-        f"{peer}: {theirs}",
-        f"{ratio:,.1f}x less" if ratio >= 1 else f"{1 / ratio:.1f}x more",
-        wanted,
-        ratio >= target,
-    )
+    result = f"{ratio:,.1f}x less" if ratio >= 1 else f"{1 / ratio:.1f}x more"
+    verdict = (f"{target:g}x less" if target > 1 else "less", ratio >= target) if target else ("", None)
+    return Row(work, str(ours), f"{peer}: {theirs}", result, *verdict)
 
 
 def within(work: str, ours: Figure, base: str, theirs: Figure, target: float | None) -> Row:

@@ -29,6 +29,7 @@ class InstantEngine:
         self.tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
         self.rng = random.Random(0)
         self.turns = [self._turn(guess) for guess in word_pools()[1]]
+        self.generations = [self._generation(ids, logprobs) for _, _, ids, logprobs in self.turns]
         self.prompts: list[msgspec.Raw] = []
         """For chat requests, which bring no IDs: the prompts of one of our episodes, so that they are as long."""
         self.busy: list[tuple[float, float]] = []
@@ -39,6 +40,12 @@ class InstantEngine:
         ids = self.tokenizer.encode(" so").ids * (TOKENS_A_TURN - len(ids)) + ids
         logprobs = [-self.rng.random() for _ in ids]
         return guess, self.tokenizer.decode(ids), *(msgspec.Raw(msgspec.json.encode(part)) for part in (ids, logprobs))
+
+    def _generation(self, ids: msgspec.Raw, logprobs: msgspec.Raw) -> msgspec.Raw:
+        pairs = zip(msgspec.json.decode(ids), msgspec.json.decode(logprobs), strict=True)
+        content = [{"token": f"token_id:{id_}", "logprob": logprob} for id_, logprob in pairs]
+        choice = {"index": 0, "token_ids": ids, "logprobs": {"content": content}, "finish_reason": "stop"}
+        return msgspec.Raw(msgspec.json.encode({"request_id": "generation", "choices": [choice]}))
 
     async def __call__(self, scope, receive, send) -> None:
         body, more = b"", True
@@ -54,6 +61,8 @@ class InstantEngine:
                     self.busy.append((started, started + self.delay))  # lateness here is not work either
             case "/v1/chat/completions":
                 reply = self.chat(msgspec.json.decode(body))
+            case "/inference/v1/generate":
+                reply = self.rng.choice(self.generations)
             case "/prompts":
                 reply, self.prompts = {}, msgspec.json.decode(body, type=list[msgspec.Raw])
             case "/busy":
@@ -74,14 +83,16 @@ class InstantEngine:
         return {"choices": [choice], "usage": usage}
 
     def chat(self, request: dict) -> dict:
-        """With the IDs on the message, which is the cheapest form for NeMo Gym."""
+        """Once it has prompts, with the IDs on the message, which is the cheapest form for NeMo Gym."""
         guess, _, ids, logprobs = self.rng.choice(self.turns)
         turn = sum(message["role"] == "assistant" for message in request["messages"])
         function = {"name": "submit_guess", "arguments": json.dumps({"guess": guess})}
         message = {"role": "assistant", "content": None}
         message |= {"tool_calls": [{"id": f"call{turn}", "type": "function", "function": function}]}
-        message |= {"prompt_token_ids": self.prompts[turn], "generation_token_ids": ids}
-        choice = {"index": 0, "finish_reason": "tool_calls", "message": message | {"generation_log_probs": logprobs}}
+        if self.prompts:
+            message |= {"prompt_token_ids": self.prompts[turn], "generation_token_ids": ids}
+            message |= {"generation_log_probs": logprobs}
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
         return {"id": "chat", "object": "chat.completion", "created": 0, "model": "instant", "choices": [choice]}
 
 
