@@ -4,7 +4,6 @@ The usual request is a plain POST that arrives whole on an idle connection. Any 
 one that the token or the size limit would refuse, and the reply is the same either way.
 """
 
-import asyncio
 import functools
 import re
 from http import HTTPStatus
@@ -33,10 +32,6 @@ class ShortcutProtocol(OneWriteProtocol):
     _last_reply = False
     _sent_early = b""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._socket = transport
-
     def data_received(self, data: bytes) -> None:
         if self._on_shortcut:
             self._sent_early += data
@@ -55,16 +50,16 @@ class ShortcutProtocol(OneWriteProtocol):
         try:
             status, reply = await self.app.answer(usual.host, usual.route, body)
         except BaseException:  # such as the end of a shutdown's patience
-            self._socket.close()
+            self.transport.close()
             raise
         finally:
             self.tasks.discard(self._task)
             self._on_shortcut = False
-        if self._socket.is_closing():
+        if self.transport.is_closing():
             return
-        self._socket.write(_reply_form(status, self._last_reply) % (len(reply), reply))
+        self.transport.write(_reply_form(status, self._last_reply) % (len(reply), reply))
         if self._last_reply:
-            self._socket.close()
+            self.transport.close()
         elif self._sent_early:
             data, self._sent_early = self._sent_early, b""
             self.flow.resume_reading()
