@@ -83,7 +83,7 @@ def _download(name: str) -> str:
 
     class Silent(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     return snapshot_download(name, allow_patterns=[*_FILES, f"{_MORE_TEMPLATES}/*"], tqdm_class=Silent)
 
