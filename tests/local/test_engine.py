@@ -77,6 +77,20 @@ async def test_logprobs_equal_one_forward_pass(architecture, config, packed, cap
         assert generation.cached_tokens >= len(before) + len(sampled.token_ids) - 1
 
 
+WIDE = {"hidden_size": 512, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.05}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])  # Qwen 2's layers have biases.
+async def test_a_model_wide_enough_for_other_kernels_is_exact_before_and_after_its_weights_change(architecture):
+    model = tiny_model(VOCAB, architecture, **WIDE)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)).eval()
+    engine = LocalEngine(model)
+    for _ in range(2):
+        for parameter in model.parameters():
+            parameter.data.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.02)
+        assert max(gap(model, *turn) for turn in await play(engine, count=24, turns=2)) < 1e-4
+
+
 async def test_a_shared_prompt_and_a_shared_opening_are_computed_once():
     model = tiny_model(VOCAB)
     engine = LocalEngine(model)
@@ -178,9 +192,10 @@ async def test_a_live_module_is_sampled_in_eval_mode_and_left_as_it_was():
     assert max(gap(model.eval(), *turn) for turn in turns) < 1e-4
 
 
+@pytest.mark.parametrize("config", [{}, WIDE])
 @pytest.mark.parametrize("precision", ["weights", "autocast"])
-async def test_half_precision_keeps_the_fast_path(precision, caplog):
-    model = tiny_model(VOCAB)
+async def test_half_precision_keeps_the_fast_path(precision, config, caplog):
+    model = tiny_model(VOCAB, **config)
     if precision == "weights":
         model.bfloat16()
     else:  # as accelerate does it

@@ -83,7 +83,7 @@ class _Group:
         self._slots = [
             torch.as_tensor(part.ravel(), device=device) for part in (table[0, : self.shared], table[:, self.shared :])
         ]
-        self._rows: dict[int, list[Tensor]] = {}
+        self._rows: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._biases: dict[MaskFunction, Tensor] = {}
 
     def bias(self, visible: MaskFunction) -> Tensor:
@@ -94,15 +94,38 @@ class _Group:
             self._biases[visible] = torch.where(seen, 0.0, -math.inf)
         return self._biases[visible]
 
-    def read(self, stored: Tensor) -> tuple[Tensor, Tensor]:
-        """The shared part as [heads, keys, width], and the rest as [heads, runs, keys, width]."""
-        heads, slots, width = stored.shape
-        if heads not in self._rows:
+    def rows(self, stored: Tensor, repeats: int = 1) -> tuple[Tensor, Tensor]:
+        """In `stored.flatten(0, 1)`: the shared part as [heads, keys], and the rest as [heads, runs, repeats, keys]."""
+        heads, slots, _ = stored.shape
+        if (heads, repeats) not in self._rows:
             first = torch.arange(heads, device=stored.device)[:, None] * slots
-            self._rows[heads] = [(first + part).view(-1, 1) for part in self._slots]
-        # A bag of one row is a gather, and on a CPU up to three times faster than index_select.
-        shared, own = (embedding_bag(rows, stored.view(-1, width), mode="sum") for rows in self._rows[heads])
-        return shared.view(heads, self.shared, width), own.view(heads, self.shape[0], -1, width)
+            shared, own = (first + part for part in self._slots)
+            self._rows[heads, repeats] = shared, own.view(heads, self.shape[0], 1, -1).repeat(1, 1, repeats, 1)
+        return self._rows[heads, repeats]
+
+    def scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        """[heads, runs, queries, width] to [heads, runs, queries, keys]."""
+        shared, own = self.rows(keys)
+        scores = query @ _read(keys, own[:, :, 0]).mT
+        if self.shared:
+            first = query.flatten(1, 2) @ _read(keys, shared).mT
+            scores = torch.cat([torch.unflatten(first, 1, (self.shape[0], -1)), scores], -1)
+        return scores
+
+    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
+        """[heads, runs, queries, keys] to [heads, runs * queries, width]."""
+        shared, own = self.rows(values)
+        heads, _, width = values.shape
+        if self.shape[1] == 1 and values.is_cpu:
+            # For one token, copying the values out would cost more than summing them where they lie.
+            bags, shares = self.rows(values, weights.shape[2])[1].flatten(0, 2), weights[..., self.shared :]
+            mixed = embedding_bag(bags, values.view(-1, width), mode="sum", per_sample_weights=shares.flatten(0, 2))
+        else:
+            mixed = weights[..., self.shared :] @ _read(values, own[:, :, 0])
+        mixed = mixed.view(heads, -1, width)
+        if self.shared:
+            mixed += weights.flatten(1, 2)[..., : self.shared] @ _read(values, shared)
+        return mixed
 
     def attend(
         self,
@@ -117,10 +140,7 @@ class _Group:
         heads, _, repeats, width = query.shape
         runs, size = self.shape
         query = query.index_select(1, self.queries).view(heads, runs, size * repeats, width)
-        shared, own = self.read(keys)
-        scores = query @ own.mT
-        if self.shared:
-            scores = torch.cat([torch.unflatten(query.flatten(1, 2) @ shared.mT, 1, (runs, -1)), scores], -1)
+        scores = self.scores(query, keys)
         if cap:
             scores = (scores / cap).tanh() * cap
         scores = scores.float().view(heads, runs, size, repeats, -1).add_(self.bias(visible))
@@ -128,12 +148,12 @@ class _Group:
             weights = scores.softmax(-1)
         else:
             weights = (scores - scores.logsumexp(-1, True).logaddexp(sinks.view(heads, 1, 1, repeats, 1))).exp()
-        weights = weights.to(values.dtype).flatten(2, 3)
-        shared, own = self.read(values)
-        mixed = (weights[..., self.shared :] @ own).flatten(1, 2)
-        if self.shared:
-            mixed += weights.flatten(1, 2)[..., : self.shared] @ shared
-        return mixed.view(heads, runs * size, repeats, -1)
+        return self.mix(weights.to(values.dtype).flatten(2, 3), values).view(heads, runs * size, repeats, -1)
+
+
+def _read(stored: Tensor, rows: Tensor) -> Tensor:
+    # A bag of one row is a gather, and on a CPU up to three times faster than index_select.
+    return embedding_bag(rows.view(-1, 1), stored.flatten(0, 1), mode="sum").view(*rows.shape, -1)
 
 
 class PackedPass:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, Run
+from tokengym.sdk.engines.local.kernels import fast_kernels
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Sequence
 
@@ -65,9 +66,11 @@ class PackedRunner:
             if end == len(tokens):
                 ready[index] = row[slot]
             budget -= max(0, end - start - 1)
-        wanted, spread = np.unique(list(ready.values()) or [0], return_inverse=True)
-        logits = self._forward(token_ids, positions, list(row), runs, wanted.tolist())
-        return list(ready), logits.index_select(0, torch.as_tensor(spread, device=logits.device))
+        wanted = {place: rank for rank, place in enumerate(dict.fromkeys(ready.values()))}
+        logits = self._forward(token_ids, positions, list(row), runs, list(wanted) or [0])
+        if len(logits) != len(ready):
+            logits = logits[[wanted[place] for place in ready.values()]]
+        return list(ready), logits
 
     def park(self, sequence: Sequence) -> None:
         if sequence.session and sequence.path:
@@ -85,7 +88,8 @@ class PackedRunner:
         position_ids = model.tensor([positions])
         # Without a mask, transformers would take each jump in the positions for the start of a new document.
         mask = torch.ones_like(position_ids, dtype=torch.bool)
-        with PackedPass(self.pool, model.tensor(slots), runs).installed(model.config):
+        packed = PackedPass(self.pool, model.tensor(slots), runs)
+        with packed.installed(model.config), fast_kernels(model, len(token_ids)):
             return model.logits(token_ids, wanted, position_ids=position_ids, attention_mask=mask)
 
     def _reserve(self, needed: int, batch: list[Sequence]) -> None:

@@ -57,7 +57,7 @@ def _draw(logprobs: Tensor, sampling: Sampling, keys: np.ndarray) -> Tensor:
         return logprobs.argmax(-1)
     rows, vocab = logprobs.shape
     side = math.isqrt(vocab - 1) + 1
-    blocks = pad(warp(logprobs, sampling).exp(), (0, side * side - vocab)).view(rows, side, side)
+    blocks = pad(warp(logprobs, sampling), (0, side * side - vocab), value=-math.inf).exp_().view(rows, side, side)
     bits = _mix(keys[:, None] + np.arange(1, 2 * side + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(12)
     # The largest p / Exp(1) is the largest log p + Gumbel.
     waits = torch.from_numpy(-np.log((bits + 0.5) * 2.0**-52)).to(blocks)
