@@ -18,6 +18,8 @@ from tokengym.sdk.transports.base import ConnectError, Response, Route
 # Under the five seconds after which uvicorn, and so vLLM, drops an idle connection.
 _KEEP_ALIVE_SECONDS = 4.0
 
+_LONGEST_HOLD_SECONDS = 0.01
+
 _Origin = tuple[str, int, bool]
 
 
@@ -35,9 +37,8 @@ class _Connection(asyncio.Protocol):
         self._chunks: list[bytes] = []
         self._has_length = self._ends_with_connection = False
 
-    def send(self, message: bytes, reply: asyncio.Future[Response]) -> None:
+    def expect(self, reply: asyncio.Future[Response]) -> None:
         self._reply, self.reusable = reply, False
-        self.transport.write(message)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
@@ -96,16 +97,35 @@ class Direct:
         self._loop, self._tls_context = asyncio.get_running_loop(), tls_context
         self._idle: dict[_Origin, deque[_Connection]] = defaultdict(deque)
         self._sweeping = False
+        self._unsent: list[tuple[asyncio.Transport, bytes]] = []
+        self._flush_by = 0.0
 
     async def exchange(self, route: Route, header_lines: Sequence[str], body: bytes) -> Response:
         head, origin = "\r\n".join([route.request_line, *header_lines]).encode(), route.origin
         connection = self._take(origin) or await self._connect(*origin)
         try:
             reply: asyncio.Future[Response] = self._loop.create_future()
-            connection.send(b"%b\r\nContent-Length: %d\r\n\r\n%b" % (head, len(body), body), reply)
+            connection.expect(reply)
+            self._send(connection, b"%b\r\nContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
             return await reply
         finally:
             self._give_back(origin, connection)
+
+    def _send(self, connection: _Connection, message: bytes) -> None:
+        """Writes wait for the loop's pass to end, since a system call between any two turns makes both run cold."""
+        now = monotonic()
+        if not self._unsent:
+            self._flush_by = now + _LONGEST_HOLD_SECONDS
+            self._loop.call_soon(self._flush)
+        self._unsent.append((connection.transport, message))
+        if now > self._flush_by:
+            self._flush()
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for transport, message in unsent:
+            if not transport.is_closing():
+                transport.write(message)
 
     def _take(self, origin: _Origin) -> _Connection | None:
         idle = self._idle[origin]
