@@ -16,6 +16,7 @@ from tokengym.sdk.engines.base import Aborted, EngineInfo, Generation, Request, 
 from tokengym.sdk.engines.dynamo_workers import Discovery
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
 from tokengym.sdk.engines.http_server import HttpServer
+from tokengym.sdk.engines.prompt_json import with_echo_marked
 
 
 class _CacheHit(Struct):
@@ -100,13 +101,13 @@ class DynamoEngine(HttpEngine):
         return await discovery.workers(self.model)
 
     async def _complete(self, request: Request) -> Generation:
-        prompt = Raw(msgspec.json.encode(request.prompt_ids))
+        prompt = self.prompts.encode(request.prompt_ids, request.session)
         fields = self.chat_fields(request)
-        fields["nvext"] = {"token_data": prompt, "extra_fields": ("engine_data",)}
+        fields["nvext"] = {"token_data": Raw(prompt), "extra_fields": ("engine_data",)}
         body = msgspec.json.encode(fields)
         status, body = response = await self.send("POST", "/v1/chat/completions", body, session=request.session)
         if status == 200:
-            return self._read(self.decode(body, _Completion), prompt, request)
+            return self._read(self.decode(with_echo_marked(body, prompt), _Completion), request)
         if status == 400 and b"context_length" in body:
             # Unlike vLLM, Dynamo also refuses a prompt that fits when `max_tokens` more would not.
             limit = (self.decode(body, _Refusal).details or _Details()).limit or 0
@@ -123,7 +124,7 @@ class DynamoEngine(HttpEngine):
             )
         raise error
 
-    def _read(self, completion: _Completion, prompt: Raw, request: Request) -> Generation:
+    def _read(self, completion: _Completion, request: Request) -> Generation:
         (choice,), usage = completion.choices, completion.usage or Usage()
         data = completion.nvext.engine_data if completion.nvext else None
         if choice.finish_reason not in ("stop", "length", "tool_calls") or (data and not data.finished):
@@ -137,7 +138,7 @@ class DynamoEngine(HttpEngine):
         if ids is None or data.prompt_token_ids == NULL:
             raise EngineError(f"{self} put no token IDs in `engine_data`. Its workers must be `dynamo.vllm`.")
         advice = "Check for a proxy that drops `nvext.token_data`, and that DYN_DISABLE_FRONTEND_NVEXT is unset."
-        self.check_echo(data.prompt_token_ids, prompt, request.prompt_ids, advice)
+        self.check_echo(data.prompt_token_ids, request.prompt_ids, advice)
         stopped = bool(ids) and ids[-1] in request.stop_token_ids
         cut_off = not stopped and (choice.finish_reason == "length" or len(ids) == request.max_tokens)
         unexplained = not (stopped or cut_off) and bool(request.stop_token_ids)

@@ -11,6 +11,7 @@ import msgspec
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
 from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo, Request
 from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
+from tokengym.sdk.engines.prompt_json import AS_SENT, PromptEncoder
 from tokengym.sdk.engines.workers import StockWorker
 
 NULL = msgspec.Raw(b"null")
@@ -66,6 +67,7 @@ class HttpEngine(HttpServer, Engine):
     ) -> None:
         super().__init__(url, api_key=api_key, headers=headers)
         self.model = model
+        self.prompts = PromptEncoder()
         self._route_checked = False
 
     @asynccontextmanager
@@ -121,9 +123,12 @@ class HttpEngine(HttpServer, Engine):
         except EngineError as error:
             raise UsageError(f"Exact tokens cannot cross this router. {error}") from None
 
-    def check_echo(self, echo: msgspec.Raw, sent: msgspec.Raw, prompt_ids: list[int], advice: str) -> None:
-        # Equal bytes spare decoding the echo; a proxy may space the same list differently.
-        if echo != sent and self.decode(bytes(echo), list[int]) != prompt_ids:
+    def release(self, session: str) -> None:
+        self.prompts.forget(session)
+
+    def check_echo(self, echo: msgspec.Raw, prompt_ids: list[int], advice: str) -> None:
+        # A proxy may space the same list differently.
+        if echo != AS_SENT and self.decode(bytes(echo), list[int]) != prompt_ids:
             raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
 
     def sampling_fields(self, request: Request) -> dict[str, object]:

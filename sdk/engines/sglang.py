@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import NOT_FINITE, EngineInfo, Experts, Generation, Request, WeightSpan
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine
+from tokengym.sdk.engines.prompt_json import with_echo_marked
 from tokengym.sdk.engines.workers import SglangWorker
 
 _OVERFLOW = re.compile(rb"maximum (context|allowed) length|exceeds the KV memory budget")
@@ -88,9 +89,9 @@ class SglangEngine(FleetEngine):
         return self._info
 
     async def generate(self, request: Request) -> Generation:
-        prompt, sampling = Raw(msgspec.json.encode(request.prompt_ids)), request.sampling
+        prompt, sampling = self.prompts.encode(request.prompt_ids, request.session), request.sampling
         fields: dict[str, object] = {
-            "input_ids": prompt,
+            "input_ids": Raw(prompt),
             # All are sent, so that the server's --preferred-sampling-params fill in none.
             "sampling_params": {
                 "max_new_tokens": request.max_tokens,
@@ -116,7 +117,7 @@ class SglangEngine(FleetEngine):
         response = await self.send("POST", "/generate", msgspec.json.encode(fields), session=request.session)
         status, body = response
         if status == 200:
-            return await self._read(self.decode(body, _Reply), prompt, request)
+            return await self._read(self.decode(with_echo_marked(body, prompt), _Reply), request)
         if status == 400 and _OVERFLOW.search(body):
             # SGLang also refuses a prompt that fits when `max_tokens` more would not.
             if (sizes := _ROOM.search(body)) and 0 < (room := int(sizes[1]) - int(sizes[2])) < request.max_tokens:
@@ -126,7 +127,7 @@ class SglangEngine(FleetEngine):
             raise EngineError(f"{self.failure(response)} If this is vLLM, use Policy.vllm (--engine vllm).")
         raise self.failure(response)
 
-    async def _read(self, reply: _Reply, prompt: Raw, request: Request) -> Generation:
+    async def _read(self, reply: _Reply, request: Request) -> Generation:
         meta, ids = reply.meta_info, reply.output_ids
         ending, pairs = meta.finish_reason and meta.finish_reason.type, meta.output_token_logprobs or []
         are_paired = [pair[1] for pair in pairs] == ids
@@ -138,7 +139,7 @@ class SglangEngine(FleetEngine):
                 "Any proxy before it must pass `return_prompt_token_ids` on."
             )
         advice = "Start it without --allow-auto-truncate, and check for a proxy that rewrites prompts."
-        self.check_echo(reply.prompt_token_ids, prompt, request.prompt_ids, advice)
+        self.check_echo(reply.prompt_token_ids, request.prompt_ids, advice)
         if not are_paired:
             raise EngineError(f"{self} returned {len(ids)} token IDs, and {len(pairs)} logprobs that are not theirs.")
         if meta.completion_tokens not in (None, len(ids)):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable
 from tokengym.sdk.engines.base import Experts, Generation, Request, WeightSpan
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine, ModelCard, Usage
+from tokengym.sdk.engines.prompt_json import with_echo_marked
 from tokengym.sdk.engines.workers import VllmWorker
 
 # As worded by the releases from 0.10 to 0.35.
@@ -62,19 +63,19 @@ class VllmEngine(FleetEngine):
     _is_stock = True
 
     async def generate(self, request: Request) -> Generation:
-        prompt, through_chat = Raw(msgspec.json.encode(request.prompt_ids)), self._through_chat
+        prompt, through_chat = self.prompts.encode(request.prompt_ids, request.session), self._through_chat
         if through_chat:
             path, fields = "/v1/chat/completions", self.chat_fields(request)
-            fields["kv_transfer_params"] = {"prompt_token_ids": prompt}
+            fields["kv_transfer_params"] = {"prompt_token_ids": Raw(prompt)}
         else:
             path, fields = "/v1/completions", self.sampling_fields(request)
-            fields.update(prompt=prompt, skip_special_tokens=False, logprobs=0)
+            fields.update(prompt=Raw(prompt), skip_special_tokens=False, logprobs=0)
         fields.update(return_token_ids=True, return_weight_versions=True)
         if request.routed_experts_from is not None:
             fields["routed_experts_prompt_start"] = request.routed_experts_from
         status, body = response = await self.send("POST", path, msgspec.json.encode(fields), session=request.session)
         if status == 200:
-            return self._read(self.decode(body, _Completion), prompt, request)
+            return self._read(self.decode(with_echo_marked(body, prompt), _Completion), request)
         if status == 400 and _TEXT_PROMPTS_ONLY in body and not through_chat:
             self._through_chat = True
             return await self.generate(request)
@@ -97,7 +98,7 @@ class VllmEngine(FleetEngine):
         if not self._is_stock:  # whatever relays vLLM's own model list relays its requests too
             await super().check_route()
 
-    def _read(self, completion: _Completion, prompt: Raw, request: Request) -> Generation:
+    def _read(self, completion: _Completion, request: Request) -> Generation:
         (choice,), usage = completion.choices, completion.usage or Usage()
         aborted = choice.finish_reason == "abort" and choice.token_ids and choice.logprobs
         if choice.finish_reason not in ("stop", "length") and not aborted:
@@ -112,7 +113,7 @@ class VllmEngine(FleetEngine):
         logprobs = [token.logprob for token in given.content] if given.content else given.token_logprobs
         if logprobs is None:
             raise EngineError(f"{self} returned no logprobs.")
-        self.check_echo(echo, prompt, request.prompt_ids, _OLD_VLLM if self._through_chat else _REWRITTEN)
+        self.check_echo(echo, request.prompt_ids, _OLD_VLLM if self._through_chat else _REWRITTEN)
         if usage.completion_tokens not in (None, len(choice.token_ids)):
             raise EngineError(
                 f"{self} counted {usage.completion_tokens} tokens but returned {len(choice.token_ids)} IDs."
