@@ -210,7 +210,7 @@ def _in_system_message(messages: list[Message], tools: list[Tool]) -> dict[str, 
 def _take_apart(value: Any, shape: list[Hashable], texts: list[str]) -> list[Hashable]:
     """Add the shape of a list or dictionary to `shape`, and its texts to `texts`. It runs on every turn."""
     is_dict = isinstance(value, dict)
-    shape.append(tuple(value) if is_dict else len(value))
+    shape += (~len(value), *value) if is_dict else (len(value),)  # flat, as a long history's shape is kept each turn
     for key, item in value.items() if is_dict else enumerate(value):
         if isinstance(item, str):
             if item and key not in _STRUCTURE and MARKER not in item:

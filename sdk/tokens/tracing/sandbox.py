@@ -9,6 +9,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks what trainers should mask. It renders its body, in a scope of its own."""
@@ -25,6 +27,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self.filters["tojson"] = to_json
         self.globals["raise_exception"] = _raise_exception
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds a message's field by way of an exception, which is a quarter of a long history's render."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 def to_json(
