@@ -70,7 +70,7 @@ def trained_segments(record: Trajectory) -> dict[int, Segment]:
     final = {span.segment for span in record.turns[record.final].spans} if record.final is not None else set()
     found = {}
     for number, segment in sorted(enumerate(record.segments), key=lambda pair: pair[0] in final):
-        ids, mask, logprobs = segment._columns().values()
+        ids, mask, logprobs = segment.token_ids, segment.loss_mask, segment.logprobs
         if any(mask):
             end = len(mask) - mask[::-1].index(1)
             found[number] = Segment(ids[:end], mask[:end], logprobs[:end])

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -66,7 +67,7 @@ def likeness(said: Said, history: History, generated: list[int]) -> tuple[int, .
     """Which of several turns that read alike the agent's message is. `generated` are the IDs that came back with it."""
     tokens, index = said.turn._tokens, said.end - 1
     return (
-        bool(generated and tokens and tokens.added[-len(generated) :].tolist() == generated),
+        bool(generated and tokens and array("I", b"".join(tokens.added))[-len(generated) :].tolist() == generated),
         call_ids(history.messages[index]) == call_ids(said.messages[-1]),
         history.marks[index] == said.marks[-1],
         said.delivered,

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Ending
 from tokengym.sdk.episodes.tree import SampledTurn, Tokens, Tree
-from tokengym.sdk.records.segment import Segment, packed_segment
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.segment import PackedSegment
+from tokengym.sdk.records.trajectory import Trajectory, held_segments
 
 
 def fill(record: Trajectory, tree: Tree, turns: list[SampledTurn], final: SampledTurn | None) -> None:
@@ -22,7 +22,8 @@ def fill(record: Trajectory, tree: Tree, turns: list[SampledTurn], final: Sample
         turn._record.parent = numbers[parent] if parent else None
         turn._record.tools = None if parent or tools == record.tools else tools
     record.run, record.on_policy = tree.settings, tree.actor.exact
-    record.segments = [_segment(number, row) for number, row in enumerate(_rows(turns))]
+    record.segments = []  # the blank's own list is shared by all seats
+    held_segments(record).extend(_segment(number, row) for number, row in enumerate(_rows(turns)))
     record.turns = [turn._record if turn._record.train else replace(turn._record, spans=[]) for turn in turns]
 
 
@@ -59,10 +60,10 @@ def _is_end_of(last: Tokens, tokens: Tokens) -> bool:
     return base is last
 
 
-def _segment(number: int, row: list[tuple[SampledTurn, Tokens]]) -> Segment:
+def _segment(number: int, row: list[tuple[SampledTurn, Tokens]]) -> PackedSegment:
     edges: list[int] = []
     for turn, _ in row:
         for span in turn._record.spans:
             span.segment = number
             edges += span.start, span.end
-    return packed_segment(row[-1][1].packed(), edges, b"".join([tokens.logprobs for _, tokens in row]))
+    return PackedSegment(row[-1][1].chunks(), tuple(edges), b"".join([tokens.logprobs for _, tokens in row]))

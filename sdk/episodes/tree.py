@@ -5,6 +5,7 @@ A context never changes, so sampling twice from one is a branch. A turn keeps on
 
 from array import array
 from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,25 +20,37 @@ if TYPE_CHECKING:
     from tokengym.sdk.models.base import Actor
     from tokengym.sdk.tokens import Tape
 
+_CHUNK_BYTES = 4096
+
 
 class Tokens(Struct):
     """A turn's prompt and its sampled IDs."""
 
     base: "Tokens | None"
     """The parent's, if this prompt begins with them."""
-    added: "array[int]"
+    added: tuple[bytes, ...]
+    """The IDs after those, in 32 bits each."""
     logprobs: "array[float]"
     """One for each token of the turn's spans."""
     length: int
 
-    def packed(self) -> bytes:
+    @classmethod
+    def of(cls, ids: list[int], logprobs: "array[float]", parent: "Tokens | None", extends: bool) -> "Tokens":
+        """A prompt that does not extend its parent's mostly repeats it, so equal chunks are held once."""
+        if parent and extends:
+            return cls(parent, (array("I", ids[parent.length :]).tobytes(),), logprobs, len(ids))
+        packed, known = array("I", ids).tobytes(), {chunk: chunk for chunk in parent.chunks()} if parent else {}
+        chunks = [packed[start : start + _CHUNK_BYTES] for start in range(0, len(packed), _CHUNK_BYTES)]
+        return cls(None, tuple(map(known.get, chunks, chunks)), logprobs, len(ids))
+
+    def chunks(self) -> tuple[bytes, ...]:
         parts, tokens = [self.added], self
         while tokens.base:
             parts.append((tokens := tokens.base).added)
-        return b"".join(reversed(parts))
+        return tuple(chain.from_iterable(reversed(parts)))
 
     def ids(self) -> list[int]:
-        return array("I", self.packed()).tolist()
+        return array("I", b"".join(self.chunks())).tolist()
 
 
 class Context:

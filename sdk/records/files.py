@@ -17,7 +17,8 @@ import msgspec
 from tokengym.errors import UsageError
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.lines import line_to
-from tokengym.sdk.records.trajectory import FORMAT, Trajectory
+from tokengym.sdk.records.segment import Segment, pack
+from tokengym.sdk.records.trajectory import FORMAT, Trajectory, held_segments
 
 S = TypeVar("S", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
@@ -70,8 +71,9 @@ def scan(
 
 def encode(record: msgspec.Struct) -> bytes:
     """An episode's line, or a part of an episode as its line would hold it."""
-    if isinstance(record, Trajectory):  # so that writing it does not leave it holding lists
-        record = msgspec.structs.replace(record, segments=[segment._columns() for segment in record.segments])
+    if isinstance(record, Trajectory):  # so that what is no segment fails here, and not when the file is read
+        rows = [Segment(row.token_ids, row.loss_mask, row.logprobs) for row in held_segments(record)]
+        record = msgspec.structs.replace(record, segments=rows)
     try:
         return _encoder.encode(record) + b"\n"
     except UnicodeError:  # half a surrogate pair in an environment's text must not cost the episode
@@ -117,8 +119,7 @@ def _checked(episode: Trajectory, path: FilePath, number: int) -> Trajectory:
 
 def _compact(episode: Trajectory, shared: dict[str, Any]) -> Trajectory:
     """As a run's own records are: tokens in arrays, and one copy of what they have in common."""
-    for segment in episode.segments:
-        segment._pack()
+    held_segments(episode)[:] = map(pack, episode.segments)
     for name in "run", "tools":
         if getattr(episode, name) != shared.get(name):
             shared[name] = getattr(episode, name)

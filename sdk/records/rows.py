@@ -13,7 +13,7 @@ from tokengym.sdk.records.credit import Advantage, Credit, by_episode, by_turn, 
 from tokengym.sdk.records.lines import line_to
 from tokengym.sdk.records.logprob_modes import check_mode, temperatures
 from tokengym.sdk.records.routing import along
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.trajectory import Trajectory, held_segments
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -95,14 +95,15 @@ class Rows(list[Row]):
         return arrays | {"cu_seqlens": np.cumsum([0, *lengths], dtype=np.int32)} | _owners(rows)
 
     def _segments(self, index: int, episode: Trajectory) -> Iterator[Arrays]:
-        for ids, mask, logprobs in (segment._arrays() for segment in episode.segments):
+        for segment in held_segments(episode):
+            ids, logprobs = np.array(segment.token_ids, np.int64), np.array(segment.logprobs, np.float64)
             if not logprobs.min(initial=0) > NOT_FINITE:
                 raise UsageError(
                     f"Episode {index} has a logprob that is not finite, so its gradient would not be either."
                 )
             yield self._blank(ids.shape) | {
                 "input_ids": ids,
-                "loss_mask": mask,
+                "loss_mask": np.array(segment.loss_mask, np.int64),
                 "logprobs": logprobs.astype(np.float32),
             }
 
@@ -117,9 +118,9 @@ def experts_of(episode: Trajectory, index: int) -> list[NDArray[np.int16]]:
     """The routed experts of each segment, from the line of turns that ends it."""
     last = {span.segment: number for number, turn in enumerate(episode.turns) for span in turn.spans}
     found = []
-    for number, segment in enumerate(episode.segments):
+    for number, segment in enumerate(held_segments(episode)):
         line = [episode.turns[turn].routed_experts for turn in line_to(episode, last.get(number))]
-        if not episode.on_policy or (rows := along(line, len(segment._peek("token_ids")))) is None:
+        if not episode.on_policy or (rows := along(line, len(segment.token_ids))) is None:
             raise UsageError(
                 f"Episode {index} holds no routed experts. Play with a policy that has routed_experts=True."
             )
@@ -171,7 +172,7 @@ def _trainable(episodes: Sequence[Trajectory]) -> list[tuple[int, Trajectory]]:
 def _check_tokens(index: int, episode: Trajectory, off_policy: bool) -> None:
     if episode.on_policy:
         return
-    if not episode.segments:
+    if not held_segments(episode):
         raise UsageError(
             f"Episode {index} holds no tokens: a hosted model or a solver played it. "
             "Train on episodes from a token engine, or make off-policy data with sdk.flatten()."

@@ -11,6 +11,7 @@ from msgspec import Struct
 from tokengym.environments.contract.messages import Message, Task, Tool
 from tokengym.sdk.engines.base import LogprobMode, Sampling
 from tokengym.sdk.records.routing import Routing
+from tokengym.sdk.records.segment import PackedSegment, unpack
 from tokengym.sdk.records.segment import Segment as Segment
 
 FORMAT = 1
@@ -113,6 +114,7 @@ class Trajectory(Struct, kw_only=True):
     messages: list[Message] = []
     tools: list[Tool] = []
     segments: list[Segment] = []
+    """They are held in arrays until this is first read. `to_torch`, `to_packed` and files leave them so."""
     final: int | None = None
     """The index of the turn whose line `messages` is."""
     episode_id: str | None = None
@@ -122,3 +124,22 @@ class Trajectory(Struct, kw_only=True):
     group_label: str | None = None
     """What a gateway's client called the group."""
     notes: dict[str, str] = {}
+
+
+_segments = vars(Trajectory)["segments"]
+
+
+def held_segments(episode: Trajectory) -> list[Segment | PackedSegment]:
+    """The record's own list, with nothing unpacked."""
+    held: list[Segment | PackedSegment] = _segments.__get__(episode)
+    return held
+
+
+def _unpacked_segments(episode: Trajectory) -> list[Segment | PackedSegment]:
+    if PackedSegment in map(type, held := held_segments(episode)):
+        held[:] = map(unpack, held)
+    return held
+
+
+# msgspec reads the field itself, so encoding, comparing and pickling a record unpack nothing.
+Trajectory.segments = property(_unpacked_segments, _segments.__set__)  # type: ignore[assignment]

@@ -33,7 +33,7 @@ async def relay(actor: TokenActor, run: RunSettings, codec: ChatCompletions, key
         spans_of(generation, len(prompt_ids), len(ids)), "stop" if generation.finish_reason == "stop" else "length"
     )
     record.cached_tokens = generation.cached_tokens
-    tokens = Tokens(None, array("I", prompt_ids + ids), array("d", generation.logprobs), len(prompt_ids) + len(ids))
+    tokens = Tokens.of(prompt_ids + ids, array("d", generation.logprobs), parent=None, extends=False)
     reply = Reply(actor.chat_format.codec.decode(ids[:-1] if ids[-1] in request.stop_token_ids else ids))
     turn = SampledTurn(Context(Tree(actor, run, key), None, [], []), reply, record, tokens=tokens)
     return Said(turn, secrets.token_hex(12), None, 0, record.messages, [], 0, ask)

@@ -46,7 +46,7 @@ class GatewaySession(ApiSession):
         self.tree.drop_ids()  # a list takes ten times the room, and the next request may be long in coming
         tokens = said.turn._tokens
         size = _TURN_BYTES + _MESSAGE_BYTES * len(said.marks) + 3 * len(msgspec.json.encode(said.messages))
-        size += 4 * len(tokens.added) + 8 * len(tokens.logprobs) if tokens else 0
+        size += sum(map(len, tokens.added)) + 8 * len(tokens.logprobs) if tokens else 0
         size += len(routing.data) if (routing := said.turn._record.routed_experts) else 0
         size += 0 if said.parent else 8 * len(msgspec.json.encode(said.ask.tools))
         self.size += size

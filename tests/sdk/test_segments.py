@@ -8,6 +8,7 @@ import tracemalloc
 import msgspec
 import pytest
 
+from tests.tokens.families import tokenizer_for
 from tokengym import sdk
 from tokengym.testing import ScriptedEngine
 
@@ -28,6 +29,36 @@ def test_its_lists_are_plain_and_a_change_to_them_is_kept(out):
     assert pickle.loads(pickle.dumps(segment)) == segment != untouched
     tensors = sdk.Batch([episode]).to_torch()
     assert tensors["loss_mask"][0, -2:].tolist() == [1, 0] and not tensors["logprobs"].any()
+
+
+def test_it_is_the_struct_that_was_released(out):
+    episode, packed = sdk.load(out)[0], sdk.load(out)[0]
+    assert json.loads(msgspec.json.encode(packed)) == json.loads(out.read_text().splitlines()[0])
+    (segment,) = episode.segments
+    assert episode == packed == pickle.loads(pickle.dumps(packed)) and repr(episode) == repr(packed)
+    assert msgspec.structs.asdict(msgspec.structs.replace(segment, logprobs=[])) == {
+        "token_ids": segment.token_ids,
+        "loss_mask": segment.loss_mask,
+        "logprobs": [],
+    }
+    episode.segments.append(segment)
+    assert episode.segments == [segment, segment] and episode != packed
+
+
+def test_rendering_history_again_holds_what_repeats_once():
+    async def agent(episode):
+        context = episode.open([{"role": "user", "content": "Long. " * 4000}])
+        for number in range(40):
+            context = (await episode.sample(context)).then({"role": "user", "content": f"Again, {number}."})
+        return 0.0
+
+    engine = ScriptedEngine(["<think>Hm.</think> Yes."], tokenizer_for("qwen3"))
+    (episode,) = sdk.rollout(None, engine.policy(history="template"), [{}], agent=agent, max_steps=40)
+    size = len(pickle.dumps(episode))
+    lengths = [len(segment.token_ids) for segment in episode.segments]
+    assert len(lengths) == 40 and size < sum(lengths)
+    prompts = [segment.token_ids[: segment.loss_mask.index(1)] for segment in episode.segments]
+    assert prompts == [request.prompt_ids for request, _ in engine.log]
 
 
 def test_loading_and_reading_into_tensors_keep_no_object_for_a_token(out):
