@@ -1,6 +1,7 @@
 """Worker processes on this machine. They are kept between calls, and end with the process that started them.
 
-A worker runs none of the caller's script, so that needs no main guard.
+A worker runs none of the caller's script, so that needs no main guard. Calls and answers that are ready together
+travel together, in order, since waking a thread or a process costs more than pickling an episode.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import itertools
 import os
 import pickle
 import pkgutil
+import queue
 import socket
 import subprocess
 import sys
@@ -26,6 +28,9 @@ from tokengym.sdk.runs.worker import EpisodeWorker
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:3])"
 _LAST_SECONDS = 30
+
+_Calls = queue.SimpleQueue[bytes | None]
+"""None ends them."""
 
 
 def hire(count: int) -> list["Process"]:
@@ -51,18 +56,19 @@ class Process:
     def __init__(self, worker: str) -> None:
         """`worker` names the object's class, as `module:Class`."""
         self._worker = worker
-        self._connection: Connection | None = None
+        self._unsent: _Calls | None = None
+        """There while the process runs."""
         self._waiting: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
     @property
     def is_running(self) -> bool:
-        return self._connection is not None
+        return self._unsent is not None
 
     def start(self) -> None:
         with self._lock:
-            if self._connection is None:
+            if self._unsent is None:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the run.
@@ -70,17 +76,18 @@ class Process:
                     process = subprocess.Popen(
                         command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
                     )
-                self._connection = Connection(ours.detach())
-                self._listener = threading.Thread(target=self._listen, args=[self._connection, process], daemon=True)
+                self._unsent = queue.SimpleQueue()
+                threading.Thread(target=_send_calls, args=[self._unsent, ours.dup()], daemon=True).start()
+                connection = Connection(ours.detach())
+                self._listener = threading.Thread(target=self._listen, args=[connection, process], daemon=True)
                 self._listener.start()
 
     def stop(self) -> None:
         """Waits until it has ended."""
         with self._lock:
-            if self._connection is None:
+            if self._unsent is None:
                 return
-            with socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
-                ours.shutdown(socket.SHUT_WR)
+            self._unsent.put(None)
         self._listener.join()
 
     async def recover(self) -> None:
@@ -91,30 +98,40 @@ class Process:
         result.set_running_or_notify_cancel()  # only `end` stops what a worker has begun
         message = pickle.dumps((number := next(self._numbers), method, arguments))
         with self._lock:
-            if self._connection is None:
+            if self._unsent is None:
                 result.set_exception(WorkerLost("A worker process has ended."))
             else:
                 self._waiting[number] = result
-                with contextlib.suppress(OSError):  # the listener is about to learn of it
-                    self._connection.send_bytes(message)
+                self._unsent.put(message)
         return result
 
     def _listen(self, connection: Connection, process: "subprocess.Popen[bytes]") -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                number, outcome = connection.recv()
-                result = self._waiting.pop(number)
-                try:
-                    value, error = pickle.loads(outcome)
-                except Exception as unreadable:
-                    value, error = None, TokengymError(f"A worker's answer cannot be read: {unreadable!r}")
-                result.set_exception(error) if error else result.set_result(value)
+                for number, outcome in connection.recv():
+                    result = self._waiting.pop(number)
+                    try:
+                        value, error = pickle.loads(outcome)
+                    except Exception as unreadable:
+                        value, error = None, TokengymError(f"A worker's answer cannot be read: {unreadable!r}")
+                    result.set_exception(error) if error else result.set_result(value)
         with self._lock, connection:
-            waiting, self._waiting, self._connection = self._waiting, {}, None
+            assert self._unsent is not None
+            self._unsent.put(None)
+            waiting, self._waiting, self._unsent = self._waiting, {}, None
         process.kill()
         lost = WorkerLost(f"A worker process ended with status {process.wait()}.")
         for result in waiting.values():
             result.set_exception(lost)
+
+
+def _send_calls(unsent: _Calls, ours: socket.socket) -> None:
+    # After an error the listener is about to learn that the worker is gone.
+    with ours, Connection(os.dup(ours.fileno())) as connection, contextlib.suppress(OSError):
+        while (calls := [unsent.get(), *(unsent.get() for _ in range(unsent.qsize()))]) and None not in calls:
+            connection.send(calls)
+        connection.send(calls[: calls.index(None)])
+        ours.shutdown(socket.SHUT_WR)
 
 
 class _LocalWorker(EpisodeWorker):
@@ -131,6 +148,7 @@ def serve(worker_class: str, descriptor: str) -> None:
     os.set_inheritable(int(descriptor), False)
     os.register_at_fork(after_in_child=lambda: connection.close())  # or a child would hide this process's death
     connection, worker = Connection(int(descriptor)), pkgutil.resolve_name(worker_class)()
+    answers: list[tuple[int, bytes]] = []
 
     async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -139,8 +157,14 @@ def serve(worker_class: str, descriptor: str) -> None:
             outcome = pickle.dumps((None, error))
         except (Exception, asyncio.CancelledError):
             outcome = pickle.dumps((None, TokengymError(f"A worker failed.\n{traceback.format_exc()}")))
+        if not answers:
+            loop.call_soon(send_answers)
+        answers.append((number, outcome))
+
+    def send_answers() -> None:
         with contextlib.suppress(OSError):
-            connection.send((number, outcome))
+            connection.send(answers)
+        answers.clear()
 
     async def running_loop() -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
@@ -148,7 +172,8 @@ def serve(worker_class: str, descriptor: str) -> None:
     loop = background.run(running_loop())
     with contextlib.suppress(EOFError, OSError):
         while True:
-            loop.call_soon_threadsafe(loop.create_task, answer(*pickle.loads(connection.recv_bytes())))
+            for call in connection.recv():
+                loop.call_soon_threadsafe(loop.create_task, answer(*pickle.loads(call)))
     with contextlib.suppress(TimeoutError):
         asyncio.run_coroutine_threadsafe(worker.end(), loop).result(_LAST_SECONDS)
     os._exit(0)  # a tool's thread may never end
