@@ -1,15 +1,13 @@
-"""A scripted vLLM that guesses a word at once, or after a fixed delay: `PORT TOKENIZER_FOLDER DELAY`.
+"""A scripted vLLM that guesses a word at once: `PORT TOKENIZER_FOLDER`.
 
 It is a bare ASGI application, so that it takes as little as it can from the processes being measured.
 """
 
-import asyncio
 import gc
 import json
 import random
 import resource
 import sys
-import time
 
 import msgspec
 import uvicorn
@@ -24,15 +22,14 @@ class Completion(msgspec.Struct):
 
 
 class InstantEngine:
-    def __init__(self, folder: str, delay: float) -> None:
-        self.folder, self.delay = folder, delay
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
         self.tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
         self.rng = random.Random(0)
         self.turns = [self._turn(guess) for guess in word_pools()[1]]
         self.generations = [self._generation(ids, logprobs) for _, _, ids, logprobs in self.turns]
         self.prompts: list[msgspec.Raw] = []
         """For chat requests, which bring no IDs: the prompts of one of our episodes, so that they are as long."""
-        self.busy: list[tuple[float, float]] = []
 
     def _turn(self, guess: str) -> tuple[str, str, msgspec.Raw, msgspec.Raw]:
         nemotron = self.tokenizer.token_to_id("<SPECIAL_12>") is not None
@@ -55,24 +52,21 @@ class InstantEngine:
         match scope["path"]:
             case "/v1/completions":
                 reply = self.complete(msgspec.json.decode(body, type=Completion))
-                if self.delay:
-                    started = time.monotonic()
-                    await asyncio.sleep(self.delay)
-                    self.busy.append((started, started + self.delay))  # lateness here is not work either
             case "/v1/chat/completions":
                 reply = self.chat(msgspec.json.decode(body))
             case "/inference/v1/generate":
                 reply = self.rng.choice(self.generations)
             case "/prompts":
                 reply, self.prompts = {}, msgspec.json.decode(body, type=list[msgspec.Raw])
-            case "/busy":
-                reply, self.busy = self.busy, []
             case _:
-                reply = {"data": [{"id": "instant", "root": self.folder, "max_model_len": 131072}]}
+                reply = self.models()
         encoded = msgspec.json.encode(reply)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(encoded))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": encoded})
+
+    def models(self) -> dict:
+        return {"data": [{"id": "instant", "root": self.folder, "max_model_len": 131072}]}
 
     def complete(self, request: Completion) -> dict:
         _, text, ids, logprobs = self.turns[request.seed % len(self.turns)]
@@ -97,9 +91,9 @@ class InstantEngine:
 
 
 if __name__ == "__main__":
-    port, folder, delay = sys.argv[1:]
+    port, folder = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    engine = InstantEngine(folder, float(delay))
+    engine = InstantEngine(folder)
     gc.freeze()
     gc.set_threshold(100_000)
     options = {"lifespan": "off", "log_level": "warning", "access_log": False, "proxy_headers": False}

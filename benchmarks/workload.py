@@ -64,6 +64,7 @@ def call_text(guess: str, nemotron: bool = False) -> str:
 def instant_engine(delay: float = 0.0, folder: Path | None = None) -> Iterator[str]:
     """The URL of the scripted engine, in a process whose CPU is never counted."""
     port = free_port()
-    command = [sys.executable, "-m", "benchmarks.instant_engine", port, folder or tokenizer_folder(), delay]
+    module, more = ("slow_engine", [delay]) if delay else ("instant_engine", [])
+    command = [sys.executable, "-m", f"benchmarks.{module}", port, folder or tokenizer_folder(), *more]
     with running(command, f"http://127.0.0.1:{port}/v1/models", cwd=ROOT):
         yield f"http://127.0.0.1:{port}"
