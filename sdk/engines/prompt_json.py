@@ -23,7 +23,7 @@ class PromptEncoder:
         self._latest: Cache[str, tuple[list[int], bytes]] = Cache(_TOKENS_KEPT)
 
     def encode(self, ids: list[int], session: str) -> bytes:
-        known, encoded = self._latest.pop(session, None) or ([], b"")
+        known, encoded = self._latest.pop(session, ([], b""))
         known += (added := ids[len(known) :])
         if encoded and added and known == ids:
             encoded = b"%b,%b" % (encoded[:-1], msgspec.json.encode(added)[1:])

@@ -2,9 +2,9 @@
 
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, call_text
 from tests.support.tokenizers import hazard_tokenizer
