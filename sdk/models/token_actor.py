@@ -106,9 +106,8 @@ class TokenActor(Actor):
         full = not _room(tape, settings) if settings.max_context else len(logprobs) < allowed
         ids, tape.prompt_ids = tape.prompt_ids, []
         del ids[record.spans[-1].end :]
-        tokens = Tokens.of(
-            ids, logprobs, context._parent._tokens if context._parent else None, extends=base is not None
-        )
+        parent = context._parent._tokens if context._parent else None
+        tokens = Tokens.of(ids, logprobs, parent, extends=base is not None)
         context._tree.keep_ids(tokens, ids)
         if stop:
             record.stop = next(string for string in settings.stop if stop.startswith(string))
