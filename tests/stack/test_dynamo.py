@@ -23,6 +23,7 @@ from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.local import LocalEngine
+from tokengym.sdk.engines.local.model import load
 
 CHUMP = [{"custom_target": "chump"}]
 
@@ -66,7 +67,7 @@ def test_discovery_pause_update_and_resume_reach_every_worker(tmp_path):
         model = tiny_model(tokenizer)
         return DynamoBackend(
             LocalEngine(model),
-            load=lambda path: model.load_state_dict(AutoModelForCausalLM.from_pretrained(path).state_dict()),
+            load=lambda path: model.load_state_dict(load(path, "cpu").state_dict()),
         )
 
     with dynamo_server(tokenizer, backend(), backend()) as dynamo:

@@ -18,6 +18,8 @@ from tokengym.errors import UsageError, unknown_name
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _locks: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
+_loading = threading.Lock()
+"""transformers patches its classes while it loads. Two loads at once leave every later model's weights untied."""
 
 
 class CausalLM:
@@ -93,7 +95,8 @@ def load(source: str | PathLike[str], device: Any = None, dtype: Any = None) -> 
     dtype = DTYPES.get(dtype, dtype) or (torch.float32 if device.type == "cpu" else "auto")
     name = str(Path(source).expanduser()) if str(source).startswith("~") else str(source)
     try:
-        module: nn.Module = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        with _loading:
+            module: nn.Module = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # The hub, safetensors and transformers each have errors of their own.
         raise UsageError(f"Cannot load the model {name!r}; give a Hugging Face name or a folder. {error}") from error
     return module.to(device)
