@@ -101,7 +101,8 @@ def measure_memory() -> Iterator[Row]:
         sdk.rollout("wordle", policy, tasks(round(64 * FILE_BYTES / file.stat().st_size)), out=file, overwrite=True)
         ours, theirs = (Figure([ask("load_megabytes", file)], "MB") for ask in sides.values())
         yield times_less(f"Memory to `load` a file of {file.stat().st_size / 1e6:.0f} MB", ours, RELEASE, theirs, 4)
-        (our_mb, our_s), (their_mb, their_s) = (ask("template_run") for ask in sides.values())
+        (our_mb, our_s, render_s), (their_mb, their_s, _) = (ask("template_run") for ask in sides.values())
     work = '300 turns with `history="template"`'
     yield times_less(f"Memory for {work}", Figure([our_mb], "MB"), RELEASE, Figure([their_mb], "MB"), 4)
     yield within(f"CPU for {work}", Figure([our_s], "s"), RELEASE, Figure([their_s], "s"), None)
+    yield within(f"CPU for {work}", Figure([our_s], "s"), "transformers' render alone", Figure([render_s], "s"), None)

@@ -37,7 +37,7 @@ def measure_busy() -> Iterator[Row]:
         policy = sdk.Policy.vllm(engine, thinking=False)
         play("wordle", policy, tasks(2), workers=2)
         httpx.get(f"{engine}/busy")
-        for at_once, workers in (MANY, 2), (MANY, None), (MANY // 4, None):
+        for at_once, workers in (MANY, 2), (MANY, None), (MANY // 2, None):
             busy = Figure([percent_busy(at_once, workers) for _ in range(2)], "%")
             verdict = {"target": "90%", "met": busy.median >= 90} if workers else {}
             how = f"{at_once:,} at once" + (f", `workers={workers}`" if workers else "")

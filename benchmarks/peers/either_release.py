@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from benchmarks.workload import AT_ONCE, tasks
+from benchmarks.workload import AT_ONCE, tasks, tokenizer_folder
 from tokengym import sdk
 from tokengym.environments import ToolEnvironment, tool
 
@@ -70,11 +70,23 @@ def template_run():
     player = policy(history="template")
     sdk.rollout(Endless, player, [{}], max_steps=3)
 
-    def play():
-        assert len(sdk.rollout(Endless, player, [{}], max_steps=300)[0].turns) == 300
+    batch, began = [], time.process_time()
+    megabytes = megabytes_more(lambda: batch.extend(sdk.rollout(Endless, player, [{}], max_steps=300)))
+    seconds = time.process_time() - began
+    assert len(batch[0].turns) == 300
+    return megabytes, seconds, seconds_to_render(batch[0])
 
+
+def seconds_to_render(episode):
+    """Each of its prompts, as text."""
+    from transformers import AutoTokenizer
+
+    render = AutoTokenizer.from_pretrained(tokenizer_folder()).apply_chat_template
     began = time.process_time()
-    return megabytes_more(play), time.process_time() - began
+    for end, message in enumerate(episode.messages):
+        if message["role"] == "assistant":
+            render(episode.messages[:end], tools=episode.tools, tokenize=False, add_generation_prompt=True)
+    return time.process_time() - began
 
 
 print(json.dumps(globals()[sys.argv[1]]()))

@@ -1,7 +1,10 @@
 import asyncio
 import contextlib
 import re
+import select
+import socket
 import ssl
+import time
 
 import pytest
 import trustme
@@ -69,6 +72,32 @@ async def test_a_late_reply_never_reaches_the_next_request():
         with pytest.raises(TimeoutError):
             await http.request("POST", url, b"1", timeout=0.05)
         assert await http.request("POST", url, b"2") == (200, b"2")
+
+
+async def test_a_request_that_waits_to_be_written_is_not_held_up_by_slow_neighbours():
+    """Each blocks the loop before it asks, so all four run in one pass."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url, peers, arrived = f"http://127.0.0.1:{server.getsockname()[1]}", [], []
+
+        async def ask(pause):
+            time.sleep(pause)
+            arrived.append(len(select.select(peers, [], [], 0)[0]))
+            return await http.request("POST", url)
+
+        def answer_four():
+            peers.extend([server.accept()[0] for _ in range(4 - len(peers))])
+            for peer in peers:
+                peer.recv(4096)
+            for peer in peers:
+                peer.sendall(OK)
+
+        await asyncio.gather(asyncio.to_thread(answer_four), *(ask(0) for _ in range(4)))
+        asking = asyncio.gather(*(ask(0.02) for _ in range(4)))
+        await asyncio.sleep(0)
+        await asyncio.to_thread(answer_four)
+        assert await asking == [(200, b"ok")] * 4 and arrived[-1] >= 2
+        for peer in peers:
+            peer.close()
 
 
 async def test_a_reply_that_nobody_asked_for_closes_the_connection():
