@@ -1,6 +1,7 @@
 """A run's folder. A model or checkpoint in it is whole or absent, wherever the process was killed."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,20 +17,13 @@ from tokengym.training.config import Config, flatten
 
 FORMAT = 1
 _FREE_ON_RESUME = (
-    *(
-        "steps",
-        "url",
-        "router",
-        "policy.workers",
-        "policy.discovery_url",
-        "policy.api_key",
-        "policy.headers",
-        "threads",
-    ),
-    *("rollout.concurrency", "rollout.env_api_key", "rollout.env_timeout", "policy.timeout", "policy.retries"),
-    *("micro_batch_tokens", "gradient_checkpointing", "validation.every", "checkpoint_every", "keep_checkpoints"),
-    "wandb",
+    *("steps", "url", "router", "policy.workers", "policy.discovery_url", "policy.timeout", "policy.retries"),
+    *("rollout.concurrency", "rollout.env_timeout", "rollout.workers", "rollout.ray", "rollout.ray_workers"),
+    *("threads", "micro_batch_tokens", "gradient_checkpointing", "policy.max_batch", "policy.cache_tokens"),
+    *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb"),
 )
+_CREDENTIAL = re.compile(r"(^|[._])((api|access|auth|secret)_?(key|token)|password|headers)($|\.)", re.IGNORECASE)
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 class _Manifest(msgspec.Struct):
@@ -106,7 +100,7 @@ class RunFolder:
             raise UsageError(f"{self.path} is in format {manifest.format}, which needs a newer tokengym.")
         # A key that a later release added is missing from the run, which had that key's default.
         defaults = lasting_settings(Config(env="any", model=""))
-        then, now = manifest.settings, lasting_settings(config)
+        then, now = _lasting(manifest.settings), lasting_settings(config)
         changes = [
             f"{key} was {before!r}, not {after!r}"
             for key in sorted(then.keys() | now.keys())
@@ -117,12 +111,19 @@ class RunFolder:
 
 
 def lasting_settings(config: Config) -> dict[str, Any]:
-    """What a resumed run must share with the first. It holds no key or address, and survives a move of its files."""
+    """What a resumed run must share with the first. It holds no key or login, and survives a move of its files."""
     settings = dict(flatten(msgspec.json.decode(msgspec.json.encode(config))))
     if config.env and "://" in config.env:
         settings["env"] = urlsplit(config.env).path.strip("/")
-    return {
-        key: Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
-        for key, value in settings.items()
-        if value != {} and not any(f"{key}.".startswith(f"{free}.") for free in _FREE_ON_RESUME)
-    }
+    return _lasting(settings)
+
+
+def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in settings.items():
+        if value == {} or _CREDENTIAL.search(key) or any(f"{key}.".startswith(f"{free}.") for free in _FREE_ON_RESUME):
+            continue
+        if isinstance(value, str):
+            value = Path(value).name if os.path.isabs(value) else _LOGIN.sub("", value)
+        kept[key] = value
+    return kept

@@ -164,6 +164,33 @@ def test_a_folder_in_use_is_never_overwritten(finished, tmp_path):
         run(tmp_path, resume=True)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("policy.api_key={}", "policy.admin_api_key={}", "policy.headers.x-team={}", "rollout.env_api_key={}"),
+        *("env_options.judge_api_key={}", "env_options.db.password={}", "env_options.judge=http://me:{}@127.0.0.1/v1"),
+        *("rollout.workers={}", "rollout.ray={}", "rollout.ray_workers={}"),
+        *("policy.max_batch={}", "policy.cache_tokens={}"),
+    ],
+)
+def test_keys_and_settings_for_speed_are_not_stored_and_may_change(tmp_path, setting):
+    folder = RunFolder(tmp_path)
+    with folder.claimed(toy_config(setting.format(7001)), resume=False):
+        folder.metrics.touch()
+    assert "7001" not in (tmp_path / "run.json").read_text()
+    folder.check_free(toy_config(setting.format(7002)), resume=True)
+
+
+def test_a_run_that_stored_a_key_resumes_with_another(tmp_path):
+    out = shutil.copytree(RELEASED_RUN, tmp_path / "run")
+    manifest = json.loads((out / "run.json").read_text())
+    manifest["settings"] |= {"env_options.judge_api_key": "old", "env_options.secret": "crane"}
+    (out / "run.json").write_text(json.dumps(manifest))
+    RunFolder(out).check_free(toy_config("env_options={judge_api_key: new, secret: crane}"), resume=True)
+    with pytest.raises(UsageError, match="secret was 'crane', not 'slate'"):
+        RunFolder(out).check_free(toy_config("env_options.secret=slate"), resume=True)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     out = shutil.copytree(RELEASED_RUN, tmp_path / "run")
     (out / "run.json").write_text('{"format": 2}')
