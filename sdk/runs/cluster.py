@@ -1,21 +1,26 @@
-"""Workers on a Ray cluster. Ray restarts one that dies, and they are kept between calls."""
+"""Workers on a Ray cluster. Ray restarts one that dies, and they are kept until a module is reloaded."""
 
 import asyncio
 import math
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import Any
 
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.retrying import Backoff
 from tokengym.sdk.runs.pool import WorkerLost
+from tokengym.sdk.runs.shipping import code_version
 from tokengym.sdk.runs.worker import EpisodeWorker
 
 _EPISODES_PER_WORKER = 256
 _RESTART_SECONDS = 300
 
-_workers: dict[str, list["_OnRay"]] = {}
-"""By Ray job, since handles die with the connection that made them."""
+
+@lru_cache(maxsize=1)
+def _hired(job: str, version: int) -> list["_OnRay"]:
+    """By Ray job, since handles die with the connection that made them. Ray ends a worker whose handle is dropped."""
+    return []
 
 
 class _OnRay:
@@ -73,7 +78,7 @@ def hire(options: RolloutOptions, task_count: int | None) -> list[_OnRay]:
     # They reserve a little memory, because Ray places an actor that reserves nothing at random.
     worker_class: Any = ray.remote(num_cpus=0, memory=2**20, max_restarts=-1, max_concurrency=100_000)(EpisodeWorker)
     context = ray.get_runtime_context()
-    hired = _workers.setdefault(f"{context.get_job_id()}/{context.get_worker_id()}", [])
+    hired = _hired(f"{context.get_job_id()}/{context.get_worker_id()}", code_version())
     for index in range(len(hired), wanted):
         place = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
         hired.append(_OnRay(worker_class.options(scheduling_strategy=place).remote()))

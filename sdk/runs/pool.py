@@ -9,10 +9,9 @@ import contextlib
 import functools
 import pickle
 import secrets
-import sys
 import weakref
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -25,6 +24,7 @@ from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.executor import Executor, Job
+from tokengym.sdk.runs.shipping import dumps
 from tokengym.sdk.runs.worker import PackedJob
 from tokengym.sdk.weights.copies import state_of
 
@@ -118,29 +118,13 @@ def _packed(job: Job) -> PackedJob:
     )
     formats = {name: FORMATS[name] for _, run in job.players.values() if (name := run.tool_format) in FORMATS}
     try:
-        with _sending_unimportable_modules() as dumps:
-            players = {
-                seat: (_actor_keys.setdefault(actor, secrets.token_hex(8)), dumps(actor), settings)
-                for seat, (actor, settings) in job.players.items()
-            }
-            return PackedJob(dumps((job._replace(players={}, options=options), formats)), players)
+        players = {
+            seat: (_actor_keys.setdefault(actor, secrets.token_hex(8)), dumps(actor), settings)
+            for seat, (actor, settings) in job.players.items()
+        }
+        return PackedJob(dumps((job._replace(players={}, options=options), formats)), players)
     except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
         raise UsageError(
             f"Workers need a policy, an environment and an agent that can be pickled: {error}. Make clients and locks "
             "where they are used, or keep them in a module that the workers can import."
         ) from None
-
-
-@contextlib.contextmanager
-def _sending_unimportable_modules() -> Iterator[Callable[[Any], bytes]]:
-    """A script's and a notebook's code travels whole. So must that of a file which was loaded by its path."""
-    import cloudpickle
-
-    loose = [module for name, module in list(sys.modules.items()) if name.startswith("_tokengym_env_")]
-    for module in loose:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield cloudpickle.dumps
-    finally:
-        for module in loose:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -1,4 +1,4 @@
-"""Worker processes on this machine. They are kept between calls, and end with the process that started them.
+"""Worker processes on this machine. They are kept between calls until a module is reloaded, and end with the caller.
 
 A worker runs none of the caller's script, so that needs no main guard. Calls and answers that are ready together
 travel together, in order, since waking a thread or a process costs more than pickling an episode.
@@ -16,14 +16,16 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import Future
-from functools import cache
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from typing import Any
 
 from tokengym.errors import TokengymError
 from tokengym.sdk import background
 from tokengym.sdk.runs.pool import WorkerLost
+from tokengym.sdk.runs.shipping import code_version
 from tokengym.sdk.runs.worker import EpisodeWorker
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:3])"
@@ -33,25 +35,39 @@ _Calls = queue.SimpleQueue[bytes | None]
 """None ends them."""
 
 
-def hire(count: int) -> list["Process"]:
-    hired = _hired(os.getpid())
-    hired += [Process(f"{__name__}:_LocalWorker") for _ in range(count - len(hired))]
-    for process in hired[:count]:
-        process.start()
-        process.call("settle_in", os.getcwd(), sys.path, dict(os.environ))
+def hire(count: int) -> list["_Hired"]:
+    hired = _hired(os.getpid(), code_version())
+    hired += [_Hired() for _ in range(count - len(hired))]
+    for worker in hired[:count]:
+        worker.process.start()
+        worker.call("settle_in", os.getcwd(), sys.path, dict(os.environ))
     return hired[:count]
 
 
-@cache
-def _hired(pid: int) -> list["Process"]:
-    """Keyed by process, because a fork must not talk over its parent's sockets."""
+@lru_cache(maxsize=1)
+def _hired(pid: int, version: int) -> list["_Hired"]:
+    """Keyed by process too, because a fork must not talk over its parent's sockets."""
     return []
+
+
+class _Hired:
+    """Its process ends once it is neither kept nor in any run."""
+
+    replays = 1
+
+    def __init__(self) -> None:
+        self.process = Process(f"{__name__}:_LocalWorker")
+        weakref.finalize(self, self.process.hang_up)
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self.process.call(method, *arguments)
+
+    async def recover(self) -> None:
+        self.process.start()
 
 
 class Process:
     """Calls the async methods of an object in another process. That one's `end` runs when this side is gone."""
-
-    replays = 1
 
     def __init__(self, worker: str) -> None:
         """`worker` names the object's class, as `module:Class`."""
@@ -82,16 +98,16 @@ class Process:
                 self._listener = threading.Thread(target=self._listen, args=[connection, process], daemon=True)
                 self._listener.start()
 
+    def hang_up(self) -> bool:
+        """Whether it was running. It takes no lock, since the garbage collector may call it."""
+        if unsent := self._unsent:
+            unsent.put(None)
+        return unsent is not None
+
     def stop(self) -> None:
         """Waits until it has ended."""
-        with self._lock:
-            if self._unsent is None:
-                return
-            self._unsent.put(None)
-        self._listener.join()
-
-    async def recover(self) -> None:
-        self.start()
+        if self.hang_up():
+            self._listener.join()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         result: Future[Any] = Future()

@@ -26,31 +26,36 @@ class PackedJob(NamedTuple):
     """Each actor has a key, by which a worker knows that it has loaded it before."""
 
 
+class _HeldJob(NamedTuple):
+    executor: asyncio.Future[OnThisLoop]
+    holder: asyncio.Task[None]
+    """It holds what the run has set up."""
+    episodes: set[asyncio.Task[Played]]
+
+
 class EpisodeWorker:
     def __init__(self) -> None:
         self._actors: dict[str, Actor] = {}
         self._in_use: list[str] = []
         self._weights: dict[str, copies.WeightState] = {}
-        self._jobs: dict[str, asyncio.Future[OnThisLoop]] = {}
-        self._tasks: dict[str, tuple[set[asyncio.Task[Played]], set[asyncio.Task[None]]]] = {}
-        """A job's episodes, and the task that holds what its run has set up."""
+        self._jobs: dict[str, _HeldJob] = {}
 
     async def begin(self, job_id: str, job: PackedJob) -> None:
         if job_id not in self._jobs:
-            self._jobs[job_id] = ready = asyncio.get_running_loop().create_future()
-            self._tasks[job_id] = set(), {asyncio.create_task(self._hold(job, ready))}
-        await asyncio.shield(self._jobs[job_id])
+            ready = asyncio.get_running_loop().create_future()
+            self._jobs[job_id] = _HeldJob(ready, asyncio.create_task(self._hold(job, ready)), set())
+        await asyncio.shield(self._jobs[job_id].executor)
 
     async def play(self, job_id: str, blank: Trajectory, env: str) -> Played | None:
         """None if the job is unknown here, as it is after a restart."""
-        if job_id not in self._jobs:
+        if (job := self._jobs.get(job_id)) is None:
             return None
-        tasks, executor = self._tasks[job_id][0], await asyncio.shield(self._jobs[job_id])
-        tasks.add(task := asyncio.create_task(executor.play(blank, env)))
+        executor = await asyncio.shield(job.executor)
+        job.episodes.add(task := asyncio.create_task(executor.play(blank, env)))
         try:
             return await task
         finally:
-            tasks.discard(task)
+            job.episodes.discard(task)
 
     async def follow(self, key: str, state: copies.WeightState) -> None:
         if state.serial >= self._weights.setdefault(key, state).serial:
@@ -61,9 +66,10 @@ class EpisodeWorker:
     async def end(self, *job_ids: str) -> None:
         """With no ID, all jobs end."""
         for job_id in job_ids or list(self._jobs):
-            self._jobs.pop(job_id, None)
-            for stage in self._tasks.pop(job_id, ()):
-                await asyncio.gather(*(task for task in stage if task.cancel()), return_exceptions=True)
+            if job := self._jobs.pop(job_id, None):
+                await asyncio.gather(*(task for task in job.episodes if task.cancel()), return_exceptions=True)
+                job.holder.cancel()
+                await asyncio.gather(job.holder, return_exceptions=True)
 
     async def _hold(self, sent: PackedJob, ready: asyncio.Future[OnThisLoop]) -> None:
         """One task both enters and leaves all that a run holds, as some libraries' resources demand."""

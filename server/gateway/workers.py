@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
 
-import cloudpickle
 from msgspec.structs import replace
 
 from tokengym.errors import UsageError
@@ -20,6 +19,7 @@ from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.processes import Process
+from tokengym.sdk.runs.shipping import dumps
 from tokengym.sdk.weights import copies
 from tokengym.server.common.running import allow_many_connections, show_logs
 from tokengym.server.gateway.desk import Desk, open_desk
@@ -31,7 +31,7 @@ async def open_desks(actor: TokenActor, run: RunSettings, settings: GatewaySetti
     share = replace(settings, max_memory=max(settings.max_memory // settings.workers, 1))
     formats = {name: FORMATS[name] for name in [run.tool_format] if name in FORMATS}
     try:
-        sent = cloudpickle.dumps((actor, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
+        sent = dumps((actor, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(f"Workers need a policy that can be pickled: {error}.") from None
     remotes = [_RemoteDesk(actor, sent) for _ in range(settings.workers)]

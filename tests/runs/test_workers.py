@@ -1,6 +1,8 @@
 """`workers=N`: the same episodes as in one process, whatever happens to a worker."""
 
 import contextlib
+import gc
+import importlib
 import itertools
 import os
 import signal
@@ -95,14 +97,32 @@ def test_weight_updates_and_the_bound_on_staleness_hold_across_workers(vllm):
 
 
 SCRIPT = """
-import os
+import dataclasses, enum, os, typing
 from tokengym import sdk
-from tokengym.environments import Reply, ToolEnvironment
+from tokengym.environments import Reply, ToolEnvironment, tool
 
 BONUS = 3
 print("running")
 
+class Size(enum.Enum):
+    BIG = "big"
+
+class Place(typing.NamedTuple):
+    x: int
+
+class Box(typing.TypedDict):
+    size: Size
+    place: Place
+
+@dataclasses.dataclass
+class Order:
+    box: Box
+
 class Mine(ToolEnvironment):
+    task: Order
+
+    @tool
+    def pack(self, size: Size, lid: typing.Literal["on", "off"]): return "Packed."
     def prompt(self): return "Go."
     def solve(self, rng): return Reply("Done.")
     def reward(self, transcript): return BONUS
@@ -111,7 +131,9 @@ async def agent(episode):
     await episode.sample(episode.open((await episode.env.start()).messages))
     episode.score(1, metrics={"pid": os.getpid()})
 
-batch = sdk.rollout(Mine, sdk.Policy.solver(), [{}] * 4, agent=agent, workers=2)
+tasks = [{"box": {"size": "big", "place": [1]}}] * 4
+for workers in None, 2, 2:
+    batch = sdk.rollout(Mine, sdk.Policy.solver(), tasks, agent=agent, workers=workers)
 print(*[episode.reward for episode in batch], *{int(episode.metrics["pid"]) for episode in batch})
 """
 
@@ -121,12 +143,51 @@ def test_a_script_needs_no_main_guard_and_its_workers_end_with_it():
     assert done.stdout.split()[:5] == ["running", "4.0", "4.0", "4.0", "4.0"], done.stderr
     pids = list(map(int, done.stdout.split()[5:]))
     assert len(pids) == 2
+    wait_for_the_end_of(pids)
+
+
+def wait_for_the_end_of(pids):
     for pid in filter(psutil.pid_exists, pids):
         with contextlib.suppress(psutil.NoSuchProcess):
             deadline = time.monotonic() + 30
             while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
+
+
+@pytest.mark.parametrize("autoreload", [False, True])
+def test_workers_play_the_code_that_the_caller_has_loaded(tmp_path, monkeypatch, autoreload):
+    def write(reward):
+        file.write_text(
+            f"import os\nasync def agent(episode):\n    episode.score({reward}, metrics={{'pid': os.getpid()}})"
+        )
+
+    def played(episodes):
+        return {(episode.reward, int(episode.metrics["pid"])) for episode in episodes}
+
+    def play():
+        ((reward, pid),) = played(sdk.rollout(None, sdk.Policy.solver(), agent=module.agent, workers=1))
+        return reward, pid
+
+    file = tmp_path / f"edited_{autoreload}.py"
+    write(1)
+    monkeypatch.syspath_prepend(tmp_path)
+    if autoreload:
+        monkeypatch.setitem(sys.modules, "IPython.extensions.autoreload", object())
+    module = importlib.import_module(file.stem)
+    first = play()
+    assert play() == first
+    stream = sdk.stream(None, sdk.Policy.solver(), 20, agent=module.agent, workers=1, look_ahead=1, concurrency=1)
+    assert played(next(stream)) == {first}
+    write(200)
+    if not autoreload:
+        assert play() == first
+        importlib.reload(module)
+    assert play()[0] == 200
+    assert played(itertools.chain.from_iterable(stream)) == {first}
+    del stream
+    gc.collect()
+    wait_for_the_end_of([first[1]])
 
 
 def test_the_command_line_sends_an_agent_from_a_file(tmp_path):

@@ -1,6 +1,7 @@
 """Tests on a real Ray cluster of two nodes. test_ray.py runs them in a network that has only loopback."""
 
 import asyncio
+import importlib
 import os
 import signal
 from pathlib import Path
@@ -21,12 +22,18 @@ RUN = {"tasks": 24, "group_size": 4, "seed": 3, "concurrency": 16}
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def modules(tmp_path_factory):
+    return tmp_path_factory.mktemp("modules")
+
+
+@pytest.fixture(scope="module")
+def cluster(modules):
     with pytest.MonkeyPatch.context() as patch:
         # Ray takes loopback as its address only when it believes that it cannot be part of a larger cluster.
         for name in "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED":
             patch.setenv(name, "0")
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", f"{ROOT}:{modules}")
+        patch.syspath_prepend(modules)
         node = {"num_cpus": 1, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
@@ -59,6 +66,18 @@ def watched(folder, kill_at=None):
             return super().prompt()
 
     return Watched
+
+
+def test_workers_play_a_reloaded_module(cluster, modules):
+    def reward():
+        return sdk.rollout(None, sdk.Policy.solver(), agent=module.agent, ray="auto")[0].reward
+
+    (modules / "edited.py").write_text("async def agent(episode): return 1")
+    module = importlib.import_module("edited")
+    assert reward() == 1
+    (modules / "edited.py").write_text("async def agent(episode): return 200")
+    importlib.reload(module)
+    assert reward() == 200
 
 
 def test_both_nodes_play_and_the_results_are_those_of_one_process(cluster, vllm, tmp_path):
