@@ -60,6 +60,9 @@ def gateway(
     background.run(load())
     running.warn_if_exposed(host, token, "Set TOKENGYM_GATEWAY_TOKEN.")
     url = running.base_url(host, port)
-    running.log.info("Listening. To record an episode, give its agent the base URL %s/sessions/ID/v1", url)
-    running.log.info("with a new ID each time, and POST its reward to %s/sessions/ID/finish", url)
-    running.run(app, host, port, workers=1, lifespan="on")
+
+    def announce() -> None:
+        running.log.info("Listening. To record an episode, give its agent the base URL %s/sessions/ID/v1", url)
+        running.log.info("with a new ID each time, and POST its reward to %s/sessions/ID/finish", url)
+
+    running.run(app, host, port, announce, workers=1, lifespan="on")

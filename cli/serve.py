@@ -1,6 +1,7 @@
 """`tokengym serve`: the resource server."""
 
 import os
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -56,13 +57,15 @@ def serve(
     running.show_logs(settings.log_level)
     app = application.lean_app(settings)  # also with workers, so that a mistake is reported once, here
     running.warn_if_exposed(host, settings.token, application.TOKEN_ADVICE)
-    running.log.info("Listening on %s, with the API at /docs.", running.base_url(host, port))
+    announce = partial(running.log.info, "Listening on %s, with the API at /docs.", running.base_url(host, port))
     sockets = {"ws": "auto", "ws_max_size": settings.max_body}  # for OpenEnv's clients
     sockets["http"] = "tokengym.server.resources.shortcut:ShortcutProtocol"
     if workers == 1:
-        running.run(app, host, port, workers=1, **sockets)
+        running.run(app, host, port, announce, workers=1, **sockets)
     else:
         os.environ.update(settings.to_environ())
         factory = "tokengym.server.resources.application:app_for_worker"
         # uvicorn would kill a worker that a busy machine keeps from answering for five seconds.
-        running.run(factory, host, port, workers=workers, factory=True, timeout_worker_healthcheck=60, **sockets)
+        running.run(
+            factory, host, port, announce, workers=workers, factory=True, timeout_worker_healthcheck=60, **sockets
+        )

@@ -29,21 +29,21 @@ def view(
     app = create_app(path, tokenizer=tokenizer, loopback_only=running.is_loopback(host), wait=True)
     running.warn_if_exposed(host, None, "Prefer loopback and an SSH tunnel.")
     url = running.base_url(host, port)
-    print(f"Showing {printable(str(path))} at {url} (Ctrl-C stops it)", flush=True)
-    if browser:
-        _open_soon(url)
-    running.run(app, host, port, timeout_graceful_shutdown=1)
+
+    def announce() -> None:
+        print(f"Showing {printable(str(path))} at {url} (Ctrl-C stops it)", flush=True)
+        if browser:
+            _open_page(url)
+
+    running.run(app, host, port, announce, timeout_graceful_shutdown=1)
 
 
-def _open_soon(url: str) -> None:
+def _open_page(url: str) -> None:
     import os
     import sys
-    import threading
     import webbrowser
 
     # With no desktop, `webbrowser` would start a text browser in this terminal.
     has_desktop = sys.platform in ("darwin", "win32") or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
     if has_desktop and sys.stdout.isatty():
-        opener = threading.Timer(0.7, webbrowser.open, [url])
-        opener.daemon = True
-        opener.start()
+        webbrowser.open(url)

@@ -7,6 +7,9 @@ import logging
 import signal
 import socket
 import sys
+import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from tokengym.errors import UsageError
@@ -52,16 +55,25 @@ def claim_port(host: str, port: int) -> int:
         raise UsageError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
 
 
-def run(app: Any, host: str, port: int, **uvicorn_options: Any) -> None:
-    """Serve until SIGINT or SIGTERM, then let the requests in flight finish."""
+def run(app: Any, host: str, port: int, announce: Callable[[], object], **uvicorn_options: Any) -> None:
+    """Serve until SIGINT or SIGTERM, then let the requests in flight finish. `announce` runs once the port is open."""
     import uvicorn
 
+    threading.Thread(target=_once_open, args=[host, port, announce], daemon=True).start()
     allow_many_connections()
     gc.freeze()  # what is loaded by now stays, so no collection need walk it
     defaults: dict[str, Any] = UVICORN_OPTIONS | {"log_level": "warning", "timeout_graceful_shutdown": SHUTDOWN_SECONDS}
     with contextlib.suppress(ValueError):  # off the main thread
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has shut down
     uvicorn.run(app, host=host, port=port, **defaults | uvicorn_options)
+
+
+def _once_open(host: str, port: int, announce: Callable[[], object]) -> None:
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection((host or "localhost", port), timeout=1):
+            break
+        time.sleep(0.02)
+    announce()
 
 
 def allow_many_connections() -> None:
