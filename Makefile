@@ -41,7 +41,7 @@ build/gpu-packages:
 	@test -d build/gpu-wheels || { echo "Run make gpu-wheels where there is a network, and bring build/gpu-wheels."; false; }
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ build/gpu-wheels/*.whl
 
-learn: setup
+learn: .venv/.train
 	$(BIN)/tokengym train examples/safe_tiny.yaml --out runs/safe-tiny-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
 bench: setup
@@ -65,6 +65,10 @@ constraints: .venv/.docs
 
 .venv/.dev: .venv/.local
 	$(INSTALL) --editable '.[dev,data,math,mcp,openenv,train,wandb,trl,redis,ray]'
+	touch $@
+
+.venv/.train: .venv/.local
+	$(INSTALL) --editable '.[train]'
 	touch $@
 
 .venv/.docs: .venv/.local

@@ -6,8 +6,9 @@ import typer
 from tokengym.cli.terminal import printable
 
 _CAUSES = (
-    "Large gaps mean other weights, or tokens that are not the ones sampled. Gaps of about 0.01 to 0.3 throughout are "
-    "what half precision gives, in the engine or here: raise --tolerance."
+    "Large gaps mean tokens that are not the ones sampled, or other weights: after training, name the folder that "
+    "sampled with --model. Gaps of about 0.01 to 0.3 throughout are what half precision gives, in the engine or "
+    "here: raise --tolerance."
 )
 
 

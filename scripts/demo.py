@@ -43,6 +43,7 @@ def main() -> None:
     prose = play("prose", None, policy, [NAMING], group_size=16, agent=answer, max_tokens=32)
 
     heading("2. One game, as a trainer gets it: only the tokens with mask 1 are trained")
+    console.print("The prompt holds an example game, whose end is shown first.\n")
     console.print(drawing(max(games, key=lambda episode: len(episode.turns)), tokenizer))
 
     heading("3. One plain forward pass must give every recorded logprob")

@@ -30,7 +30,8 @@ def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keyword
         policy: Who plays.
         tasks: How many the environment should make, a list of them, or a task file.
         **keywords: `agent`, `seats`, `score_group`, `group_size`, `seed`, `split`, `env_options`, `concurrency`,
-            `max_steps`, `out`, sampling values for this call alone, and the rest of `RolloutOptions`.
+            `max_steps`, `out`, sampling values for this call alone, and the rest of
+            `sdk.options.RolloutOptions`. `tokengym rollout --help` describes each.
 
     While a run plays, the garbage collector's first threshold is raised to 100,000 objects.
 

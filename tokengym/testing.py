@@ -112,7 +112,9 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
         marks = list(_marks(request.prompt_ids + generation.token_ids))[len(request.prompt_ids) :]
         sampled.update(zip(marks, generation.logprobs, strict=True))
     if not sampled:
-        raise AssertionError("The engine sampled nothing, so there is nothing to check.")
+        raise AssertionError(
+            "The engine sampled nothing, so there is nothing to check. A worker's copy keeps its own log."
+        )
     for episode in episodes:
         for number, segment in enumerate(episode.segments):
             for position, token in enumerate(zip(_marks(segment.token_ids), segment.logprobs, strict=True)):

@@ -11,6 +11,8 @@ from msgspec import Meta, Struct
 
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.policy import TokenOptions
 from tokengym.sdk.routers import RouterConfig
 
 Count = Annotated[int, Meta(ge=1)]
@@ -250,6 +252,10 @@ def _check_keys(settings: Any, declared: msgspec.inspect.Type, prefix: str = "")
         if isinstance(kind, msgspec.inspect.StructType) and isinstance(settings, dict):
             fields = {field.name: field.type for field in kind.fields}
             for key, value in settings.items():
+                if key not in fields and not prefix and key not in _SET_BY_THE_LOOP:
+                    for block, options in ("rollout", RolloutOptions), ("policy", TokenOptions):
+                        if key in options.__struct_fields__:
+                            raise UsageError(f"Set `{key}` under `{block}`, as `{block}.{key}`.")
                 if key not in fields:
                     raise unknown_name("config key", f"{prefix}{key}", (prefix + name for name in fields))
                 _check_keys(value, fields[key], f"{prefix}{key}.")

@@ -22,6 +22,7 @@ from tokengym.sdk.doctor.server import examine_server
 from tokengym.sdk.doctor.template import Finding, examine_template
 from tokengym.sdk.engines.base import NoAdapters
 from tokengym.sdk.models.tokenizer_loading import load_template, load_tokenizer
+from tokengym.sdk.runs.watches import UNTRAINED, is_untrained
 from tokengym.sdk.tokens import ChatFormat
 from tokengym.training.config import Config
 from tokengym.training.games import Games, make_policy
@@ -107,7 +108,9 @@ def _episodes(games: Games, policy: sdk.Policy) -> Finding:
     batch = games.play(policy, "train", 1, group_size=2)
     if failed := next((episode for episode in batch if episode.reward is None), None):
         return Finding("fault", "episodes", f"One failed: {failed.error}")
-    if not all(episode.turns for episode in batch):
+    if all(map(is_untrained, batch)):
+        return Finding("fault", "episodes", UNTRAINED)
+    if any(episode.stop_reason == "context" and not episode.turns for episode in batch):
         return Finding("fault", "episodes", "The first prompt does not fit in the context. Raise max_context.")
     Experience.from_batch(batch)  # refuses what the first step would
     endings = ", ".join(f"{e.stop_reason} after {sum(len(s.token_ids) for s in e.segments)} tokens" for e in batch)

@@ -57,7 +57,8 @@ class Parameters:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if not named or parameter.name not in hints:
                 raise UsageError(
-                    f"Parameter {parameter.name!r} of tool {self._tool!r} must be a named one with a type."
+                    f"Parameter {parameter.name!r} of tool {self._tool!r} must be a named one with a type, "
+                    f"such as `{parameter.name}: int`."
                 )
             hint = _described(hints[parameter.name])
             yield parameter, hint | None if parameter.default is None and not _takes_none(hint) else hint

@@ -115,7 +115,7 @@ def _import_file(path: Path) -> ModuleType:
     """Under its own name where that leads to it, and else under one that no other module has."""
     path = path.expanduser().resolve()
     if not path.is_file():
-        raise FileNotFoundError("no such file")
+        raise FileNotFoundError(f"no such file as {path}")
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files beside it
     found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None

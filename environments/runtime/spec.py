@@ -1,6 +1,7 @@
 """An environment class with its options checked: it makes tasks, checks task rows and opens sessions."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
 import random
@@ -189,4 +190,6 @@ def _declared_types(cls: type[Environment]) -> tuple[Any, ...]:
         hints = typing.get_type_hints(cls, localns=dict(vars(cls)))
     except NameError as error:
         raise UsageError(f"Cannot read the annotations of {cls.__name__}: {error}") from None
+    if hasattr(hints["task"], "__pydantic_fields__") and not dataclasses.is_dataclass(hints["task"]):
+        raise UsageError(f"{cls.__name__}.task must be a dataclass, a TypedDict or a msgspec Struct, not pydantic's.")
     return tuple(None if hints[name] is Any else hints[name] for name in ("task", "options", "state"))

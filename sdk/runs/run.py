@@ -19,7 +19,6 @@ from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs import cluster, processes
-from tokengym.sdk.runs.call_watch import CallWatch
 from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
 from tokengym.sdk.runs.pool import Remote, on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
@@ -27,6 +26,7 @@ from tokengym.sdk.runs.resume import resume
 from tokengym.sdk.runs.scheduler import Group, Scheduler
 from tokengym.sdk.runs.sources import EnvLike, Sources
 from tokengym.sdk.runs.tasks import TaskList, TasksLike
+from tokengym.sdk.runs.watches import CallWatch, TurnWatch
 from tokengym.sdk.seeds import task_id
 
 _Pace = Callable[[AsyncIterator[Group]], AsyncIterator[Group]]
@@ -79,13 +79,15 @@ class Run:
                 else:
                     self._checked(output).keep_only([])  # again, since a model may have taken minutes to load
             self.episode_count = tasks.count and tasks.count * options.group_size
-            watch = stack.enter_context(contextlib.closing(CallWatch()))
+            calls = stack.enter_context(contextlib.closing(CallWatch()))
+            turns = stack.enter_context(contextlib.closing(TurnWatch()))
 
             def deliver(records: list[Trajectory]) -> None:
                 if writes:
                     self.write(records)
                 for record in records:
-                    watch.see(record)
+                    calls.see(record)
+                    turns.see(record)
                     on_record(record)
 
             stack.enter_context(fewer_collections())

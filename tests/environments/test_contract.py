@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import pydantic
 import pytest
 
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, ToolError, tool
@@ -167,6 +168,17 @@ def test_a_file_is_loaded_by_its_path_whatever_it_is_called(tmp_path):
     assert hasattr(sys.modules["random"], "Random")
     with pytest.raises(UsageError, match="no such file"):
         load(f"{tmp_path / 'json.py'}:A")
+
+
+def test_a_pydantic_task_is_refused_with_the_types_that_work():
+    class Order(pydantic.BaseModel):
+        count: int
+
+    class Shop(ToolEnvironment):
+        task: Order
+
+    with pytest.raises(UsageError, match=r"Shop\.task must be a dataclass"):
+        load(Shop)
 
 
 async def test_an_opening_survives_the_responses_form(start):

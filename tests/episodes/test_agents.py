@@ -312,6 +312,17 @@ def test_a_run_in_which_no_call_is_read_says_so_with_a_reply(caplog):
     assert caplog.text.count("no call was read") == 1 and "<guess>crane</guess>" in caplog.text
 
 
+@pytest.mark.parametrize(("trained", "warnings"), [([None, None], 1), ([False, None], 1), ([None, True, None], 0)])
+def test_a_run_with_no_turn_to_train_says_so(trained, warnings, caplog):
+    async def agent(episode):
+        if episode.task["train"] is not None:
+            await episode.sample(episode.open([user("Hello.")]), train=episode.task["train"])
+        return 1
+
+    play(agent, tasks=[{"train": train} for train in trained])
+    assert caplog.text.count("no turn to train") == warnings
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_during_a_run_does_not_keep_the_files_lock(tmp_path):
     hold, release = os.pipe()

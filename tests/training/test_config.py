@@ -21,6 +21,8 @@ def test_overrides_are_typed_and_reach_nested_keys():
         ("lora.rnk=1", "Did you mean 'lora.rank'"),
         ("policy.histroy=strict", "Did you mean 'history'"),
         ("rollout.concurency=1", "Did you mean 'concurrency'"),
+        ("workers=2", "as `rollout.workers`"),
+        ("history=strict", "as `policy.history`"),
         ("env=wordel", "Did you mean 'wordle'"),
         ("engine=vlm", "Did you mean 'vllm'"),
         ("validation.split=valid", "Unknown validation.split 'valid'. Did you mean 'validation'"),

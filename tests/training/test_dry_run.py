@@ -63,11 +63,12 @@ def test_the_weight_route_is_tried_and_the_server_left_as_it_was(server, kind, c
         ([], "pause", "fault weight route .* VLLM_SERVER_DEV_MODE"),
         (["lora.rank=2", "precision=bfloat16"], "load adapter", "fault weight route .* --enable-lora"),
         (["max_context=9"], None, "fault episodes .* max_context"),
+        (["agent=tests.training.toy:idle"], None, "fault episodes The agent gave no turn to train"),
         (["max_context=900"], None, "warning engine That is less than max_context"),
         (["micro_batch_tokens=1000000000"], None, "fault memory .* --use_fsdp"),
         ([f"url=http://127.0.0.1:{free_port()}"], None, "fault engine No reply .* ok memory"),
     ],
-    ids=["dev mode", "adapters", "prompt", "context", "memory", "down"],
+    ids=["dev mode", "adapters", "prompt", "idle", "context", "memory", "down"],
 )
 def test_each_fault_is_named(server, overrides, broken, words, tmp_path):
     server[1].faults[broken] = 404

@@ -63,6 +63,10 @@ async def greedy(episode):
     await episode.env.step(turn.reply)
 
 
+async def idle(episode):
+    await episode.env.start()
+
+
 def toy_config(*overrides):
     return load_config(CONFIG, overrides)
 

@@ -1,4 +1,4 @@
-"""Says early when a model is offered tools and none of its calls is ever read, since that run scores nothing."""
+"""Says early when a run can teach nothing: none of the model's calls is ever read, or the agent samples no turn."""
 
 import logging
 
@@ -8,6 +8,27 @@ from tokengym.sdk.records.trajectory import Trajectory
 _TURNS_BEFORE_SAYING = 8
 _SHOWN_CHARACTERS = 500
 _log = logging.getLogger("tokengym")
+
+
+UNTRAINED = "The agent gave no turn to train. It must call `episode.sample`, and not only with `train=False`."
+
+
+def is_untrained(record: Trajectory) -> bool:
+    """Whether it ended by the agent's own choice with nothing to train."""
+    return record.stop_reason == "done" and not any(turn.train for turn in record.turns)
+
+
+class TurnWatch:
+    def __init__(self) -> None:
+        self._untrained: bool | None = None
+
+    def see(self, record: Trajectory) -> None:
+        if self._untrained is not False and record.run.agent:
+            self._untrained = is_untrained(record)
+
+    def close(self) -> None:
+        if self._untrained:
+            _log.warning(UNTRAINED)
 
 
 class CallWatch:
