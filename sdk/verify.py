@@ -155,7 +155,7 @@ def _open(model: Any, device: Any, dtype: Any) -> "CausalLM":
 
 def _recompute(model: "CausalLM", segment: Segment, run: RunSettings) -> dict[int, float]:
     """The logprob of each sampled position, in the run's mode; where that is unknown, in the mode that fits better."""
-    from tokengym.sdk.engines.local.sampling import warp
+    from tokengym.sdk.engines.local.sampling import log_softmax, warp
 
     ids = segment.token_ids
     if not len(ids) == len(segment.loss_mask) == len(segment.logprobs):
@@ -177,7 +177,7 @@ def _recompute(model: "CausalLM", segment: Segment, run: RunSettings) -> dict[in
         with model.evaluating():
             logits = model.logits(ids[: part[-1]], [position - 1 for position in part]).float()
         for mode, found in candidates.items():
-            logprobs = warp(logits, mode).log_softmax(-1)[range(len(part)), [ids[position] for position in part]]
+            logprobs = log_softmax(warp(logits, mode))[range(len(part)), [ids[position] for position in part]]
             found.update(zip(part, logprobs.tolist(), strict=True))
     return min(candidates.values(), key=lambda found: sum(_gap(found[p], segment.logprobs[p]) for p in positions))
 

@@ -17,11 +17,15 @@ class Predictions:
 
     def logprobs(self, temperature: float = 1.0, top_p: float = 1.0) -> torch.Tensor:
         """Of each trained token, under the distribution that these settings sample from."""
-        logprobs = (self.logits if temperature == 1 else self.logits / temperature).log_softmax(-1)
-        chosen = logprobs[self.places, self.targets]
+        logits = self.logits if temperature == 1 else self.logits / temperature
+        # Not log_softmax, which on a CPU rounds a large vocabulary's tail away.
+        top = logits.detach().amax(-1)
+        weights = (logits - top[:, None]).exp_()
+        total = weights.sum(-1)
+        chosen = logits[self.places, self.targets] - top[self.places] - total.log()[self.places]
         if top_p == 1:
             return chosen
-        ranked = logprobs.exp().sort(-1, descending=True).values
+        ranked = (weights / total[:, None]).sort(-1, descending=True).values
         nucleus = (ranked * (ranked.cumsum(-1) - ranked < top_p)).sum(-1)
         return chosen - nucleus.log()[self.places]
 

@@ -42,7 +42,7 @@ SIZES = [
 
 def player():
     """A tiny model that has learnt to make calls, so that it wins some games and the steps have a gradient."""
-    if not (folder := CACHE / "tiny-nemotron-player").exists():
+    if not (folder := CACHE / "sure-nemotron-player").exists():
         tokenizer, config = nemotron_tokenizer(), load_config(RECIPE, ["precision=float32", "kl_coefficient=0"])
         engine = ScriptedEngine(
             tokenizer, lambda _, request: call_text("submit_guess", guess=WORDS[request.seed % 3]), odd_splits=False
@@ -60,6 +60,8 @@ def player():
         )
         for step in range(180):
             learner.imitation_step(shown[step % 60].segments, 0.01 * (1 - step / 180))
+        # On a CPU vLLM rounds the 131,072 tokens' tail away, which costs it 1e-4 unless the tail is this thin.
+        learner.model.get_output_embeddings().weight.data *= 1.5
         save_merged(learner.model, tokenizer, folder)
     return folder
 

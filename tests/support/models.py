@@ -46,4 +46,4 @@ def forward_logprobs(model, token_ids):
     ids = torch.tensor([token_ids])
     with torch.no_grad():
         logits = model(input_ids=ids, use_cache=False).logits[0, -len(token_ids) : -1]
-    return [0.0, *logits.float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()]
+    return [0.0, *logits.double().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()]

@@ -18,6 +18,12 @@ from tokengym.sdk.engines.base import Sampling
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    """On a CPU, torch's own rounds a large vocabulary's tail away, and can be off by 7e-4. `sum` keeps it."""
+    shifted = logits - logits.amax(-1, keepdim=True)
+    return shifted.sub_(shifted.exp().sum(-1, keepdim=True).log())
+
+
 def warp(logits: Tensor, sampling: Sampling) -> Tensor:
     """Temperature, then top-k, then top-p, in vLLM's order. Temperature 0 leaves the logits as they are."""
     if sampling.temperature == 0:
@@ -37,7 +43,7 @@ def sample(
     logits: Tensor, settings: Sequence[Sampling], seeds: Sequence[int], steps: Sequence[int], processed: bool = False
 ) -> tuple[list[int], list[float]]:
     """The tokens, with logprobs from before the settings or, if `processed`, after. Seeds are unsigned, of 64 bits."""
-    logprobs = logits.float().log_softmax(-1)
+    logprobs = log_softmax(logits.float())
     keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(steps, np.uint64) * _GOLDEN)
     if settings.count(settings[0]) == len(settings):
         tokens = _draw(logprobs, settings[0], keys)
@@ -48,7 +54,7 @@ def sample(
             tokens[rows] = _draw(logprobs[rows], sampling, keys[rows])
     for sampling in set(settings) if processed else ():
         rows = [row for row, other in enumerate(settings) if other == sampling]
-        logprobs[rows] = warp(logprobs[rows], sampling).log_softmax(-1)
+        logprobs[rows] = log_softmax(warp(logprobs[rows], sampling))
     return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
 
 
