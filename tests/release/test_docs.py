@@ -70,7 +70,7 @@ def test_each_page_of_the_guide_has_code_that_runs():
 
 def test_the_guides_config_is_accepted(tmp_path):
     save_guide_files(tmp_path, "model")
-    assert load_config(tmp_path / "thermostat.yaml").agent == "remind.py:agent"
+    assert load_config(tmp_path / "thermostat.yaml").agent == f"{tmp_path}/remind.py:agent"
 
 
 def test_the_picture_shows_the_ids_and_the_mask_of_its_pages_episode(run_page):

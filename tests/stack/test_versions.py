@@ -48,7 +48,7 @@ def test_the_gpu_tests_need_only_small_wheels_and_no_network(tmp_path):
         shutil.copy(ROOT / name, copy)
     wheels = shutil.copytree(ROOT / "build" / "gpu-wheels", tmp_path / "checkout" / "build" / "gpu-wheels")
     mebibytes = sum(wheel.stat().st_size for wheel in wheels.iterdir()) / 2**20
-    make = on_loopback_alone("make", "test-gpu", "DEVICE=cpu", f"PYTHON={python}")
+    make = on_loopback_alone("make", "test-gpu", "DEVICE=cpu", f"PYTHON={python}", "ARGS=")  # or it inherits ours
     said = call(*make, cwd=tmp_path / "checkout", env=os.environ | {"HF_HOME": str(tmp_path / "empty")})
     print(f"{mebibytes:.0f} MiB of wheels; {said.splitlines()[-1]}")
     assert mebibytes < 64
