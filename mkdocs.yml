@@ -42,9 +42,16 @@ nav:
       - guide/training-loop.md
       - guide/servers.md
       - vocabulary.md
-  - Playing: [rollouts.md, agents.md, harnesses.md, gateway.md, records.md, reports.md]
+  - Playing: [rollouts.md, agents.md, harnesses.md, sandbox.md, gateway.md, records.md, reports.md]
   - Environments:
-      [environments.md, built-in-environments.md, other-environments.md, task-files.md, server.md, nemo-gym.md]
+      - environments.md
+      - built-in-environments.md
+      - math.md
+      - code.md
+      - other-environments.md
+      - task-files.md
+      - server.md
+      - nemo-gym.md
   - Models: [exact-tokens.md, tool-formats.md, engines.md, local-engine.md, routers.md]
   - Training: [training.md, trainers.md]
   - The project: [evidence.md, performance.md, architecture.md]
