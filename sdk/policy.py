@@ -226,7 +226,7 @@ class Policy:
         """Pause every worker, load the folder, clear the prefix cache, set the version and resume. Episodes wait.
 
         `version` defaults to the folder's name. `check=False` is for a folder that only the workers can see.
-        `timeout` bounds each step on each worker.
+        `timeout` bounds each step on each worker, and each wait for a rollout's worker process or a turn in flight.
         """
         update = Update(self._sampler(), version, timeout)
         update.run(update.from_folder(path, check))

@@ -30,6 +30,8 @@ class Gate:
         """The engine's name for each recent step."""
         self.copies: list[Callable[[], Future[Any]]] = []
         """Each tells a copy of the policy in a worker process how things stand now."""
+        self.replaced_adapters: list[str] = []
+        """The names of adapters that are still loaded, because a turn may be sampling from them."""
         self.fault: str | None = None
         """Why nothing may be sampled until an update succeeds."""
         self.reopened: Future[None] | None = None
@@ -69,8 +71,10 @@ class Gate:
         )
 
     async def tell_copies(self) -> None:
-        if self.copies:  # one that has died holds no turn
-            await asyncio.gather(*[asyncio.wrap_future(tell()) for tell in self.copies[:]], return_exceptions=True)
+        """Wait until every copy has heard how things stand. If the wait is cancelled, the news still reaches them."""
+        if answers := [asyncio.wrap_future(tell()) for tell in self.copies[:]]:
+            # A copy whose process has died holds no turn, so its error does not matter.
+            await asyncio.shield(asyncio.gather(*answers, return_exceptions=True))
 
     async def drain(self, blocked: asyncio.AbstractEventLoop | None) -> None:
         """Wait for the turns now in flight, but for those on a loop that is itself waiting for the update."""

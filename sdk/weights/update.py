@@ -26,7 +26,18 @@ _NO_WORKERS = (
     "This engine lists no workers that could load a folder. Policy.local samples from a live module as it is now. "
     "To change any engine's weights yourself during a rollout, do it inside `with policy.paused(...)`."
 )
+_STUCK_COPY = (
+    "A worker process of a rollout or a gateway is not ready after {seconds:g} s (`timeout`). "
+    "An agent or a tool may be blocking it, or one of its turns is still in flight. "
+)
+_SLOW_TURN = "A turn is still in flight after {seconds:g} s (`timeout`). "
+_SLOW_PROBE = "The engine did not sample from the adapter in {seconds:g} s (`timeout`)."
+_SLOW_ENGINE = "The engine was not ready after {seconds:g} s (`timeout`). "
 _log = logging.getLogger("tokengym")
+
+
+class _Late(EngineError):
+    """Something other than an engine's worker kept an update waiting for longer than its `timeout`."""
 
 
 class Update:
@@ -67,17 +78,32 @@ class Update:
         try:
             await self._on_all(f"load {folder}", lambda worker: worker.load_adapter(new.name, folder))
             # A frontend learns of it a moment later, and a router may never.
-            await sampler.generate(Request(prompt_ids=[1, 2, 3], max_tokens=1, adapter=new.name))
+            probe = Request(prompt_ids=[1, 2, 3], max_tokens=1, adapter=new.name)
+            await self._in_time(sampler.generate(probe), _SLOW_PROBE)
         except BaseException as error:
             await self._unload(new.name)
             _say(error, " The policy goes on as it was.")
             raise
-        old, sampler.adapter = sampler.adapter, new
-        self._gate.advance(new.version)
-        await self._gate.tell_copies()
-        if old:
-            await self._gate.drain(self._blocked)
-            await self._unload(old.name)
+        await self._switch_to(new)
+
+    async def _switch_to(self, adapter: Adapter) -> None:
+        """Sample from a loaded adapter from now on, and unload the earlier ones once no turn can be using them."""
+        sampler, gate = self._sampler, self._gate
+        if sampler.adapter:
+            gate.replaced_adapters.append(sampler.adapter.name)
+        sampler.adapter, replaced = adapter, gate.replaced_adapters[:]
+        gate.advance(adapter.version)
+        try:
+            await self._in_time(gate.tell_copies(), _STUCK_COPY)
+            if replaced:
+                await self._in_time(gate.drain(self._blocked), _SLOW_TURN)
+        except BaseException as error:
+            # A process that has not heard yet samples from the last adapter, and labels its turns with that one.
+            _say(error, "The new adapter is in use. Keep the last one's folder: the next call unloads that adapter.")
+            raise
+        for name in replaced:
+            await self._unload(name)
+        gate.replaced_adapters = [name for name in gate.replaced_adapters if name not in replaced]
 
     async def _unload(self, name: str) -> None:
         with suppress(EngineError):  # a worker that has restarted, or failed to load it, does not have it
@@ -112,9 +138,9 @@ class Update:
             workers = await engine.list_workers()
             if to_load and not workers:
                 raise UsageError(_NO_WORKERS)
-            await gate.tell_copies()
+            await self._in_time(gate.tell_copies(), _STUCK_COPY)
             if not self._sampler.reports_versions:
-                await gate.drain(self._blocked)
+                await self._in_time(gate.drain(self._blocked), _SLOW_TURN)
             self._workers = workers
             await self._on_all("pause", lambda worker: worker.pause())
         except BaseException as error:
@@ -132,7 +158,7 @@ class Update:
             outcome = f"No weights were changed, but those that did not resume may still be paused. {failure}"
         finally:
             self._gate.open(self._gate.fault)
-        if self._workers:
+        if self._workers or isinstance(error, _Late):
             _say(error, outcome)
 
     @contextmanager
@@ -147,7 +173,7 @@ class Update:
             raise
 
     async def _end(self, folder: str | None = None) -> None:
-        engine, version = self._sampler.engine, self._version
+        version = self._version
         outcome = "All workers stay paused, and their weights may be half updated."
         try:
             if folder is not None:
@@ -155,13 +181,13 @@ class Update:
             outcome = "All workers have the new weights, and stay paused."
             await self._on_all("clear the prefix cache", lambda worker: worker.clear_cache())
             if not self._workers:
-                async with engine.running():  # an engine keeps nothing that it computed before a call began
-                    pass
+                await self._in_time(self._begin_a_call(), _SLOW_ENGINE)
             if version is not None:
                 await self._on_all("set the version", lambda worker: worker.set_version(version))
                 self._gate.version = version
             self._gate.advance(version)
-            await self._gate.tell_copies()
+            # A copy that has not heard of the new step would give the new weights' tokens the old one.
+            await self._in_time(self._gate.tell_copies(), _STUCK_COPY)
             outcome = "All workers have the new weights, but those that did not resume are still paused."
             await self._on_all("resume", lambda worker: worker.resume())
         except BaseException as error:
@@ -170,6 +196,21 @@ class Update:
             _say(error, f"{outcome} {_REPAIR}")
             raise
         self._gate.open(None)
+
+    async def _begin_a_call(self) -> None:
+        """Clear the cache of an engine that has no workers: it keeps nothing that it computed before a call began."""
+        async with self._sampler.engine.running():
+            pass
+
+    async def _in_time(self, work: Awaitable[object], problem: str) -> None:
+        """Wait for `work`, and raise an error that states `problem` if it takes longer than `timeout`."""
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                await work
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise _Late(problem.format(seconds=self._timeout)) from None
 
     async def _on_all(self, step: str, act: Callable[[Worker], Awaitable[None]]) -> None:
         async def attempt(worker: Worker) -> TokengymError | None:

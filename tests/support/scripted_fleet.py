@@ -258,3 +258,11 @@ def weights_folder(folder, width=4, name="model.embed_tokens.weight"):
     (folder / "config.json").write_text('{"model_type": "llama"}')
     save_file({name: np.zeros((2, width), np.float32)}, folder / "model.safetensors")
     return folder
+
+
+def adapter_folder(folder):
+    """The least that passes for a saved adapter."""
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    save_file({"base_model.model.lora_A.weight": np.zeros((2, 4), np.float32)}, folder / "adapter_model.safetensors")
+    return folder
