@@ -23,7 +23,8 @@ def rollout(
     agent: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own agent.")] = None,
     command: Annotated[str | None, typer.Option(help="A program to run as the agent. It may hold {prompt}.")] = None,
     command_timeout: Annotated[float, typer.Option(help="Seconds that the program may take.")] = 1800,
-    sandbox: Annotated[bool | None, typer.Option(help="Run it in one. Default: the environment's, if any.")] = None,
+    sandbox: Annotated[bool, typer.Option(help="Without one, the model's commands run on this machine.")] = True,
+    mount: Annotated[list[Path] | None, typer.Option(help="What the program may read there. Repeatable.")] = None,
     score_group: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Scores each group.")] = None,
     tasks: Annotated[str, typer.Option(metavar="N_OR_FILE", help="How many tasks to make, or a task file.")] = "8",
     shuffle: Shuffle = False,
@@ -58,7 +59,9 @@ def rollout(
     if agent and command is not None:
         raise UsageError("Give --agent or --command, not both.")
     keywords = {
-        "agent": agent if command is None else Command(command, timeout=command_timeout, sandbox=sandbox),
+        "agent": agent
+        if command is None
+        else Command(command, timeout=command_timeout, sandbox=sandbox, mounts=mount or ()),
         "score_group": score_group,
         "split": split,
         "env_options": env_options(env_option),

@@ -12,10 +12,11 @@ from msgspec.structs import asdict
 from yarl import URL
 
 from tokengym.environments.contract.messages import text_of
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.sandbox import Bubblewrap, Limits, Ran, Sandbox
 from tokengym.environments.sandbox.installed import with_installation
 from tokengym.environments.sandbox.process import Process
-from tokengym.errors import TokengymError, UsageError
+from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.apis.endpoint import Endpoint, EndpointSession
 from tokengym.sdk.apis.request import say_once
 from tokengym.sdk.episodes.episode import Episode
@@ -25,6 +26,7 @@ _PLACEHOLDER = re.compile(r"\{(prompt|openai_url|anthropic_url|mcp_url|key|max_c
 _NO_KNOWN_LIMIT = 1_000_000
 _SECONDS_TO_GIVE_UP = 5.0
 """How long a program may at least go on after it was refused a turn for good. Some retry for minutes."""
+_SEES_LITTLE = "It ran in a sandbox, where it has only its own installation, its `mounts` and its `env`."
 _NOT_THE_LAST = (
     "The program's last request was taken for a side request, such as one for a title, so an earlier reply is its "
     "final one. If that is wrong, begin its requests with the same system message."
@@ -40,8 +42,8 @@ class Command:
 
     Args:
         timeout: Seconds after which the program is ended, and its episode is an error.
-        sandbox: By default the program runs in the environment's sandbox, or on this machine if there is none. True
-            demands a sandbox, which is then an empty one, and False runs it on this machine in any case.
+        sandbox: The program runs in the environment's sandbox, or else in an empty one. With False it runs on this
+            machine, where the model's commands can read your files and environment variables.
         mounts: What it may read in a sandbox, beside its own installation.
         memory_mb: Its limit in a sandbox, with all that it starts.
         **sampling: Values that replace those of its requests.
@@ -53,7 +55,7 @@ class Command:
         *,
         env: Mapping[str, str] | None = None,
         timeout: float = 1800.0,
-        sandbox: bool | None = None,
+        sandbox: bool = True,
         mounts: Sequence[str | os.PathLike[str]] = (),
         memory_mb: int = 4096,
         **sampling: Unpack[SamplingKeywords],
@@ -68,7 +70,7 @@ class Command:
             del self._argv[0]
         if not self._argv:
             raise UsageError("The command names no program.")
-        self._sandbox, self._mounts = sandbox, list(mounts)
+        self._is_confined, self._mounts = sandbox is not False, list(mounts)
         self._limits = Limits(seconds=timeout, memory_mb=memory_mb, processes=1024, output_bytes=4000)
         self._sampling = read_options(SamplingOptions, sampling)
         # A record names its agent, and a run resumes only with the same. The words themselves may hold a secret.
@@ -100,8 +102,7 @@ class Command:
         has_prompt = any("{prompt}" in word for word in (*self._argv, *self._env.values()))
         stdin = b"" if has_prompt else prompt.encode(errors="replace")
         env = api.env | {name: _filled(value, values) for name, value in self._env.items()}
-        own = _sandbox_of(episode) if self._sandbox is not False else None
-        if not (own or self._sandbox):
+        if not self._is_confined:
             direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
             env = {**os.environ, "no_proxy": direct, "NO_PROXY": direct, **env}
             try:
@@ -110,7 +111,8 @@ class Command:
                 raise UsageError(f"Cannot run {self._argv[0]!r}: {error.strerror}.") from None
             return await process.wait()
         words, needed = with_installation(self._argv)
-        sandbox = own or Bubblewrap()
+        own = _sandbox_of(episode)
+        sandbox = own or await _empty_sandbox()
         try:
             return await sandbox.run(
                 [_filled(word, values) for word in words],
@@ -131,7 +133,9 @@ class Command:
             what = f"was stopped at its limit of {limit.get(ran.stopped, ran.stopped)}"
         refusal = f" The endpoint's last refusal was: {session.refusal}" if session.refusal else ""
         output = ran.text.strip().replace(session.key, "KEY")
-        return TokengymError(f"{self._argv[0]} {what}.{refusal}" + (f" Its output was:\n{output}" if output else ""))
+        advice = f" {_SEES_LITTLE}" if self._is_confined and not session.turns and ran.status else ""
+        said = f"{self._argv[0]} {what}.{refusal}{advice}" + (f" Its output was:\n{output}" if output else "")
+        return TokengymError(Credentials({"env": self._env, "argv": self._argv}).hide(said))
 
 
 async def _unless_out_of_turns(session: EndpointSession, running: asyncio.Future[Ran]) -> None:
@@ -148,6 +152,19 @@ async def _prompt_of(episode: Episode) -> str:
     if not isinstance(given, list):
         return str(given)
     return "\n\n".join(text_of(m.get("content")) for m in given if m.get("role") not in ("assistant", "tool"))
+
+
+async def _empty_sandbox() -> Sandbox:
+    """Make a sandbox that is known to work. If none can run here, every episode would fail, so the run stops."""
+    try:
+        sandbox = Bubblewrap()
+        await sandbox.run(["true"])
+    except EnvError as error:
+        raise SetupError(
+            f"{error} To let the model run commands on this machine, with your files and variables, "
+            "pass `sandbox=False` or --no-sandbox."
+        ) from None
+    return sandbox
 
 
 def _sandbox_of(episode: Episode) -> Sandbox | None:
