@@ -1,6 +1,7 @@
 # The resource server:
 #   docker build -t tokengym .
 #   docker run -p 8080:8080 -e TOKENGYM_TOKEN tokengym wordle helpdesk
+# Without TOKENGYM_TOKEN it makes a token, and prints it.
 FROM python:3.12-slim AS build
 COPY . /source
 RUN python -m venv /opt/tokengym \

@@ -17,6 +17,7 @@ def gateway(
     token: Annotated[
         str | None, typer.Option(envvar="TOKENGYM_GATEWAY_TOKEN", help="An API key to demand of agents.")
     ] = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
     on_edit: Annotated[
         str | None, typer.Option(help="For an edited history: segment or error.", show_default="segment")
     ] = None,
@@ -39,6 +40,7 @@ def gateway(
     given: dict[str, Any] = {
         "out": out,
         "token": token,
+        "no_token": no_token,
         "on_edit": on_edit,
         "on_repeat": on_repeat,
         "token_fields": token_fields,
@@ -48,7 +50,6 @@ def gateway(
     }
     settings = GatewaySettings(**{name: value for name, value in given.items() if value is not None})
     policy = flags.build()
-    app = Gateway(policy, replace(settings, workers=workers))
     port = running.claim_port(host, port)
     running.show_logs()
 
@@ -58,7 +59,7 @@ def gateway(
             pass
 
     background.run(load())
-    running.warn_if_exposed(host, token, "Set TOKENGYM_GATEWAY_TOKEN.")
+    app = Gateway(policy, replace(settings, workers=workers, token=running.choose_token(host, token, no_token)))
     url = running.base_url(host, port)
 
     def announce() -> None:

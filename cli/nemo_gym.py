@@ -41,8 +41,8 @@ while server.get("external"):
 if os.path.isdir(WORKING_FOLDER):
     os.chdir(WORKING_FOLDER)
 address = ["--host", server["host"], "--port", str(server["port"]), "--workers", str(server.get("num_workers") or 1)]
-try:
-    os.execvp(PYTHON, [PYTHON, "-m", "tokengym", "serve", *address, *SERVE_ARGUMENTS])
+try:  # Gym's agents send no token
+    os.execvp(PYTHON, [PYTHON, "-m", "tokengym", "serve", "--no-token", *address, *SERVE_ARGUMENTS])
 except OSError as error:
     sys.exit(f"Cannot run {{PYTHON}}: {{error}}. Set TOKENGYM_PYTHON to a Python that has tokengym.")
 '''

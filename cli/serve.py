@@ -25,6 +25,7 @@ def serve(
     token: Annotated[
         str | None, typer.Option(help="A bearer token to demand. TOKENGYM_TOKEN hides it from ps.")
     ] = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
     max_sessions: Annotated[int | None, typer.Option(help="Live sessions at most.", show_default="50,000")] = None,
     session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.", show_default="120")] = None,
@@ -32,7 +33,7 @@ def serve(
     log_level: Annotated[str | None, typer.Option(help="debug logs each request.", show_default="info")] = None,
 ) -> None:
     """Serve environments over HTTP, to tokengym, NeMo Gym, OpenEnv and MCP clients."""
-    from msgspec.structs import asdict
+    from msgspec.structs import asdict, replace
 
     from tokengym.server.common import running
     from tokengym.server.resources import application
@@ -43,6 +44,7 @@ def serve(
         "envs": envs or None,
         "store": store,
         "token": token,
+        "no_token": no_token or None,
         "max_sessions": max_sessions,
         "session_ttl": session_ttl,
         "tool_timeout": tool_timeout,
@@ -55,8 +57,8 @@ def serve(
     check_workers(settings.store, workers)
     port = running.claim_port(host, port)
     running.show_logs(settings.log_level)
+    settings = replace(settings, token=running.choose_token(host, settings.token, settings.no_token))
     app = application.lean_app(settings)  # also with workers, so that a mistake is reported once, here
-    running.warn_if_exposed(host, settings.token, application.TOKEN_ADVICE)
     announce = partial(running.log.info, "Listening on %s, with the API at /docs.", running.base_url(host, port))
     sockets = {"ws": "auto", "ws_max_size": settings.max_body}  # for OpenEnv's clients
     sockets["http"] = "tokengym.server.resources.shortcut:ShortcutProtocol"

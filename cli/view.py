@@ -1,5 +1,6 @@
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlencode
 
 import typer
 
@@ -12,6 +13,10 @@ def view(
     path: Annotated[Path, typer.Argument(help="A trajectory file, or a folder of runs.", show_default=False)],
     port: Annotated[int | None, typer.Option(min=0, max=65535, show_default=f"{_USUAL_PORT}, or a free one")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(envvar="TOKENGYM_VIEW_TOKEN", help="A token to demand of the browser.")
+    ] = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="A name or a folder; by default, each record's own.")] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, when run from a desktop's terminal.")] = True,
 ) -> None:
@@ -26,9 +31,9 @@ def view(
         if port is not None:
             raise
         port = running.claim_port(host, 0)
-    app = create_app(path, tokenizer=tokenizer, loopback_only=running.is_loopback(host), wait=True)
-    running.warn_if_exposed(host, None, "Prefer loopback and an SSH tunnel.")
-    url = running.base_url(host, port)
+    token = running.choose_token(host, token, no_token)
+    app = create_app(path, tokenizer=tokenizer, token=token, loopback_only=running.is_loopback(host), wait=True)
+    url = running.base_url(host, port) + (f"/?{urlencode({'token': token})}" if token else "")
 
     def announce() -> None:
         print(f"Showing {printable(str(path))} at {url} (Ctrl-C stops it)", flush=True)

@@ -180,7 +180,9 @@ class HostedActor(HttpServer, Actor):
         except openai.APIStatusError as error:
             if error.status_code == 401:  # its text may quote part of the key
                 raise EngineError(f"{self} answered 401. Check `api_key`, or OPENAI_API_KEY.") from None
-            failure = self.failure(http.Response((error.status_code, error.response.content)))
+            response = http.Response((error.status_code, error.response.content))
+            response.headers = [(name.lower(), value) for name, value in error.response.headers.raw]
+            failure = self.failure(response)
             raise (_Refused(str(failure)) if error.status_code in (400, 422) else failure) from None
         except openai.APITimeoutError:
             raise EngineUnavailable(f"{self} gave no reply in time. Check its load, or raise `timeout`.") from None
@@ -201,6 +203,7 @@ class HostedActor(HttpServer, Actor):
                 default_query=self._query,
                 timeout=self._timeout,
                 max_retries=self._retries,
+                http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),  # or the headers would go along
             )
             self._clients = {other: kept for other, kept in self._clients.items() if not other.is_closed()}
             self._clients[loop] = client, await http.closed_with_loop(client.close)

@@ -1,9 +1,10 @@
-"""Runs any of our apps under uvicorn: a taken port is a plain error, and an open door a warning."""
+"""Runs any of our apps under uvicorn: a taken port is a plain error, and beyond loopback there is a token."""
 
 import contextlib
 import gc
 import ipaddress
 import logging
+import secrets
 import signal
 import socket
 import sys
@@ -27,9 +28,20 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def warn_if_exposed(host: str, token: str | None, advice: str) -> None:
-    if not token and not is_loopback(host):
-        log.warning("Warning: %r is beyond loopback and no token is set, so anyone there can use it. %s", host, advice)
+def choose_token(host: str, given: str | None, no_token: bool) -> str | None:
+    """Return the token that a server on `host` demands. Beyond loopback, one is made and printed if none is given."""
+    if no_token:
+        return None
+    if given or is_loopback(host):
+        return given or None
+    token = secrets.token_hex(16)
+    print(
+        f"{host!r} is beyond loopback, so clients must send this token: {token}\n"
+        "Choose your own with --token, or go without on a private network with --no-token.",
+        file=sys.stderr,
+        flush=True,
+    )
+    return token
 
 
 def show_logs(level: str = "info") -> None:

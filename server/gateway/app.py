@@ -91,7 +91,7 @@ class Gateway:
 
     async def _route(self, scope: Scope, receive: Receive, route: str, session_id: str, model: str | None) -> Response:
         if route != "health":
-            guards.check_bearer(scope, self._settings.token, or_header=b"x-api-key")
+            guards.check_access(scope, self._settings.token, self._settings.no_token, or_header=b"x-api-key")
         if not route or (route == "finish" and not session_id):
             raise ApiError(
                 404, "not_found", f"There is no such route. The gateway serves {', '.join(ROUTES.values())}."

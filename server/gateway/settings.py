@@ -14,6 +14,8 @@ class GatewaySettings(Struct, kw_only=True, frozen=True):
 
     token: str | None = None
     """The API key that agents must send. It never goes on to the engine."""
+    no_token: bool = False
+    """Whether a gateway that has no token answers beyond loopback too."""
 
     on_edit: Literal["segment", "error"] = "segment"
     """For a history that was edited: start a new segment, or answer 400 `history_edited` and change nothing."""

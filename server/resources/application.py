@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tokengym.server")
 
-TOKEN_ADVICE = "Set TOKENGYM_TOKEN."
 _STARTUP_FAILURE = 3  # the exit code on which uvicorn stops, and does not start the worker again
 
 
@@ -120,7 +119,11 @@ def _check_launcher(settings: Settings) -> None:
     parser.add_argument("--host", default=os.environ.get("UVICORN_HOST", "127.0.0.1"))
     flags, _ = parser.parse_known_args()
     check_workers(settings.store, flags.workers)
-    running.warn_if_exposed(flags.host, settings.token, TOKEN_ADVICE)
+    if not (settings.token or settings.no_token or running.is_loopback(flags.host)):
+        # A token that was made here would differ in each of the launcher's workers.
+        raise UsageError(
+            f"{flags.host!r} is beyond loopback. Set TOKENGYM_TOKEN, or TOKENGYM_NO_TOKEN=1 on a private network."
+        )
 
 
 async def _sweep_for_ever(store: Store) -> None:

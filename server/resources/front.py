@@ -77,8 +77,8 @@ class Front:
         if route is None:
             return await self._serve_other(scope, receive, send, host, path, cookies)
         try:
-            if self._settings.token and route.handler not in _OPEN_HANDLERS:
-                guards.check_bearer(scope, self._settings.token)
+            if route.handler not in _OPEN_HANDLERS:
+                guards.check_access(scope, self._settings.token, self._settings.no_token)
             body = await guards.read_body(scope, receive, self._settings.max_body) if method == "POST" else b""
             request = Request(self._store, host, path, body, cookies)
             if cookies and method == "POST" and route is not _TOOL and await gym_tools.is_tool_call(request):
@@ -155,7 +155,7 @@ class Front:
 
         try:
             if path not in ("docs", "redoc", "openapi.json"):  # a browser cannot send a token for a page
-                guards.check_bearer(scope, self._settings.token)
+                guards.check_access(scope, self._settings.token, self._settings.no_token)
             if path.startswith("envs/") and (name := path.split("/")[1]) not in self._store.hosted:
                 raise Refusal("not_found", str(unknown_name("environment", name[:64], self._store.hosted)))
             if path.partition("/")[0] == "mcp" and not self._is_users(scope):

@@ -20,6 +20,10 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
 
     store: str = "memory"
     token: str | None = None
+
+    no_token: bool = False
+    """Whether a server that has no token answers beyond loopback too."""
+
     max_sessions: int = 50_000
 
     session_ttl: float = 3600.0

@@ -1,5 +1,7 @@
 """The viewer's routes. They serve only the page and the runs found under the path that was given."""
 
+import hashlib
+import hmac
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -7,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import fastapi
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
 
 from tokengym.errors import UsageError
 from tokengym.server.common.running import is_loopback
@@ -38,8 +41,10 @@ class _Episode(NamedTuple):
         return self.standing() | describe(self.file.trajectory(self.number), turn)
 
 
-def create_app(path: Path, *, tokenizer: Any = None, loopback_only: bool = True, wait: bool = False) -> FastAPI:
-    """With `wait`, a folder that holds no run yet is no mistake."""
+def create_app(
+    path: Path, *, tokenizer: Any = None, token: str | None = None, loopback_only: bool = True, wait: bool = False
+) -> FastAPI:
+    """Make the viewer's app. With `wait`, a folder that holds no run yet is no mistake."""
     library, token_texts = Library(path), TokenTexts(tokenizer)
     if not library.runs() and not wait:
         raise UsageError(f"{path} holds no trajectory file (*.jsonl or *.jsonl.gz).")
@@ -52,7 +57,7 @@ def create_app(path: Path, *, tokenizer: Any = None, loopback_only: bool = True,
         if loopback_only and not is_loopback(request.url.hostname or ""):
             return _json({"error": "Open the viewer at localhost or 127.0.0.1."}, 403)
         try:
-            response = await answer(request)
+            response = (_sign_in(request, token) if token else None) or await answer(request)
         except UsageError as error:
             response = _json({"error": str(error)}, 400)
         response.headers.update(_HEADERS)
@@ -147,6 +152,27 @@ def create_app(path: Path, *, tokenizer: Any = None, loopback_only: bool = True,
         return Response(assets[name].read_bytes(), media_type=_MEDIA_TYPES[assets[name].suffix])
 
     return app
+
+
+def _sign_in(request: Request, token: str) -> Response | None:
+    """Return None for a request that has the token. A browser brings it once in the address, and then as a cookie."""
+    # A browser sends a cookie to every port of a host, so each viewer has its own.
+    cookie, digest = f"tokengym-view-{request.url.port}", _digest(token)
+    bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+    if hmac.compare_digest(_digest(request.query_params.get("token", "")), digest):
+        response = RedirectResponse(".", 303)  # which takes the token out of the address bar
+        response.set_cookie(cookie, digest, httponly=True, samesite="lax")
+        return response
+    if any(
+        hmac.compare_digest(given.encode(), digest.encode())
+        for given in (request.cookies.get(cookie, ""), _digest(bearer))
+    ):
+        return None
+    return _json({"error": "This viewer needs its token. Open the address that it printed, with ?token=TOKEN."}, 401)
+
+
+def _digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def _side_by_side(own: _Episode, episodes: list[_Episode]) -> Response:

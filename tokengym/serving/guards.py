@@ -3,7 +3,9 @@
 Each check raises a Refusal, in time that is at most linear in what was sent.
 """
 
+import functools
 import hmac
+import ipaddress
 import itertools
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -62,6 +64,25 @@ def check_bearer(scope: Scope, token: str | None, or_header: bytes = b"") -> Non
         scheme, _, given = header(scope, b"authorization").partition(b" ")
         if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
             raise Refusal("unauthorized", "This server needs its token, as `Authorization: Bearer TOKEN`.")
+
+
+def check_access(scope: Scope, token: str | None, no_token: bool, or_header: bytes = b"") -> None:
+    """Demand the token. An app with none answers only on loopback, whoever serves it, unless it has `no_token`."""
+    if token:
+        check_bearer(scope, token, or_header)
+    elif not no_token and _is_beyond_loopback((scope.get("server") or ("",))[0]):
+        raise Refusal(
+            "unauthorized", "This server has no token, so it answers only on loopback. Set `token` or `no_token`."
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _is_beyond_loopback(address: str) -> bool:
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:  # a Unix socket, or a client in this process
+        return False
+    return not (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:

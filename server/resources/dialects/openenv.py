@@ -74,7 +74,7 @@ async def serve(
 ) -> None:
     socket, player, settings = WebSocket(scope, receive, send), _Player(request), request.store.settings
     try:
-        guards.check_bearer(scope, settings.token)
+        guards.check_access(scope, settings.token, settings.no_token)
         if (origin := guards.header(scope, b"origin")) and urlsplit(origin).netloc != guards.header(scope, b"host"):
             raise Refusal("unauthorized", "A web page of another site may not connect.")
     except Refusal as refusal:
