@@ -4,6 +4,7 @@ import gymnasium
 
 from tokengym.environments.adapters.functions import make_environment
 from tokengym.environments.adapters.gymnasium_env import GymnasiumEnv
+from tokengym.environments.adapters.schemes.mcp_shapes import McpServer
 from tokengym.environments.checking.checker import check_environment
 from tokengym.environments.contract.environment import Environment, PathText
 from tokengym.environments.contract.messages import Ending, Message, Opening, Reply, Step, Tool, ToolCall
@@ -18,6 +19,7 @@ __all__ = [
     "Environment",
     "GymnasiumEnv",
     "Judge",
+    "McpServer",
     "Message",
     "Opening",
     "PathText",

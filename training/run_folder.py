@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import filelock
 import msgspec
 
+from tokengym.environments.runtime.credentials import HIDDEN, Credentials
 from tokengym.errors import UsageError
 from tokengym.training.config import Config, flatten
 
@@ -22,7 +23,6 @@ _FREE_ON_RESUME = (
     *("threads", "micro_batch_tokens", "gradient_checkpointing", "policy.max_batch", "policy.cache_tokens"),
     *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb"),
 )
-_CREDENTIAL = re.compile(r"(^|[._])((api|access|auth|secret)_?(key|token)|password|headers)($|\.)", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -112,7 +112,7 @@ class RunFolder:
 
 def lasting_settings(config: Config) -> dict[str, Any]:
     """What a resumed run must share with the first. It holds no key or login, and survives a move of its files."""
-    settings = dict(flatten(msgspec.json.decode(msgspec.json.encode(config))))
+    settings = dict(flatten(Credentials(msgspec.json.decode(msgspec.json.encode(config))).options))
     if config.env and "://" in config.env:
         settings["env"] = urlsplit(config.env).path.strip("/")
     return _lasting(settings)
@@ -120,8 +120,8 @@ def lasting_settings(config: Config) -> dict[str, Any]:
 
 def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
     kept = {}
-    for key, value in settings.items():
-        if value == {} or _CREDENTIAL.search(key) or any(f"{key}.".startswith(f"{free}.") for free in _FREE_ON_RESUME):
+    for key, value in Credentials(settings).options.items():
+        if value in ({}, HIDDEN) or any(f"{key}.".startswith(f"{free}.") for free in _FREE_ON_RESUME):
             continue
         if isinstance(value, str):
             value = Path(value).name if os.path.isabs(value) else _LOGIN.sub("", value)

@@ -83,7 +83,7 @@ def make_environment(
     Args:
         reward: A function, a list of them or a `Rubric`.
         tools: Typed, documented functions. One whose first parameter is an `Environment` is given its episode.
-            `mcp:URL` or `mcp:COMMAND` stands for all the tools of that server.
+            `mcp:URL` or `mcp:COMMAND` stands for all the tools of that server, as does an `McpServer`.
         tasks: The environment's own: anything that `rollout` takes but a count, or a dict of those by split.
             A run's `tasks=N` draws N of these.
         prompt: A format string over the task's columns, or a function of the task. By default the task's `prompt`,

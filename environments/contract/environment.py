@@ -125,7 +125,10 @@ class Environment:
         raise NotImplementedError(f"{type(self).__name__} must define step()")
 
     def reward(self, transcript: list[Message]) -> MaybeAsync[float]:
-        """The final reward, added to the turn rewards. Also asked of an episode that a limit cut short."""
+        """The final reward, added to the turn rewards. Also asked of an episode that a limit cut short.
+
+        If you do not define it, such an episode is kept from ranking above those of its group that paid a cost.
+        """
         return 0.0
 
     def metrics(self) -> MaybeAsync[Mapping[str, float]]:

@@ -1,5 +1,6 @@
 """What passes between a model and an environment, in the order that an episode uses it."""
 
+from operator import attrgetter
 from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
@@ -21,11 +22,13 @@ _FLAT = frozenset((str, int, float, bool, type(None)))
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
-class Opening(Struct):
+class Opening(Struct, omit_defaults=True):
     """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
 
     messages: list[Message]
-    tools: list[Tool] = []
+    tools: list[Tool] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807 - so that it is always sent
+    steps_on_cut_off: bool = False
+    """Whether a reply that reaches `max_tokens` goes to `step`, with `cut_off` set, and does not end the episode."""
 
     @property
     def _transcript(self) -> list[Message]:
@@ -51,6 +54,15 @@ class Reply(Struct, omit_defaults=True):
     reasoning: str = ""
     errors: list[str] = []
     """Why each malformed call could not be read, in words for the model."""
+    cut_off: bool = False
+    """Whether a limit on tokens ended it, so that it may stop in the middle of a thought."""
+    turn_id: int | None = None
+    """Tells the SDK which turn sampled it, so that a copy or an edited copy still stands for that turn."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two replies are equal if they say the same, whichever turns they come from."""
+        said = attrgetter("content", "calls", "reasoning", "errors")
+        return said(self) == said(other) if isinstance(other, Reply) else NotImplemented
 
     def number_calls(self, turn: int) -> None:
         """Give each call that has no ID a repeatable one, of the nine letters and digits that Mistral demands."""
@@ -121,6 +133,8 @@ class Outcome(Struct, omit_defaults=True):
     """The turn rewards plus the final one."""
     metrics: dict[str, float] = msgspec.field(default_factory=lambda: {})  # noqa: PIE807 - so that it is always sent
     notes: dict[str, str] = {}
+    unscored: bool = False
+    """A limit stopped the episode, and the environment has no reward for that. `reward` is what it had earned."""
 
 
 def example_turn(number: int, call: ToolCall, result: object) -> list[Message]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from tokengym.environments.contract.messages import Ending
 from tokengym.environments.contract.values import plain
 from tokengym.errors import EnvError
 
@@ -25,6 +26,14 @@ def checked_reward(value: Any, what: str) -> float:
     if not abs(number) <= MAX_REWARD:
         raise EnvError(f"{what} must be a finite number that fits float32, not {_shown(value)}.")
     return number
+
+
+def is_unscored(ending: Ending, earned: float) -> bool:
+    """Tell whether a limit left an episode unscored, in an environment that pays only turn by turn.
+
+    An episode that has had all its turns has paid all their costs, so what it earned in them is its score.
+    """
+    return ending.stop_reason != "done" and not (ending.stop_reason == "max_steps" and earned)
 
 
 def checked_metrics(metrics: Any, owner: str) -> tuple[dict[str, float], dict[str, str]]:

@@ -30,6 +30,13 @@ class ToolEnvironment(Environment):
         """Answer a reply that calls no tool, as the user. None ends the episode."""
         return None
 
+    def on_cut_off(self) -> MaybeAsync[str | None]:
+        """Define this to answer a reply that reached `max_tokens`, as an invalid move. None ends the episode.
+
+        If you do not, the run's `on_length` decides what becomes of such a reply.
+        """
+        return None
+
     def add_reward(self, reward: float) -> None:
         """Add to this turn's reward. One added in `prompt` goes to the first turn, and in `reward` to the final one."""
         self._tokengym_progress.unpaid += checked_reward(reward, f"A reward that {type(self).__name__} adds")
@@ -42,17 +49,20 @@ class ToolEnvironment(Environment):
         prompt = await call_hook(self, self.prompt)
         if not isinstance(prompt, str | list):
             raise EnvError(f"{type(self).__name__}.prompt must return text or a list, not {type(prompt).__name__}.")
-        return Opening([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, self.tools())
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return Opening(messages, self.tools(), _answers_cut_off(self))
 
     async def step(self, reply: Reply) -> Step:
         progress, messages = self._tokengym_progress, []
+        is_invalid = reply.cut_off and _answers_cut_off(self)
         for call in reply.calls:
-            messages.append(call.result(_objection(self, call) or await self._tokengym_call(call)))
-        if reply.errors:
+            objection = {"error": "The reply was cut off."} if is_invalid else _objection(self, call)
+            messages.append(call.result(objection or await self._tokengym_call(call)))
+        if reply.errors and not is_invalid:
             messages += reply.error_messages()
-        if not messages:
-            answer = await call_hook(self, self.on_text, reply.content)
-            if answer is None:
+        if is_invalid or not messages:
+            answering = call_hook(self, self.on_cut_off) if is_invalid else call_hook(self, self.on_text, reply.content)
+            if (answer := await answering) is None:
                 self.end_episode()
             else:
                 messages.append({"role": "user", "content": answer})
@@ -78,6 +88,10 @@ class ToolEnvironment(Environment):
             raise EnvError(
                 f"What {_name(self, method)} returned cannot be shown to the model: {error}. Return text or JSON."
             ) from error
+
+
+def _answers_cut_off(env: ToolEnvironment) -> bool:
+    return type(env).on_cut_off is not ToolEnvironment.on_cut_off
 
 
 def _objection(env: ToolEnvironment, call: ToolCall) -> dict[str, str] | None:

@@ -16,6 +16,7 @@ import gymnasium
 
 from tokengym.environments.adapters.schemes import SCHEMES, adapt, scheme_name, split_scheme
 from tokengym.environments.contract.environment import Environment
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.runtime.names import ADDED_LATER, BUILT_IN
 from tokengym.environments.runtime.spec import EnvSpec, file_rules, own_name
 from tokengym.environments.tasks.rules import TaskFields
@@ -32,7 +33,9 @@ def load(env: EnvLike, options: Mapping[str, Any] | None = None, *, has_agents: 
     found, name = _find(env)
     if not isinstance(found, tuple):
         return EnvSpec(found, options, name)
-    spec = EnvSpec(adapt(*found, options or {}))
+    credentials = Credentials({"target": found[1], **(options or {})})
+    with credentials.hidden_in_errors():
+        spec = EnvSpec(adapt(*found, options or {}), credentials=credentials)
     if getattr(spec.cls, "_scheme_agent", None) and not has_agents:
         raise UsageError(
             f"{name} has several players or a loop of its own, so it cannot be served or stepped. "

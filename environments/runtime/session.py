@@ -21,8 +21,9 @@ from tokengym.environments.contract.messages import (
     check_text_only,
     text_of,
 )
-from tokengym.environments.contract.scores import MAX_REWARD, checked_metrics, checked_reward
+from tokengym.environments.contract.scores import MAX_REWARD, checked_metrics, checked_reward, is_unscored
 from tokengym.environments.contract.values import sendable
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.runtime.hooks import call_hook, release_thread
 from tokengym.errors import EnvError, TokengymError, UsageError
 
@@ -41,10 +42,15 @@ class Session(Protocol):
 
 class LocalSession:
     def __init__(
-        self, env: Environment, messages: list[Message] | None = None, tools: list[Tool] | None = None
+        self,
+        env: Environment,
+        credentials: Credentials,
+        messages: list[Message] | None = None,
+        tools: list[Tool] | None = None,
     ) -> None:
         """`messages` and `tools`, where a task row gives them, replace the environment's own."""
         self.env, self.progress = env, env._tokengym_progress
+        self._credentials = credentials
         self._messages = messages
         self._tools = tools
         self._closed = False
@@ -52,7 +58,7 @@ class LocalSession:
     async def start(self) -> Opening:
         opening = self._playable(self.env.start, await self._call(self.env.start, returns=Opening))
         messages = opening.messages if not self._messages or self._shows_row(opening) else self._messages
-        opening = Opening(messages, opening.tools if self._tools is None else self._tools)
+        opening = Opening(messages, opening.tools if self._tools is None else self._tools, opening.steps_on_cut_off)
         self.progress.opened_with = len(opening._transcript)
         return opening
 
@@ -87,7 +93,9 @@ class LocalSession:
         if progress.scores:
             parts, more = checked_metrics(progress.scores, type(self.env).__name__)
             metrics, complaints = parts | metrics, more | complaints
-        return Outcome(total, metrics, progress.notes | complaints)
+        notes = {name: self._credentials.hide(text) for name, text in progress.notes.items()}
+        has_final_reward = type(self.env).reward is not Environment.reward
+        return Outcome(total, metrics, notes | complaints, not has_final_reward and is_unscored(progress.ending, total))
 
     async def close(self) -> None:
         if self._closed:
@@ -103,10 +111,11 @@ class LocalSession:
             result = call_hook(self.env, method, *args) if self.env.blocking else method(*args)
             if hasattr(result, "__await__"):
                 result = await result
-        except TokengymError:
-            raise
         except (Exception, SystemExit) as error:
-            raise EnvError(f"{self._name(method)} raised {type(error).__name__}: {error}") from error
+            with self._credentials.hidden_in_errors():
+                if isinstance(error, TokengymError):
+                    raise
+                raise EnvError(f"{self._name(method)} raised {type(error).__name__}: {error}") from error
         if not isinstance(result, returns):
             raise EnvError(f"{self._name(method)} must return {returns.__name__}, not {type(result).__name__}.")
         return result

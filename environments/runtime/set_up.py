@@ -10,6 +10,7 @@ import logging
 from typing import Any
 
 from tokengym.environments.contract.environment import Environment
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import EnvError, TokengymError, UsageError
 
 _CLOSE_SECONDS = 30.0
@@ -17,8 +18,8 @@ _log = logging.getLogger("tokengym")
 
 
 class RunSetUp:
-    def __init__(self, cls: type[Environment], options: Any) -> None:
-        self._cls, self._options = cls, options
+    def __init__(self, cls: type[Environment], options: Any, credentials: Credentials) -> None:
+        self._cls, self._options, self._credentials = cls, options, credentials
         self._name = f"{cls.__name__}.set_up_run"
         self._holder: asyncio.Task[None] | None = None
         self.is_needed = getattr(cls.set_up_run, "__module__", None) != Environment.__module__
@@ -59,10 +60,11 @@ class RunSetUp:
                 self.is_ready = True
                 self._settled.set()
                 await self._ending.wait()
-        except TokengymError:
-            raise
         except (Exception, SystemExit) as error:
-            raise EnvError(f"{self._name} raised {type(error).__name__}: {error}") from error
+            with self._credentials.hidden_in_errors():
+                if isinstance(error, TokengymError):
+                    raise
+                raise EnvError(f"{self._name} raised {type(error).__name__}: {error}") from error
         finally:
             self.is_ready, self.shared = False, None
             self._settled.set()

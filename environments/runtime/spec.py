@@ -17,6 +17,7 @@ import msgspec
 from tokengym.environments.contract.environment import Environment, Progress
 from tokengym.environments.contract.messages import Message, Task, Tool
 from tokengym.environments.contract.responses_api import check_no_media, opening_overrides, own_opening_fields
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.runtime.session import LocalSession
 from tokengym.environments.runtime.set_up import RunSetUp
 from tokengym.environments.runtime.task_values import choices_of, declared_fields, read_cells, with_checked_values
@@ -34,7 +35,14 @@ class Snapshot(msgspec.Struct):
 
 
 class EnvSpec:
-    def __init__(self, cls: type[Environment], options: Mapping[str, Any] | None = None, name: str = "") -> None:
+    def __init__(
+        self,
+        cls: type[Environment],
+        options: Mapping[str, Any] | None = None,
+        name: str = "",
+        credentials: Credentials | None = None,
+    ) -> None:
+        """`credentials` are kept out of the environment's errors and notes. By default they are those in `options`."""
         self.cls = cls
         self.name = name or own_name(cls)
         self.task_type, self.options_type, self.state_type = _declared_types(typing.cast(type, cls))
@@ -42,8 +50,10 @@ class EnvSpec:
         self.given_options = {
             key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in (options or {}).items()
         }
-        self.options = self._check_options(self.given_options)
-        self.set_up = RunSetUp(cls, self.options)
+        self.credentials = credentials or Credentials(self.given_options)
+        with self.credentials.hidden_in_errors():
+            self.options = self._check_options(self.given_options)
+        self.set_up = RunSetUp(cls, self.options, self.credentials)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -72,16 +82,12 @@ class EnvSpec:
         rng = random.Random(f"{self.name}/{split}/{seed}")
         while True:
             empty = True
-            try:
+            with self._explaining("tasks"):
                 for task in self.cls.tasks(self.options, split, rng):
                     empty = False
                     if not isinstance(row := msgspec.json.decode(msgspec.json.encode(task)), dict):
                         raise UsageError(f"{self.cls.__name__}.tasks must give dataclasses or dicts, not {task!r:.60}.")
                     yield row
-            except TokengymError:
-                raise
-            except Exception as error:
-                raise self._failure_of("tasks", error) from error
             if empty:
                 raise UsageError(f"{self.name} has no tasks in the {split!r} split.")
 
@@ -91,11 +97,11 @@ class EnvSpec:
             task = dict(row) if self.task_type is None else msgspec.convert(row, self.task_type, strict=False)
             self.cls.check_task(task, self.options)
         except (msgspec.ValidationError, ValueError) as error:
-            raise UsageError(f"Not a valid {self.name} task: {_with_value(error, row, self.task_type)}") from None
-        except TokengymError:
-            raise
-        except Exception as error:
-            raise self._failure_of("check_task", error) from error
+            cause = self.credentials.hide(_with_value(error, row, self.task_type))
+            raise UsageError(f"Not a valid {self.name} task: {cause}") from None
+        except Exception:
+            with self._explaining("check_task"):
+                raise
         return task
 
     def clean_task(self, row: Task) -> Task:
@@ -124,9 +130,10 @@ class EnvSpec:
                 env = self.cls.for_episode(task, self.options, state)
             if snapshot is not None:
                 env._tokengym_progress = snapshot.progress
-            return LocalSession(env, *overrides)
+            return LocalSession(env, self.credentials, *overrides)
         except Exception as error:
-            raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
+            with self.credentials.hidden_in_errors():
+                raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
 
     def snapshot(self, session: LocalSession) -> Snapshot:
         return Snapshot(
@@ -139,11 +146,19 @@ class EnvSpec:
             return None, None
         return opening_overrides(row, own_opening_fields(row, self.task_fields, self.task_type is None))
 
-    def _failure_of(self, method: str, error: Exception) -> TokengymError:
-        name = f"{self.cls.__name__}.{method}"
-        if isinstance(error, TypeError) and inspect.isfunction(inspect.getattr_static(self.cls, method)):
-            return UsageError(f"{name} must be a @classmethod.")
-        return EnvError(f"{name} raised {type(error).__name__}: {error}")
+    @contextlib.contextmanager
+    def _explaining(self, method: str) -> Iterator[None]:
+        """Turn what one of the environment's class methods raises into an error that names that method."""
+        with self.credentials.hidden_in_errors():
+            try:
+                yield
+            except TokengymError:
+                raise
+            except Exception as error:
+                name = f"{self.cls.__name__}.{method}"
+                if isinstance(error, TypeError) and inspect.isfunction(inspect.getattr_static(self.cls, method)):
+                    raise UsageError(f"{name} must be a @classmethod.") from error
+                raise EnvError(f"{name} raised {type(error).__name__}: {error}") from error
 
     def _check_options(self, options: dict[str, Any]) -> Any:
         for name in options:
@@ -174,7 +189,7 @@ def _with_value(error: Exception, given: Mapping[str, Any], declared: Any) -> st
     field = declared_fields(declared).get(name)
     if field and str(error).startswith("Invalid enum value") and (choices := choices_of(field.type)):
         return str(unknown_name(name, str(given[name])[:60], map(str, choices)))
-    return f"{error}, which is {given[name]!r:.60}"
+    return f"{error}, which is {Credentials({name: given[name]}).options[name]!r:.60}"
 
 
 def _names_a_file(options_type: type, field: str, value: object) -> bool:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.adapters.schemes.from_textarena import FromTextArena
+from tokengym.environments.adapters.schemes.from_textarena import FORFEIT, FromTextArena
 from tokengym.environments.runtime.hooks import call_hook
-from tokengym.errors import EnvError
+from tokengym.errors import EnvError, LimitReached
 from tokengym.sdk.episodes.episode import Episode
 from tokengym.sdk.episodes.seat import Seat
 from tokengym.sdk.episodes.tree import SampledTurn
@@ -30,11 +30,13 @@ async def play(episode: Episode, game: FromTextArena, timeout: float | None) -> 
     while True:
         player, text = await ask(game.observe)
         seat, message = seat_of(player), {"role": "user", "content": text}
-        turn = latest[player] = await seat.sample(
-            latest[player].then(message) if player in latest else seat.open([message])
-        )
-        # A reply that was cut off is a move too, or running on would be a way out of a lost game.
-        if await ask(game.move, turn.reply.content):
+        try:
+            turn = await seat.sample(latest[player].then(message) if player in latest else seat.open([message]))
+        except LimitReached:
+            seat.score(FORFEIT)  # or stalling would be a way out of a lost game
+            raise
+        latest[player] = turn
+        if await ask(game.move, "" if turn.reply.cut_off else turn.reply.content):
             break
     for player in sorted({*latest, game.task.player}):
         reward, metrics, notes = await ask(game.result, player)

@@ -14,7 +14,6 @@ from tokengym.environments.contract.messages import Reply, Tool, ToolCall, text_
 from tokengym.errors import LimitReached, UsageError
 from tokengym.sdk.apis import matching
 from tokengym.sdk.apis.matching import Said
-from tokengym.sdk.apis.request import say_once
 from tokengym.sdk.apis.session import ApiSession, Placed
 from tokengym.sdk.episodes import spawned
 from tokengym.sdk.options import SamplingOptions
@@ -102,7 +101,7 @@ class EndpointSession(ApiSession):
             return
         reply, offered = final.turn.reply, {tool["function"]["name"] for tool in await self.list_tools()}
         are_pending = final is not self._caller and all(call.name in offered for call in reply.calls)
-        await env.step(reply if are_pending else Reply(reply.content))
+        await env.step(reply if are_pending else Reply(reply.content, cut_off=reply.cut_off))
 
     async def list_tools(self) -> list[Tool]:
         return (await self._seat._env.start()).tools if self._seat._env else []
@@ -129,11 +128,17 @@ class EndpointSession(ApiSession):
         ask, run = request.codec.ask, self.tree.settings
         asked = ask.sampling.over(run)
         settings = replace(asked, max_tokens=min(filter(None, (asked.max_tokens, run.max_tokens)), default=None))
-        if ask.sampling.temperature == 0 and self._fixed.temperature is None and (run.group_size or 1) > 1:
-            say_once("The agent asks for temperature 0, so a group's episodes are alike. Use endpoint(temperature=1).")
+        is_compared = (run.group_size or 1) > 1 and self._seat._name not in run.seats
+        if is_compared and _is_greedy(ask.sampling):  # a group's episodes would be alike, and teach nothing
+            settings = replace(settings, sampling=run.sampling)
         options, times = (ask.sampling, ask.forced_call), itertools.islice(self._requests, ask.choices)
         seeds = [self._seat._seed_for(request.context, options, False, (*self._began, time)) for time in times]
         return self._fixed.over(settings), seeds
+
+
+def _is_greedy(asked: SamplingOptions) -> bool:
+    """Tell whether a request leaves sampling almost no choice. Some clients send a tiny value in place of 0."""
+    return asked.top_k == 1 or any(value is not None and value <= 0.01 for value in (asked.temperature, asked.top_p))
 
 
 @contextlib.asynccontextmanager

@@ -51,8 +51,7 @@ class EpisodeEnv:
         self._main._check_in_play()
         if not isinstance(reply, Reply):
             raise UsageError(f"step() takes a Reply, such as `turn.reply`, not {type(reply).__name__}.")
-        if self._opening is None:
-            await self.start()
+        opening = self._opening or await self.start()
         await self._lock.acquire()  # `async with` costs twice as much
         try:
             if self._done:
@@ -61,8 +60,9 @@ class EpisodeEnv:
                 self._submitted[turn._context._tree] = turn, turn._context._tree.calls, None
                 if turn._cut == "context":
                     raise ContextOverflow("The context window filled up in the middle of this reply.")
-                if turn._cut and turn._context._tree.settings.on_length == "stop":
+                if turn._cut and turn._context._tree.settings.on_length == "stop" and not opening.steps_on_cut_off:
                     raise LimitReached("This reply was cut off at `max_tokens`, so its calls are not run.", "length")
+                reply.cut_off = bool(turn._cut)
             started = perf_counter()
             step = await self._in_time(self._session.step(reply))
             said = dict(turn._record.messages[-1]) if turn and self._replies_are_intact else reply.to_message()
@@ -77,12 +77,16 @@ class EpisodeEnv:
             self._lock.release()
 
     def _turn_of(self, reply: Reply) -> SampledTurn | None:
-        if (turns := self._main._tree.turns) and turns[-1]._reply is reply:
-            return turns[-1]
+        """Find the turn that sampled a reply. One that was built anew is a seat's latest turn if it says the same."""
         for seat in self._main, *self._seats.values():
-            for turn in reversed(seat._tree.turns):
-                if turn._reply is reply:
-                    return turn
+            turns = seat._tree.turns
+            if reply.turn_id is not None:
+                if found := next((turn for turn in reversed(turns) if turn.reply.turn_id == reply.turn_id), None):
+                    return found
+            elif turns and turns[-1] is not self._submitted.get(seat._tree, [None])[0]:
+                latest = turns[-1].reply
+                if (reply.content, reply.calls) == (latest.content, latest.calls):
+                    return turns[-1]
         return None
 
     async def _solve(self, seed: int) -> Reply:

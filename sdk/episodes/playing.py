@@ -8,8 +8,7 @@ import contextlib
 import inspect
 import secrets
 import traceback
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from tokengym.environments.contract.messages import Task
 from tokengym.environments.contract.scores import checked_reward
 from tokengym.environments.runtime.session import Session
-from tokengym.errors import LimitReached, TokengymError, UsageError
+from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
 from tokengym.sdk.episodes import spawned
 from tokengym.sdk.episodes.episode import Agent, Episode, Players, default_agent
 from tokengym.sdk.episodes.records import ending_of, fill
@@ -48,7 +47,7 @@ async def play(
         place = blank.run.seed, blank.group, blank.sample
         episode = Episode(players, blank.task, place, secrets.token_hex(16), open_session(blank.task), env_timeout)
         limit = await _run(episode, agent)
-        return Played(await _scored(blank, episode, limit))
+        return Played(await _scored(blank, episode, limit, has_agent=agent is not None))
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
             raise
@@ -92,15 +91,16 @@ async def _run(episode: Episode, agent: Agent | None) -> LimitReached | None:
     return None
 
 
-async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | None) -> list[Trajectory]:
+async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | None, has_agent: bool) -> list[Trajectory]:
     env, seats = episode._env, [*episode._seats.values(), episode]
     for failure in env and env._failure, *(outage for seat in seats for outage in seat._tree.outages.values()):
         if failure:
             raise failure
     named = episode._players.keys() - {None}
     if (unused := named - episode._seats.keys()) and (unnamed := episode._seats.keys() - named):
-        warnings.warn(
-            f"`seats` names {unused}, which the agent did not use. The main policy played {unnamed}.", stacklevel=1
+        raise SetupError(
+            f"`seats` names {_listed(unused)}, but the agent asked for {_listed(unnamed)}, which the main policy then "
+            "played. Correct the name. If that was meant, name the main policy for those seats in `seats` too."
         )
     records: list[Trajectory] = []
     for seat in seats:
@@ -119,11 +119,16 @@ async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | Non
         if limit or (env and env._done):
             ending = replace(ending, stop_reason="done" if (env and env._done) or not limit else limit.stop_reason)
         reward, record.metrics, record.notes = seat._reward or 0.0, seat._metrics, seat._notes
+        record.agent_reward = seat._reward
+        if limit and has_agent and seat._reward is None:
+            record.unscored_by = ("agent",)
         if env and seat is episode:
             unsent = final._record.messages[-1] if final and not answered and not env._done else None
             outcome = await env._finish(unsent, ending)
             reward = checked_reward(reward + outcome.reward, "The sum of the agent's reward and the environment's")
             record.metrics, record.notes = outcome.metrics | seat._metrics, outcome.notes | seat._notes
+            if outcome.unscored:
+                record.unscored_by += ("environment",)
         record.reward, record.stop_reason = reward, ending.stop_reason
         records.append(record)
     return records
@@ -153,6 +158,10 @@ def _record(
         return record, final, False
     record.messages += answers
     return record, final, True
+
+
+def _listed(seats: Iterable[str | None]) -> str:
+    return ", ".join(sorted(map(repr, seats)))
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -87,7 +87,8 @@ class Seat:
     def endpoint(self, **sampling: Unpack[SamplingKeywords]) -> AbstractAsyncContextManager["Endpoint"]:
         """Serve this seat to an unchanged agent, on loopback: `async with episode.endpoint() as api`.
 
-        A request's own sampling values are used and recorded, unless `sampling` replaces them.
+        A request's own sampling values are used and recorded, unless `sampling` replaces them. In a group of several
+        episodes, a request for greedy sampling gets the run's values.
         """
         from tokengym.sdk.apis.endpoint import serving
 

@@ -99,7 +99,7 @@ class SampledTurn:
         self._call = self._seed = 0
         self._cut: Literal["length", "context"] | None = None
         if record.finish_reason == "length":
-            self._cut = "context" if context_full else "length"
+            self._cut, reply.cut_off = "context" if context_full else "length", True
         record.messages, record.malformed_calls = [*context._added, reply.to_message()], len(reply.errors)
 
     @property
@@ -171,6 +171,7 @@ class Tree:
         if is_retry:
             self.outages.pop(_place(context), None)
         turn._call, turn._seed, record = call, seed, turn._record
+        turn.reply.turn_id = seed  # which no other turn of the episode has
         record.engine_seconds, record.train = round(perf_counter() - started, 5), train
         if settings is not self.settings:
             record.sampling = settings.sampling if settings.sampling != self.settings.sampling else None

@@ -18,6 +18,7 @@ FORMAT = 1
 
 History = Literal["append", "template", "strict"]
 StopReason = Literal["done", "max_steps", "length", "context", "error"]
+Scorer = Literal["agent", "environment"]
 
 
 class Span(Struct, omit_defaults=True):
@@ -124,6 +125,11 @@ class Trajectory(Struct, kw_only=True):
     group_label: str | None = None
     """What a gateway's client called the group."""
     notes: dict[str, str] = {}
+    agent_reward: float | None = None
+    """The part of `reward` that the agent gave, if it gave one. The rest is the environment's."""
+    unscored_by: tuple[Scorer, ...] = ()
+    """Who had given no score when a limit stopped the episode. If they gave another episode of the group a reward
+    below 0, this one's `reward` is the lowest of the group."""
 
 
 _segments = vars(Trajectory)["segments"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step, Task
 from tokengym.environments.contract.scores import checked_reward, warn_of_bad_metrics
@@ -85,7 +86,8 @@ class RemoteSession:
 
     async def step(self, reply: Reply) -> Step:
         reply.number_calls(self._turn)
-        step = await _call(self._link, "v1/step", wire.TakeStep(self._id, self._turn, sendable(reply)), _STEP)
+        request = wire.TakeStep(self._id, self._turn, sendable(replace(reply, turn_id=None)))
+        step = await _call(self._link, "v1/step", request, _STEP)
         self._turn += 1
         return step
 

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, ToolCall
 from tokengym.environments.contract.responses_api import (
@@ -18,7 +19,7 @@ from tokengym.environments.contract.responses_api import (
     response_items,
     response_params,
 )
-from tokengym.environments.contract.scores import checked_reward
+from tokengym.environments.contract.scores import checked_reward, is_unscored
 from tokengym.environments.contract.values import sendable
 from tokengym.environments.tasks import TaskRow, check_rows
 from tokengym.errors import EnvError, UsageError
@@ -157,7 +158,7 @@ class ResetStepSession(_GymSession):
         return Step(messages, seen.reward, seen.terminated or seen.truncated)
 
     async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
-        return self._outcome
+        return replace(self._outcome, unscored=ending is not None and is_unscored(ending, self._outcome.reward))
 
     async def close(self) -> None:
         if self._supports.pop("supports_explicit_close", None) is True:

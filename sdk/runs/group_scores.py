@@ -19,7 +19,7 @@ async def scored_together(score_group: GroupScorer, group: list[Played]) -> list
     try:
         if episodes:
             for episode, reward in zip(episodes, await _rewards(score_group, episodes), strict=True):
-                episode.reward = reward
+                episode.reward, episode.unscored_by = reward, ()
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
             raise

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.episode import Players
 from tokengym.sdk.records.files import encode
@@ -38,6 +39,7 @@ def resume(output: Output, run_id: str, players: Players, task_ids: Iterable[str
 
 
 def _changes(old: RunSettings, new: RunSettings) -> str:
+    old = msgspec.structs.replace(old, env_options=Credentials(old.env_options).options)  # older files hold them
     return "; ".join(
         f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
         for name in new.__struct_fields__

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.runtime.registry import import_named
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.episode import Player
@@ -70,6 +71,7 @@ class Run:
             for seat, policy in self._policies.items():
                 running = policy._actor.running(self._describe(self._asked[seat], seed, tasks.count))
                 players[seat] = Player(policy._actor, await stack.enter_async_context(running))
+            players |= {seat: players[None] for seat in options.seats or () if seat not in players}
             if output:
                 stack.enter_context(output.held())
                 self._output = output
@@ -118,7 +120,7 @@ class Run:
             split=options.split,
             task_count=task_count,
             group_size=options.group_size,
-            env_options=options.env_options or {},
+            env_options=Credentials(options.env_options).options,
             max_steps=options.max_steps,
             on_length=options.on_length,
             agent=_name(self._agent),

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from tokengym.errors import EngineUnavailable, EnvUnavailable, TemplateError, TokengymError, UsageError
+from tokengym.errors import EngineUnavailable, EnvUnavailable, SetupError, TemplateError, TokengymError, UsageError
 from tokengym.sdk.episodes.playing import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
@@ -90,6 +90,8 @@ class Scheduler:
 
     async def _settle(self, group: Group, played: Played, ended: dict[int, Played]) -> None:
         failure, record = played.failure, played.records[-1]
+        if isinstance(failure, SetupError):
+            raise failure
         wrong_call = TemplateError if self._job.options.agent else UsageError  # an agent's own slips are its episode's
         if isinstance(failure, wrong_call) and group.number == 0 and not record.turns:
             raise failure  # the very first task cannot even begin: it is the call that is wrong

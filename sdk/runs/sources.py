@@ -65,7 +65,8 @@ class WithOwnAgent(_InProcess):
     async def agent(self, episode: Episode) -> None:
         session = self.spec.open(episode.task)
         try:
-            await self._play(episode, session.env, self._timeout)
+            with self.spec.credentials.hidden_in_errors():
+                await self._play(episode, session.env, self._timeout)
         finally:
             await session.close()
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from tokengym.environments.contract.environment import Environment
+from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import TokengymError, UsageError, require_extra
 
 
@@ -43,9 +44,10 @@ def split_scheme(env: object) -> tuple[str, Any] | None:
 
 
 def scheme_name(scheme: str, target: Any) -> str:
-    """For records and routes, so it holds no slash, and no login or query of a URL."""
+    """For records and routes, so it holds no slash, no credential, and no login or query of a URL."""
     if not isinstance(target, str):
         target = target.spec.id if target.spec else type(target.unwrapped).__name__
+    target = Credentials({"target": target}).options["target"]
     target = re.sub(r"\w+://(?:[^/\s]*@)?([^?#\s]*)\S*", r"\1", target)
     return f"{scheme}:" + re.sub(r"[^\w.:-]+", "-", target).strip("-")
 

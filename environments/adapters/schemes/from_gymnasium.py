@@ -59,6 +59,9 @@ class FromGymnasium(SeededEnvironment):
             self.end_episode()
         return self._shown(observation)
 
+    def on_cut_off(self) -> str:
+        return self._refuse("Your reply was cut off, so keep it shorter.")
+
     def metrics(self) -> dict[str, float]:
         return {"invalid_replies": self._invalid, "truncated": self._truncated}
 

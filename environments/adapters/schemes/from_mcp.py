@@ -5,7 +5,6 @@ Each episode has its own connection to a URL. A command is started once for a ru
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tokengym.environments.adapters.functions import PromptedEnvironment, make_environment
 from tokengym.environments.adapters.schemes.mcp_shapes import McpServer, as_tool, shown_result
-from tokengym.environments.adapters.schemes.options import bearer_header, read_options
+from tokengym.environments.adapters.schemes.options import bearer_header, read_options, read_variable
 from tokengym.environments.contract.messages import Tool, ToolCall
 from tokengym.environments.contract.tool_environment import tool_methods
 from tokengym.environments.contract.tools import cut_to, past_time_limit
@@ -32,6 +31,7 @@ class _Connection:
 
     def __init__(self, server: McpServer, http: httpx2.AsyncClient) -> None:
         self.server, self.http = server, http
+        self._variables = {name: read_variable(name, "variables") for name in server.variables}
         self._holder: asyncio.Task[None] | None = None
         self._ending = asyncio.Event()
 
@@ -68,7 +68,8 @@ class _Connection:
 
     async def _hold(self, opening: asyncio.Future[mcp.Client], ending: asyncio.Event) -> None:
         if command := self.server.command:
-            start = mcp.StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
+            # The client adds the few variables that are safe to pass on, such as PATH.
+            start = mcp.StdioServerParameters(command=command[0], args=command[1:], env=self._variables)
             transport = stdio_client(start, errlog=None)  # type: ignore[arg-type]  # a notebook's stderr is no file
         else:
             transport = streamable_http_client(self.server.target, http_client=self.http)
@@ -142,7 +143,7 @@ async def _tools_of(connection: _Connection) -> list[mcp.types.Tool]:
 
 
 def adapt(target: str, options: dict[str, Any]) -> type[Any]:
-    own = {"reward": "", "prompt": "", "system": "", "token_variable": ""}
+    own = {"reward": "", "prompt": "", "system": "", "token_variable": "", "variables": ()}
     given = read_options(options, own | {"tool_timeout": 60.0, "max_tool_output": 20_000})
     # Asked for first, so that a row of a task file cannot start a command that the caller has not named.
     if not (isinstance(given["reward"], str) and ":" in given["reward"]):
@@ -150,6 +151,6 @@ def adapt(target: str, options: dict[str, Any]) -> type[Any]:
             "An MCP server gives only tools. Name a reward in the option `reward`, as module:function, "
             'or in Python use make_environment(tools=["mcp:..."], reward=function).'
         )
-    server = McpServer(target, given.pop("token_variable"))
+    server = McpServer(target, given.pop("token_variable"), variables=given.pop("variables"))
     given |= {"reward": import_named(given["reward"]), "prompt": given["prompt"] or None}
     return make_environment(tools=[server], **given)

@@ -18,7 +18,8 @@ from tokengym.environments.contract.scores import checked_reward
 from tokengym.errors import UsageError
 
 _MOST_PLAYERS = 16
-_INVALID_MOVE = -1.0  # TextArena's default
+FORFEIT = -1.0
+"""What TextArena pays by default for losing by an invalid move. A player who runs into a limit gets the same."""
 
 
 class Deal(Seed, omit_defaults=True):
@@ -59,13 +60,13 @@ class FromTextArena(SeededEnvironment):
         return self._done
 
     def result(self, player: int) -> tuple[float, dict[str, float], dict[str, str]]:
-        """A player's reward, metrics and notes. A game that was cut short pays nothing."""
+        """Return a player's reward, metrics and notes. A game that was cut short is forfeited."""
         if not self._done:
-            return 0.0, {"won": False, "invalid_move": False}, {}
+            return FORFEIT, {"won": False, "invalid_move": False}, {}
         rewards, info = self._closed
         given, own = (rewards or {}).get(player), info.get(player, {})
         if isinstance(given, str) and own.get("invalid_move"):  # some games give the reason in the reward's place
-            given, own = _INVALID_MOVE, own | {"reason": given}
+            given, own = FORFEIT, own | {"reason": given}
         reward = checked_reward(given, f"The reward that {self.name} gives")
         metrics: dict[str, float] = {"won": reward >= 1, "invalid_move": bool(own.get("invalid_move"))}
         return reward, metrics, {"reason": own["reason"]} if own.get("reason") else {}
@@ -80,6 +81,9 @@ class FromTextArena(SeededEnvironment):
 
     def on_text(self, text: str) -> str | None:
         return None if self.move(text) else self.observe()[1]
+
+    def on_cut_off(self) -> str | None:
+        return self.on_text("")  # its text could hold a move that the model was only thinking about
 
     def reward(self, transcript: list[Message]) -> float:
         reward, _, notes = self.result(0)

@@ -37,11 +37,18 @@ def _typed(name: str, value: Any, default: Any) -> Any:
     return value
 
 
+def read_variable(name: str, option: str) -> str:
+    """Return the value of the environment variable that `option` names."""
+    if not (isinstance(name, str) and name.isidentifier()):  # it may be the credential itself, so it is not shown
+        raise UsageError(f"`{option}` takes the name of an environment variable, and not its value.")
+    if not os.environ.get(name, "").strip():
+        raise UsageError(f"`{option}` names the variable {name!r}, which is not set.")
+    return os.environ[name]
+
+
 def bearer_header(variable: str) -> dict[str, str]:
-    """A token is named by its variable, since options are written into records."""
-    if variable and not os.environ.get(variable, "").strip():
-        raise UsageError(f"`token_variable` names the variable {variable!r}, which is not set.")
-    return {"Authorization": f"Bearer {os.environ[variable].strip()}"} if variable else {}
+    """Return the header for the token in an environment variable, or no header if none is named."""
+    return {"Authorization": f"Bearer {read_variable(variable, 'token_variable').strip()}"} if variable else {}
 
 
 def unknown_id(kind: str, name: str, known: Collection[str]) -> UsageError:
