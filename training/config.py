@@ -120,6 +120,8 @@ class Config(Struct, kw_only=True):
     updates_per_step: Count = 1
     importance_cap: Annotated[float, Meta(ge=1, le=1e9)] | None = None
     """Where importance weights are truncated. By default they are used only under `max_staleness`."""
+    logprob_gap_limit: Positive | None = None
+    """The run stops when fresh logprobs are further than this from the trainer's. The default allows for rounding."""
 
     micro_batch_tokens: Count = 4096
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
