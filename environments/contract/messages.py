@@ -1,7 +1,7 @@
 """What passes between a model and an environment, in the order that an episode uses it."""
 
 from operator import attrgetter
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +19,7 @@ Tool: TypeAlias = dict[str, Any]
 
 _ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
 _FLAT = frozenset((str, int, float, bool, type(None)))
+_REASON_AND_COUNTS = attrgetter("stop_reason", "turns", "sampled_tokens", "context_tokens")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
@@ -113,6 +114,15 @@ class Step(Struct, omit_defaults=True):
     done: bool = False
 
 
+class DecodedReply(TypedDict, total=False):
+    """A reply's tokens as unparsed text without special tokens, as TRL's and verl's reward functions read it."""
+
+    text: str
+    """What the model sampled."""
+    before: str
+    """What the chat template put between the previous reply and this one, such as a tool's result."""
+
+
 class Ending(Struct, frozen=True):
     """Why an episode stopped, and what it took. A count is None where the player does not say, as a solver does not."""
 
@@ -124,6 +134,18 @@ class Ending(Struct, frozen=True):
     """Over all turns."""
     context_tokens: int | None = None
     """The last turn's prompt and reply."""
+    decoded: tuple[DecodedReply, ...] = ()
+    """One for each of the model's replies in the transcript, or none where the messages say all that is known."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two endings are equal if they have the same reason and counts, whatever the replies said."""
+        return _REASON_AND_COUNTS(self) == _REASON_AND_COUNTS(other) if isinstance(other, Ending) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(_REASON_AND_COUNTS(self))
 
 
 class Outcome(Struct, omit_defaults=True):

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokengym.environments.contract.environment import Environment
 from tokengym.environments.contract.messages import Message, Task, text_of
+from tokengym.environments.rewards.trainer_inputs import trl_arguments, verl_arguments
 from tokengym.environments.runtime.hooks import call_hook
 from tokengym.environments.runtime.task_values import declared_fields
 from tokengym.environments.tasks.layouts import ANSWER_COLUMNS, answer_in
@@ -70,63 +71,17 @@ class RewardFunction:
             columns = {
                 name: [value] for name, value in (answers | task).items() if name not in ("prompt", "completion")
             }
-            return columns | _as_in_trl(env, task, opening, played) | {"ending": [env.ending]}
+            return columns | trl_arguments(env, task, opening, played) | {"ending": [env.ending]}
         asked = next((message for message in reversed(opening) if message.get("role") == "user"), {})
+        is_verls = self._takes_any or not self._names.isdisjoint(_VERLS)
         return (
-            {"extra_info": None, **answers, **task}
-            | {"completion": text_of(last.get("content")), "solution_str": _as_written(last)}
+            answers
+            | task
+            | (verl_arguments(env, task, played) if is_verls else {})
+            | {"completion": text_of(last.get("content"))}
             | {"prompt": text_of(asked.get("content")), "transcript": transcript}
             | {"task": env.task, "ending": env.ending, "env": env}
         )
-
-
-def _as_in_trl(env: Environment, task: Task, opening: list[Message], played: list[Message]) -> dict[str, Any]:
-    """TRL gives text for a prompt that is text, and else messages. It parses a reply only where there are tools."""
-    has_tools = bool(getattr(env, "tools", list)())
-    completion: Any = played or [{"role": "assistant", "content": ""}]
-    if not has_tools:
-        completion = [{"role": message["role"], "content": _as_written(message)} for message in completion]
-    is_text = isinstance(task.get("prompt"), str) and len(opening) == 1 and not has_tools
-    return {
-        "prompts": [text_of(opening[0].get("content")) if is_text else opening],
-        "completions": [completion[-1]["content"] if is_text else completion],
-        "completion_ids": [_sampled_ids(env)],
-        "environments": [env],
-        "trainer_state": None,
-        "log_metric": lambda name, value: env._tokengym_progress.scores.update({name: value}),
-        "log_extra": lambda name, values: env.add_note(name, values[0]),
-    }
-
-
-def _sampled_ids(env: Environment) -> "list[int] | _TokenCount":
-    read = vars(env).get("_tokengym_sampled_ids")
-    return read() if read else _TokenCount(env.ending.sampled_tokens)
-
-
-class _TokenCount:
-    """Stands for a completion's token IDs on a server, which is told only how many there are."""
-
-    def __init__(self, count: int | None) -> None:
-        self._count = count
-
-    def __len__(self) -> int:
-        if self._count is None:
-            raise EnvError("This player gives no token counts, so `completion_ids` has no length.")
-        return self._count
-
-    def _refuse(self, *_: object) -> Any:
-        raise EnvError(
-            "Reward code sees no token IDs here, so `completion_ids` has only a length. "
-            "It holds them when an exact policy plays the environment in process."
-        )
-
-    __getitem__ = __iter__ = __getattr__ = __eq__ = __add__ = __radd__ = __str__ = _refuse
-
-
-def _as_written(message: Message) -> str:
-    """With its reasoning in the tags that a format reward looks for."""
-    reasoning, content = message.get("reasoning_content"), text_of(message.get("content"))
-    return f"<think>\n{reasoning}\n</think>\n{content}" if reasoning else content
 
 
 def _fields_of(task: Any) -> Task:

@@ -7,11 +7,14 @@ from functools import partial
 from time import perf_counter
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step
 from tokengym.environments.runtime.deadline import Deadline
 from tokengym.environments.runtime.session import LocalSession, Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk.episodes import spawned
+from tokengym.sdk.episodes.decoding import decode_replies
 from tokengym.sdk.episodes.seat import Seat
 from tokengym.sdk.episodes.tree import SampledTurn, Tree
 
@@ -29,6 +32,8 @@ class EpisodeEnv:
         self._lock = asyncio.Lock()
         self._opening: Opening | None = None
         self._transcript: list[Message] = []
+        self._sampled_by: list[SampledTurn | None] = []
+        """The turn of each reply in the transcript, or None where the agent wrote or changed the reply."""
         self._submitted: dict[Tree, tuple[SampledTurn, int, list[Message] | None]] = {}
         """Each seat's latest turn that came here, how many calls the seat had made, and the answer if it got one."""
         self._replies_are_intact = False
@@ -67,6 +72,7 @@ class EpisodeEnv:
             step = await self._in_time(self._session.step(reply))
             said = dict(turn._record.messages[-1]) if turn and self._replies_are_intact else reply.to_message()
             self._transcript += [said, *step.messages]
+            self._sampled_by.append(turn if turn and _says_the_same(said, turn._record.messages[-1]) else None)
             self._done, self._last_text = step.done, None if turn or reply.calls else reply.content.strip()
             if turn:
                 self._submitted[turn._context._tree] = turn, turn._context._tree.calls, step.messages
@@ -94,11 +100,13 @@ class EpisodeEnv:
         async with self._lock:
             return await self._in_time(self._session.solve(seed))
 
-    async def _finish(self, last: Message | None, ending: Ending) -> Outcome:
+    async def _finish(self, unsent: SampledTurn | None, ending: Ending) -> Outcome:
         """Reward code sees what the environment was sent and what it answered, and a last reply that it was not."""
         await self.start()
+        last = unsent._record.messages[-1] if unsent else None
         if last and not last.get("tool_calls") and last["content"].strip() == self._last_text:
             last = None  # the agent passed it on as text
+        ending = replace(ending, decoded=decode_replies(self._sampled_by + ([unsent] if last else [])))
         if isinstance(self._session, LocalSession) and ending.sampled_tokens is not None:
             vars(self._session.env)["_tokengym_sampled_ids"] = partial(_sampled_ids, self._main)
         return await self._in_time(self._session.finish(self._transcript + ([last] if last else []), ending))
@@ -130,6 +138,10 @@ class EpisodeEnv:
             await asyncio.shield(closing)
         finally:
             await closing
+
+
+def _says_the_same(reply: Message, other: Message) -> bool:
+    return reply["content"] == other["content"] and reply.get("tool_calls") == other.get("tool_calls")
 
 
 def _sampled_ids(seat: Seat) -> list[int]:

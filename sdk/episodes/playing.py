@@ -18,6 +18,7 @@ from tokengym.environments.contract.scores import checked_reward
 from tokengym.environments.runtime.session import Session
 from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
 from tokengym.sdk.episodes import spawned
+from tokengym.sdk.episodes.decoding import with_decoded
 from tokengym.sdk.episodes.episode import Agent, Episode, Players, default_agent
 from tokengym.sdk.episodes.records import ending_of, fill
 from tokengym.sdk.episodes.seat import Seat
@@ -123,7 +124,7 @@ async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | Non
         if limit and has_agent and seat._reward is None:
             record.unscored_by = ("agent",)
         if env and seat is episode:
-            unsent = final._record.messages[-1] if final and not answered and not env._done else None
+            unsent = final if not answered and not env._done else None
             outcome = await env._finish(unsent, ending)
             reward = checked_reward(reward + outcome.reward, "The sum of the agent's reward and the environment's")
             record.metrics, record.notes = outcome.metrics | seat._metrics, outcome.notes | seat._notes
@@ -154,6 +155,8 @@ def _record(
         final = submitted
     final = seat._final or final
     fill(record, seat._tree, turns, final)
+    if env:
+        record.turns = list(map(with_decoded, record.turns, turns))
     if final is not submitted or answers is None:
         return record, final, False
     record.messages += answers

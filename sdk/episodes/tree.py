@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Message, Reply, Tool
+from tokengym.environments.contract.messages import DecodedReply, Message, Reply, Tool
 from tokengym.errors import EngineError, LimitReached, UsageError
 from tokengym.sdk.records.trajectory import RunSettings, Turn
 
@@ -81,7 +81,7 @@ class Context:
 class SampledTurn:
     """One reply of a model, and the way to go on from it."""
 
-    __slots__ = ("_call", "_context", "_cut", "_depth", "_record", "_reply", "_seed", "_state", "_tokens")
+    __slots__ = ("_call", "_context", "_cut", "_decoded", "_depth", "_record", "_reply", "_seed", "_state", "_tokens")
 
     def __init__(
         self,
@@ -97,6 +97,7 @@ class SampledTurn:
         self._context, self._reply, self._record, self._tokens, self._state = context, reply, record, tokens, state
         self._depth: int = context._parent._depth + 1 if context._parent else 0
         self._call = self._seed = 0
+        self._decoded: DecodedReply | None = None
         self._cut: Literal["length", "context"] | None = None
         if record.finish_reason == "length":
             self._cut, reply.cut_off = "context" if context_full else "length", True

@@ -126,7 +126,7 @@ def test_a_list_or_a_file_of_prompts_and_a_prompt_made_of_columns(tmp_path):
     ("keywords", "task", "message"),
     [
         ({}, {"text": "Hi", "answer": 1}, "one of the columns prompt, .* and has 'text'"),
-        ({}, {"prompt": "Hi"}, "'correct' needs one of the columns answer"),
+        ({}, {"prompt": "Hi"}, "'correct' needs one of the columns .*answer, ground_truth"),
         ({}, SUM | {"images": ["a.png"]}, "only text"),
         ({}, {"messages": [*ASKED, Reply("5").to_message()], "answer": 5}, "end with the assistant's answer"),
         ({"reward": lambda reply: 1}, SUM, "takes 'reply', which is no column .* none of completion"),
@@ -144,7 +144,7 @@ def test_a_slip_is_refused_before_any_episode(keywords, task, message):
 
 
 def test_a_slip_in_its_own_tasks_names_the_row():
-    with pytest.raises(UsageError, match=r"Task 2: .*needs one of the columns answer"):
+    with pytest.raises(UsageError, match=r"Task 2: .*needs one of the columns .*answer, ground_truth"):
         play(make_environment(tasks=[SUM, "No answer"], reward=correct), tasks=1)
 
 
