@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tokengym.environments.tasks.row import TaskRow
 from tokengym.environments.tasks.rules import rules_of
+from tokengym.environments.tasks.text_files import not_text
 from tokengym.errors import UsageError
 
 _GAP = re.compile(r"(?:[\s,]|(?:#|//)[^\n]*)*+")
@@ -86,6 +87,8 @@ class JsonLines:
                 place = f"{self._path}, line {self._lines[index]}"
                 try:
                     yield TaskRow(place, _DECODER.decode(file.readline().decode("utf-8-sig")))
+                except UnicodeDecodeError as error:
+                    raise not_text(place, error) from None
                 except (ValueError, RecursionError) as error:
                     raise UsageError(f"{place}: this is not valid JSON: {error}.") from None
 

@@ -38,7 +38,7 @@ class ParquetRows:
         """Each row's place and value."""
         for group in self._groups:
             for offset, batch in _batches(group):
-                for index, value in enumerate(batch.to_pylist(), offset):
+                for index, value in enumerate(_values(batch, group, offset), offset):
                     yield _place(group, index), value
 
     def take(self, indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
@@ -50,7 +50,7 @@ class ParquetRows:
                 if offset > inside[-1]:
                     break
                 for index in _between(inside, offset, batch.num_rows).tolist():
-                    (value,) = batch.slice(index, 1).to_pylist()
+                    (value,) = _values(batch.slice(index, 1), group, offset + index)
                     found[group.first + offset + index] = _place(group, offset + index), value
         return (found[index] for index in indices)
 
@@ -62,6 +62,16 @@ def _between(ordered: Any, first: int, size: int) -> Any:
 
 def _place(group: _Group, index: int) -> str:
     return f"{group.path}, row {group.first_in_file + index + 1}"
+
+
+def _values(batch: Any, group: _Group, offset: int) -> list[Any]:
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError:
+        if batch.num_rows == 1:
+            raise UsageError(f"{_place(group, offset)}: a cell is not valid UTF-8. Save its text as UTF-8.") from None
+    # Reading the rows one at a time finds the one at fault.
+    return [_values(batch.slice(index, 1), group, offset + index)[0] for index in range(batch.num_rows)]
 
 
 def _batches(group: _Group) -> Iterator[tuple[int, Any]]:

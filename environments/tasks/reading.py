@@ -112,7 +112,7 @@ def _columns(
 
     def rows(placed: _Placed) -> Iterator[TaskRow]:
         for place, value in placed:
-            yield from rules.completed([_row(place, _with_text(value), label)], None)
+            yield from rules.completed([_row(place, _with_text(value, place), label)], None)
 
     if take is None:
         return TaskSet(label, lambda: rows(scan() if scan else ()))
@@ -123,11 +123,20 @@ def _columns(
     return TaskSet(label, lambda: rows(scan()) if scan else in_windows(take_rows, count or 0), count, take_rows)
 
 
-def _with_text(row: Any) -> Any:
-    """Older programs write text columns as bytes, which JSON would hold as base64."""
-    if not isinstance(row, dict) or bytes not in map(type, row.values()):
-        return row
-    return {name: value.decode(errors="replace") if type(value) is bytes else value for name, value in row.items()}
+def _with_text(value: Any, place: str) -> Any:
+    """Decode the bytes in a data set's row. Older programs write text as bytes, which JSON would hold as base64."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise UsageError(
+                f"{place}: these bytes are not valid UTF-8. Decode the column to text, or leave it out."
+            ) from None
+    if isinstance(value, dict) and value.keys() != {"bytes", "path"}:  # which is how `datasets` stores an image
+        return {name: _with_text(item, f"{place}, {name!r}") for name, item in value.items()}
+    if isinstance(value, list | tuple) or (type(value).__name__ == "ndarray" and value.dtype.kind in "OS"):
+        return [_with_text(item, place) for item in value]
+    return value
 
 
 def _open_file(given: Path, fields: Sequence[str]) -> TaskSet:

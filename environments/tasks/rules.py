@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from tokengym.environments.tasks.row import TaskRow
 from tokengym.errors import UsageError
 
-_USUAL_HEADINGS = ("prompt", "question", "problem", "instruction", "text", "task", "input", "word", "name", "query")
+USUAL_HEADINGS = ("prompt", "question", "problem", "instruction", "text", "task", "input", "word", "name", "query")
 
 
 class Entry(NamedTuple):
@@ -39,7 +39,7 @@ class FileRules:
         for entry in entries:
             if is_comment(entry.text) and not entry.quoted:
                 raise comment_or_task(f"{file}, line {entry.line}")
-        if len(entries) > 1 and entries[0].text.casefold().removesuffix("s") in _USUAL_HEADINGS:
+        if len(entries) > 1 and entries[0].text.casefold().removesuffix("s") in USUAL_HEADINGS:
             raise heading_or_entry(entries[0], file)
         return entries
 

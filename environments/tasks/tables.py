@@ -7,16 +7,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median_high
 from typing import NamedTuple
 
 from tokengym.environments.tasks.row import TaskRow, fold, misspelt
-from tokengym.environments.tasks.rules import Entry, FileRules, comment_or_task, is_comment, rules_of
+from tokengym.environments.tasks.rules import USUAL_HEADINGS, Entry, FileRules, comment_or_task, is_comment, rules_of
 from tokengym.errors import UsageError
 
 PADDING = " \t\n\xa0\u200b\u2009\u202f\u3000"
 _HEAD = 50  # records among which the header is looked for
 _END = "\0"  # no text holds it, so a cell that does has run on from an unclosed quote
-_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
+_NUMBER = re.compile(r"-?\d+(?:[.,:/-]\d+)*")  # or a date
 _NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?")
 
 
@@ -37,11 +38,9 @@ class Record(NamedTuple):
     def is_quoted(self) -> bool:
         return not self.text or self.text.lstrip(",;|\t ").startswith('"')
 
-
-class _Header(NamedTuple):
-    named: int
-    """How well it names the task's fields."""
-    record: Record
+    def may_be_task(self, rules: FileRules) -> bool:
+        cells = list(filter(None, self.cells))
+        return not is_comment(cells[0]) and any(map(rules.may_be_task, cells))
 
 
 def table_rows(text: str, path: Path, fields: Sequence[str]) -> Iterator[TaskRow]:
@@ -54,34 +53,61 @@ def table_rows(text: str, path: Path, fields: Sequence[str]) -> Iterator[TaskRow
         return iter(())
 
     def fit(delimiter: str) -> tuple[int, int, int]:
-        named, record = _header(heads[delimiter], fields)
-        return named, record.width, min(each.written for each in heads[delimiter])
+        widths = [record.written for record in heads[delimiter]]
+        header = find_header(heads[delimiter], fields) if fields else None
+        return header.width if header else 0, 0 if header else median_high(widths), min(widths)
 
     delimiter = max(heads, key=fit)
     if {".csv", ".tsv"} & suffixes or _is_table(heads[delimiter], delimiter, fields):
         return sheet_rows(list(_records(text, str(path), delimiter)), str(path), fields)
+    _refuse_misspelt_header([r for r in heads[delimiter] if f"{delimiter} " not in r.text], str(path), fields)
     lines = (Entry(number, line.strip(PADDING)) for number, line in enumerate(text.split("\n"), 1))
     return _listed([entry for entry in lines if entry.text], str(path), fields)
 
 
 def sheet_rows(records: list[Record], file: str, fields: Sequence[str]) -> Iterator[TaskRow]:
-    """The rows under the header, or the entries of a sheet that has one column and no header."""
-    named, header = _header(records[:_HEAD], fields)
-    is_list = header.width == 1 and (bool(fields) or not _NAME.fullmatch(header.cells[-1]))
-    if not named and (is_list or (fields and len(records) == 1)):
-        entries = [
-            Entry(r.line, r.cells[-1] if r.width == 1 else r.text or "\t".join(r.cells), r.is_quoted) for r in records
-        ]
-        return _listed(entries, file, fields)
-    below = [record for record in records if record.line > header.line]
-    if not named:
-        _refuse_no_header(header, below, file, fields)
-    _refuse_rows_above(records[: -len(below) - 1], _Header(named, header), below, file, rules_of(fields))
-    return _under_header(header, below, file, rules_of(fields))
+    """Return the rows under the header, or the entries of a sheet that has one column and no header."""
+    if header := find_header(records, fields):
+        above, below = records[: records.index(header)], records[records.index(header) + 1 :]
+        _refuse_doubtful_header(header, below, file, fields)
+        _refuse_rows_above(above, header, below, file, fields)
+        return _under_header(header, below, file, rules_of(fields))
+    head = _without_comments(records)
+    _refuse_misspelt_header(head, file, fields)
+    if len(records) > 1 and median_high(record.width for record in head) > 1:
+        first = next(record for record in head if record.width > 1)
+        found = ", ".join(repr(cell[:40]) for cell in first.cells[:8])
+        wanted = f"{fields[0]!r} or another field" if fields else "its columns"
+        raise UsageError(f"{file}, line {first.line}: a table's header must name {wanted}, and this has {found}.")
+    entries = [
+        Entry(r.line, r.cells[-1] if r.width == 1 else r.text or "\t".join(r.cells), r.is_quoted) for r in records
+    ]
+    return _listed(entries, file, fields)
 
 
-def names_a_field(records: list[Record], fields: Sequence[str]) -> bool:
-    return bool(_header(records[:_HEAD], fields).named)
+def find_header(records: list[Record], fields: Sequence[str]) -> Record | None:
+    """Return the first row that names a field.
+
+    Where no fields are declared, any name may be one. The header is then the first row that spans the table.
+    """
+    head = _without_comments(records)
+    if not fields:
+        columns = median_high(len(record.cells) for record in head)
+        first = next(record for record in head if len(record.cells) >= columns)
+        return first if first.width > 1 or _NAME.fullmatch(first.cells[-1]) else None
+    # A heading such as "guess" may be an entry when it stands alone, so the rules for lists decide about that.
+    others = ("env", *rules_of(fields).headings)
+    return next((r for r in head if _named(r, fields) or (r.width > 1 and _named(r, others))), None)
+
+
+def _named(record: Record, names: Sequence[str]) -> int:
+    """Count the names that the record holds."""
+    return len(set(map(fold, record.cells)) & set(map(fold, names)))
+
+
+def _without_comments(records: list[Record]) -> list[Record]:
+    """Return the rows among which the header may be."""
+    return [record for record in records[:_HEAD] if not is_comment(record.text)] or records[:_HEAD]
 
 
 def _records(text: str, file: str, delimiter: str) -> Iterator[Record]:
@@ -135,36 +161,18 @@ def _head(text: str, file: str, delimiter: str) -> list[Record]:
     return head
 
 
-def _header(head: list[Record], fields: Sequence[str]) -> _Header:
-    """The first record that names the most fields, or else the first that reaches as far as most do."""
-    known, headings = {fold(field) for field in fields}, rules_of(fields).headings
-    head = [record for record in head if not is_comment(record.text)] or head
-
-    def named(record: Record) -> int:
-        if record.width > 1:
-            return sum(
-                2 if fold(c) in known else fold(c) in headings or bool(misspelt(c, fields)) for c in record.cells
-            )
-        cell = record.cells[-1]  # a lone word that is merely like a field is an entry of a list
-        may_slip = record is head[0] and (not cell.isalpha() or len(cell) > 8)
-        return 2 if fold(cell) in known else may_slip and bool(misspelt(cell, fields))
-
-    if named(best := max(head, key=named)):
-        return _Header(named(best), best)
-    lengths = Counter(len(record.cells) for record in head)
-    usual = max(lengths, key=lambda length: (lengths[length], length))
-    return _Header(0, next(record for record in head if len(record.cells) >= usual))
-
-
 def _is_table(head: list[Record], delimiter: str, fields: Sequence[str]) -> bool:
     """Whether a file that is not called .csv is more than lines of prose, which may hold commas too."""
-    named, header = _header(head, fields)
-    is_spaced = f"{delimiter} " in header.text
-    if named:
-        return not is_spaced or any(record.width > 1 for record in head if record.line > header.line)
-    if header.width == 1 or len(head) == 1:
+    if delimiter == "\t" and len(head) > 1 and median_high(record.width for record in head) > 1:
+        return True
+    if (header := find_header(head, fields)) is None:
         return False
-    return delimiter == "\t" or not (fields or is_spaced or not all(map(_NAME.fullmatch, filter(None, header.cells))))
+    is_spaced = f"{delimiter} " in header.text
+    if fields:
+        return not is_spaced or any(record.width > 1 for record in head if record.line > header.line)
+    return (
+        header.width > 1 and len(head) > 1 and not is_spaced and all(map(_NAME.fullmatch, filter(None, header.cells)))
+    )
 
 
 def _listed(entries: list[Entry], file: str, fields: Sequence[str]) -> Iterator[TaskRow]:
@@ -207,30 +215,42 @@ def _task_records(header: Record, below: list[Record], file: str, rules: FileRul
                 raise comment_or_task(f"{file}, line {record.line}")
 
 
-def _refuse_no_header(header: Record, below: list[Record], file: str, fields: Sequence[str]) -> None:
-    """Or the first task would be taken for one."""
-    place = f"{file}, line {header.line}"
-    if fields and "env" not in map(fold, header.cells):
-        found = ", ".join(repr(cell[:40]) for cell in header.cells[:8])
-        raise UsageError(f"{place}: a table's header must name {fields[0]!r} or another field, and this has {found}.")
-    numbers = [[bool(_NUMBER.fullmatch(cell)) for cell in record.cells] for record in (header, *below[:1])]
-    if any(numbers[0]) and numbers[0] == numbers[-1]:
+def _refuse_misspelt_header(head: list[Record], file: str, fields: Sequence[str]) -> None:
+    """Name the slip in a file that has no header. Its header would otherwise be played as an entry of a list."""
+    for record in head:
+        cell = record.cells[-1]
+        # A lone short word that is merely like a field, as "test" is like "text", is an entry.
+        if record.width > 1 or (record is head[0] and (not cell.isalpha() or len(cell) > 8)):
+            for name in filter(None, record.cells):
+                if field := misspelt(name, fields):
+                    raise UsageError(f"{file}, line {record.line}: unknown field {name!r}. Did you mean {field!r}?")
+
+
+def _refuse_doubtful_header(header: Record, below: list[Record], file: str, fields: Sequence[str]) -> None:
+    """Refuse a task or a title that was taken for the header."""
+    names = fields or (*USUAL_HEADINGS, "answer")
+    place, named = f"{file}, line {header.line}", _named(header, names)
+    if not named and any(map(_NUMBER.fullmatch, header.cells)):
         raise UsageError(f"{place}: this looks like a task. A table needs a header that names its columns.")
+    if other := next((record for record in below[:_HEAD] if _named(record, names) > max(named, 1)), None):
+        raise UsageError(
+            f"{place}: this was read as the header, but line {other.line} looks like it. Remove the rows above that."
+        )
 
 
-def _refuse_rows_above(above: list[Record], header: _Header, below: list[Record], file: str, rules: FileRules) -> None:
+def _refuse_rows_above(
+    above: list[Record], header: Record, below: list[Record], file: str, fields: Sequence[str]
+) -> None:
     """Sorting a sheet can move its header down. So a title is narrower, and set apart or shaped like no row."""
-    named, top = header
     shapes = {tuple(map(bool, record.cells)) for record in below} if above else set()
     for record in above:
-        cells = list(filter(None, record.cells))
-        if is_comment(cells[0]) or not any(map(rules.may_be_task, cells)):
+        if not record.may_be_task(rules_of(fields)):
             continue
-        set_apart = top.line > above[-1].line + above[-1].text.count("\n") + 1
-        is_unlike = tuple(map(bool, record.cells)) not in shapes and (named or record.written >= len(top.cells))
-        if record.width >= top.width or not (set_apart or is_unlike):
+        set_apart = header.line > above[-1].line + above[-1].text.count("\n") + 1
+        is_unlike = tuple(map(bool, record.cells)) not in shapes and (fields or record.written >= len(header.cells))
+        if record.width >= header.width or not (set_apart or is_unlike):
             raise UsageError(
-                f"{file}, line {record.line}: this looks like a task, but the header is on line {top.line}. "
+                f"{file}, line {record.line}: this looks like a task, but the header is on line {header.line}. "
                 "Move the header to the top, or start a title with '# '."
             )
 

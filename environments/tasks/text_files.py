@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import warnings
 import zlib
 from pathlib import Path
 
@@ -42,14 +41,16 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def _decode(data: bytes, path: object) -> str:
-    encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    problem = f"{path}, line {line}: this is not valid {encoding.upper().removesuffix('-SIG')}"
-    # Excel's plain "CSV" is Windows-1252. A file with any real UTF-8 in it is damaged instead.
-    if encoding != "utf-8" or not data.decode(errors="ignore").isascii() or set(b"\0\x81\x8d\x8f\x90\x9d") & set(data):
-        raise UsageError(f"{problem}. Save the file as UTF-8 text.")
-    warnings.warn(f"{problem}, so the file is read as Windows-1252. Save it as UTF-8 if that is wrong.", stacklevel=3)
-    return data.decode("cp1252")
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        line = before.replace("\r\n", "\n").replace("\r", "\n").count("\n") + 1
+        raise not_text(f"{path}, line {line}", error) from None
+
+
+def not_text(place: str, error: UnicodeDecodeError) -> UsageError:
+    """Return the refusal for bytes that cannot be decoded. Their code page is never guessed, since any would fit."""
+    return UsageError(
+        f'{place}: this is not valid {error.encoding.upper()}. Save it as UTF-8 text, which Excel calls "CSV UTF-8".'
+    )

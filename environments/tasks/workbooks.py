@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tokengym.environments.tasks.row import TaskRow
-from tokengym.environments.tasks.tables import Record, filled, names_a_field, sheet_rows
+from tokengym.environments.tasks.rules import rules_of
+from tokengym.environments.tasks.tables import Record, filled, find_header, sheet_rows
 from tokengym.environments.tasks.text_files import MAX_BYTES
 from tokengym.errors import UsageError, require_extra, unknown_name
 
@@ -16,12 +17,10 @@ from tokengym.errors import UsageError, require_extra, unknown_name
 def workbook_rows(path: Path, wanted: str, fields: Sequence[str]) -> Iterator[TaskRow]:
     sheets = _sheets(path, wanted)
     if len(sheets) > 1:
-        fitting = [name for name, records in sheets.items() if names_a_field(records, fields)]
-        if len(fitting) != 1:
-            names = ", ".join(map(repr, fitting or sheets))
-            raise UsageError(
-                f"{path} has the sheets {names}. Name one, as in '{path}#{next(iter(fitting or sheets))}'."
-            )
+        fitting = _sheets_with_tasks(sheets, fields)
+        if len(fitting) > 1:
+            names = ", ".join(map(repr, fitting))
+            raise UsageError(f"{path} has the sheets {names}. Name one, as in '{path}#{fitting[0]}'.")
         others = ", ".join(repr(name) for name in sheets if name not in fitting)
         warnings.warn(
             f"{path}: only the sheet {fitting[0]!r} names a task's fields, so {others} is not read.", stacklevel=2
@@ -29,6 +28,14 @@ def workbook_rows(path: Path, wanted: str, fields: Sequence[str]) -> Iterator[Ta
         sheets = {fitting[0]: sheets[fitting[0]]}
     for name, records in sheets.items():
         yield from sheet_rows(records, f"{path}#{name}", fields)
+
+
+def _sheets_with_tasks(sheets: dict[str, list[Record]], fields: Sequence[str]) -> list[str]:
+    """Return the sheets that have a header, and then those with a row so wide that it may go on with that table."""
+    headers = {name: header for name, rows in sheets.items() if fields and (header := find_header(rows, fields))}
+    width, rules = min((header.width for header in headers.values()), default=0), rules_of(fields)
+    alike = [name for name, rows in sheets.items() if any(r.width >= width and r.may_be_task(rules) for r in rows)]
+    return list(dict.fromkeys([*headers, *alike])) if headers else list(sheets)
 
 
 def _sheets(path: Path, wanted: str) -> dict[str, list[Record]]:

@@ -61,9 +61,18 @@ def test_encodings(read, saved):
     assert read("a.txt", SAVED_AS[saved]("chump\ncrane\nmoist\n")) == WORDS
 
 
-def test_excels_plain_csv_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="line 2.*Windows-1252"):
-        assert read("a.csv", CSV.encode("cp1252")) == ROWS
+@pytest.mark.parametrize(
+    ("word", "code_page"), [("café", "cp1252"), ("čaj", "cp1250"), ("дом", "cp1251"), ("家", "gbk")]
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_code_page_is_refused_with_its_line_and_the_remedy(read, word, code_page, line_end):
+    with pytest.raises(UsageError, match=r"a.csv, line 2: .*Save it as UTF-8"):
+        read("a.csv", CSV.replace("café", word).replace("\n", line_end).encode(code_page))
+
+
+def test_damaged_utf_16_is_refused_with_its_line(read):
+    with pytest.raises(UsageError, match="line 3: this is not valid UTF-16"):
+        read("a.txt", "\u0a0a\nb\nc".encode("utf-16") + b"\x00")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +148,9 @@ def test_a_word_list_may_be_a_table(tmp_path):
         ("a.json", '[\n{"custom_target": "chump"},\n{"custom_target": "toolong"}]', "line 3: .*7 letters"),
         ("a.txt", "words\nchump\ncrane\n", "line 1: 'words' may be a heading or an entry"),
         ("a.csv", "chump\ncustom_target\ncrane\n", "line 1: this looks like a task"),
+        ("a.txt", "custom_traget,notes\nchump,x\n", "line 1: unknown field 'custom_traget'"),
+        ("a.csv", "max_turns,6\n\ncustom_target,max_turns\nchump,6\n", "line 1: .*line 3 looks like it"),
+        ("a.csv", "guess,6\nchump,4\n", "line 1: this looks like a task"),
         ("a.csv", "chump,6\ncrane,4\n", "header must name"),
         ("a.csv", "custom_target,max_turns\nchump,6\ncrane,4\nTotal,10\n", "line 4: .*totals"),
         ("a.csv", "custom_target,Custom Target\nchump,crane\n", "line 1: two columns"),

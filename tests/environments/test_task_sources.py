@@ -129,6 +129,8 @@ def test_a_header_with_an_unnamed_index_is_no_title(tmp_path):
         (Quiz, "a.csv", "text\nOne\ntext\n", "line 3: 'text' may be the header again"),
         (Quiz, "a.csv", "Prompts\nOne\nTwo\n", "line 1: 'Prompts' may be a heading"),
         (Loose, "a.csv", "What is 1+1?,2\nWhat is 2+2?,4\n", "line 1: this looks like a task"),
+        (Loose, "a.csv", "Asked,Wanted\nquestion,answer\nWhy?,So\n", "line 1: .*line 2 looks like it"),
+        (Loose, "a.csv", "Exported,2026-01-01\nq,a\nWhy?,So\n", "line 1: .*needs a header"),
         (Loose, "a.csv", "prompt\nHello, world\nYes, please\n", "line 1: this looks like a task"),
     ],
 )
@@ -209,6 +211,38 @@ def test_empty_cells_dates_and_bytes_in_a_frame(tmp_path):
     frame.iloc[[1, 0, 1]].to_parquet(tmp_path / "a.parquet")
     one, two = {"text": "One", "on": "2026-01-02T00:00:00"}, {"text": "Two", "level": 2, "on": None}
     assert (play(frame), play(tmp_path / "a.parquet")) == ([one, two], [two, one, two])
+
+
+def test_a_header_may_hold_signs_and_years(saved):
+    assert play(saved("a.csv", "#,q\n1,Why?\n"), Loose) == [{"#": "1", "q": "Why?"}]
+    assert play(saved("a.csv", "question,2025\nWhy?,3\n"), Loose) == [{"question": "Why?", "2025": "3"}]
+
+
+def test_bytes_in_a_data_set_are_text_at_any_depth(tmp_path):
+    rows = [{"text": "čaj".encode(), "turns": [{"say": "дом".encode()}], "photo": {"bytes": b"\xff", "path": "a"}}]
+    expected = [{"text": "čaj", "turns": [{"say": "дом"}], "photo": {"bytes": "/w==", "path": "a"}}]
+    path = parquet(tmp_path / "a.parquet", rows)
+    assert play(path) == play(pd.read_parquet(path)) == expected
+
+
+def test_text_in_a_code_page_is_refused_in_every_large_source(tmp_path, monkeypatch):
+    cells = [b"One", "čaj".encode("cp1250")]
+    pq.write_table(pa.table({"text": pa.array(cells).view(pa.string())}), tmp_path / "string.parquet")
+    (tmp_path / "a.jsonl").write_bytes(b"".join(b'{"text": "%b"}\n' % cell for cell in cells))
+    monkeypatch.setattr(reading, "LAZY_BYTES", 1)
+    for source, message in [
+        (pd.DataFrame({"text": cells}), "row 2, 'text': .*not valid UTF-8"),
+        (parquet(tmp_path / "a.parquet", [{"text": cell} for cell in cells]), "row 2, 'text': .*not valid UTF-8"),
+        (tmp_path / "string.parquet", "row 2: .*not valid UTF-8"),
+        (tmp_path / "a.jsonl", "line 2: .*Save it as UTF-8"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            play(source)
+
+
+def test_a_sheet_that_may_go_on_with_the_table_is_not_passed_over(tmp_path):
+    with pytest.raises(UsageError, match="has the sheets 'One', 'More'"):
+        play(workbook(tmp_path / "a.xlsx", One=[["text", "level"], ["Hi", 1]], More=[["Bye", 2]]))
 
 
 def test_messages_and_tools_come_out_of_parquet_without_each_others_keys(tmp_path):
