@@ -1,6 +1,7 @@
 """`tokengym train`"""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokengym.cli.doctor import print_findings
-from tokengym.errors import require_extra
+from tokengym.errors import TokengymError, require_extra
 
 
 def train(
@@ -37,6 +38,7 @@ def train(
     import transformers
 
     from tokengym.training import loop
+    from tokengym.training.run_folder import RunFolder
 
     transformers.logging.disable_progress_bar()
     if dry_run:
@@ -45,10 +47,15 @@ def train(
         if os.environ.get("RANK", "0") == "0":
             print_findings(rehearse(settings, out, resume))
         return
+    is_main = os.environ.get("RANK", "0") == "0"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
     try:
-        loop.train(settings, out, resume=resume)
+        problem = loop.train(settings, out, resume=resume)
     except KeyboardInterrupt:
-        print("Interrupted. The same command with --resume goes on from the last checkpoint.", file=sys.stderr)
+        if is_main:
+            print(f"Interrupted. {RunFolder(out).describe_progress()}", file=sys.stderr)
         raise typer.Exit(130) from None
-    if os.environ.get("RANK", "0") == "0":
+    if is_main:
         print(f"Took {time.monotonic() - started:.0f} s, and {time.process_time():.0f} s of CPU.", file=sys.stderr)
+    if problem:
+        raise TokengymError(problem)

@@ -5,7 +5,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_PANELS = {"won": "Win rate", "exact": "Exact calls", "reward": "Reward", "entropy": "Entropy (nats a token)"}
+_PANELS = {
+    "won": "Win rate",
+    "exact": "Exact calls",
+    "own_reward": "Reward before score_group",
+    "reward": "Reward",
+    "entropy": "Entropy (nats a token)",
+}
 
 
 def draw_curve(lines: list[dict[str, Any]], path: Path) -> None:

@@ -1,12 +1,12 @@
 """Plays a run's episodes through the SDK. Which tasks a run plays depends on the seed and their numbers alone."""
 
+import functools
 import itertools
 import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
 from typing import Any
 
 from tokengym import sdk
@@ -14,7 +14,8 @@ from tokengym.environments.contract.messages import Task
 from tokengym.environments.runtime.registry import import_named
 from tokengym.errors import UsageError
 from tokengym.sdk import background
-from tokengym.sdk.options import RolloutOptions, read_options
+from tokengym.sdk.options import GroupScorer, RolloutOptions, read_options
+from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
 from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.runs.streams import Stream
 from tokengym.sdk.runs.tasks import TaskList
@@ -52,6 +53,8 @@ class Games:
         make_policy(config, "model", None, config.router.workers[0] if config.router else config.url)
         if config.agent and not (":" in config.agent and callable(import_named(config.agent))):
             raise UsageError(f"`agent` must name a function, as module:name or file.py:name, not {config.agent!r}.")
+        if score_group := self._options.get("score_group"):
+            self._options["score_group"] = _keeping_own_rewards(score_group)
         background.run(self._read_tasks())
 
     def play(self, policy: sdk.Policy, purpose: str, tasks: int, first: int = 0, **options: Any) -> sdk.Batch:
@@ -84,6 +87,7 @@ class Games:
         )
 
     def validate(self, policy: sdk.Policy) -> sdk.Batch:
+        """Play each validation task once, or as a whole group if `score_group` has to compare its episodes."""
         validation = self._config.validation
         if isinstance(validation.tasks, str):
             tasks, keys = sdk.Tasks(validation.tasks), self._validation_keys
@@ -93,7 +97,12 @@ class Games:
             keys = {supply.key for supply, _ in shares}
         temperature: dict[str, Any] = {} if validation.temperature is None else {"temperature": validation.temperature}
         seed, options = derive_seed(self._config.seed, "validation"), self._options_for(keys) | temperature
-        return sdk.rollout(self._config.env, policy, tasks, split=validation.split, seed=seed, **options)
+        options["group_size"] = self._config.group_size if options.get("score_group") else 1
+        batch = sdk.rollout(self._config.env, policy, tasks, split=validation.split, seed=seed, **options)
+        # An episode that was cut off has no group to rank below, and its 0 would raise the mean where others pay costs.
+        for env in {episode.env for episode in batch if costs_of(episode)}:
+            rank_unscored_last([episode for episode in batch if episode.env == env])
+        return batch
 
     async def _read_tasks(self) -> None:
         config, validation = self._config, self._config.validation
@@ -143,6 +152,21 @@ def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> 
     return policy
 
 
+def _keeping_own_rewards(given: Any) -> GroupScorer:
+    """Wrap `score_group` so that it keeps the rewards that it replaces, since a mean of ranks shows no progress."""
+    score_group = import_named(given) if isinstance(given, str) and ":" in given else given
+    if not callable(score_group):
+        raise UsageError(f"`rollout.score_group` must name a function, as module:name or file.py:name, not {given!r}.")
+
+    @functools.wraps(score_group)
+    def score(episodes: sdk.Batch) -> Any:
+        for episode in episodes:
+            episode.metrics = episode.metrics | {"own_reward": episode.reward or 0.0}
+        return score_group(episodes)
+
+    return score
+
+
 def _together(counted: Sequence[tuple[sdk.Tasks, int]]) -> sdk.Tasks:
     if len(counted) == 1:
         return counted[0][0]
@@ -157,6 +181,6 @@ def _apportion(total: int, weights: Sequence[float]) -> Iterable[int]:
         total, rest = total - share, rest - weight
 
 
-@lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=32)
 def _shuffled(count: int, seed: int) -> list[int]:
     return random.Random(seed).sample(range(count), count)

@@ -7,25 +7,30 @@ import itertools
 import json
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tokengym import sdk
 from tokengym.errors import TokengymError
 from tokengym.training.config import Config
 from tokengym.training.curve import draw_curve
+from tokengym.training.failures import FailureWatch, error_of
 from tokengym.training.run_folder import RunFolder
 from tokengym.training.weights_and_biases import logging_to_wandb
 
 Phase = Literal["warm_start", "train", "validation"]
-_SHOWN = ("reward", "won", "exact", "loss", "entropy", "kl", "logprob_gap", "staleness", "no_gradient_groups")
+_SHOWN = (
+    *("reward", "own_reward", "won", "exact"),
+    *("loss", "entropy", "kl", "logprob_gap", "staleness", "no_gradient_groups"),
+)
 _SECONDS_BETWEEN_LINES = 10
-_SMALL_GAP, _LARGE_GAP, _GAP_GROWTH = 1e-3, 0.05, 5
 _MANY_CAPPED = 0.05
 
 
@@ -38,11 +43,14 @@ def summarize(batch: sdk.Batch, by_env: bool = False) -> dict[str, float]:
     segments = [segment for episode in scored for segment in episode.segments]
     sampled = sum(sum(segment.loss_mask) for segment in segments)
     figures = _scores(scored) | {
+        "reward_std": statistics.pstdev(episode.reward or 0.0 for episode in scored),
         "errors": len(batch) - len(scored),
         "truncated": statistics.fmean(episode.stop_reason != "done" for episode in scored),
         "sampled_tokens": sampled / len(scored),
         "entropy": -sum(sum(segment.logprobs) for segment in segments) / max(sampled, 1),
     }
+    if own_rewards := [episode.metrics["own_reward"] for episode in scored if "own_reward" in episode.metrics]:
+        figures["own_reward_std"] = statistics.pstdev(own_rewards)
     for env in sorted({episode.env for episode in scored}) if by_env else ():
         figures |= {f"{env}/{name}": mean for name, mean in _scores([e for e in scored if e.env == env]).items()}
     return figures
@@ -81,26 +89,26 @@ class Monitor:
             disable=not console.is_terminal,
         )
         self._bar = self._progress.add_task("", figures="", visible=False)
-        self._board: Any = None
+        self._events = folder.tensorboard / f"events.out.tfevents.{time.time_ns()}"
         self._upload: Callable[[dict[str, Any]], None] | None = None
         self._last_printed = 0.0
         self._capped_limit = _MANY_CAPPED
-        self._gap_limit: float | None = None
-        self._lines: list[dict[str, Any]] = []
+        self._failures: defaultdict[Phase, FailureWatch] = defaultdict(FailureWatch)
+        self.lines: list[dict[str, Any]] = []
+        """The lines of `metrics.jsonl`. Only the main process has them."""
 
     @contextmanager
     def running(self, config: Config) -> Iterator[None]:
         """Drops what an earlier process reported after its last checkpoint, since those steps will be played again."""
         with ExitStack() as stack:
             if self._folder.metrics.exists():
-                self._lines = self._lines_that_stand()
+                self.lines = self._lines_that_stand()
                 with self._folder.writing(self._folder.metrics) as file:
-                    file.write_text("".join(json.dumps(line) + "\n" for line in self._lines))
+                    file.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
             self._folder.remove(self._folder.tensorboard)
-            stack.callback(lambda: self._board and self._board.close())
             if config.wandb:
                 self._upload = stack.enter_context(logging_to_wandb(config.wandb, config, self._folder))
-            for line in self._lines:
+            for line in self.lines:
                 self._chart(line)
             stack.enter_context(self._progress)
             yield
@@ -111,9 +119,9 @@ class Monitor:
     def log(self, phase: Phase, step: int, figures: dict[str, Any]) -> None:
         line: dict[str, Any] = {"phase": phase, "step": step}
         line |= {name: value for name, value in figures.items() if name not in line}
-        self._lines.append(line)
-        with self._folder.metrics.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        self.lines.append(line)
+        with self._folder.appending(self._folder.metrics) as file:
+            file.write(json.dumps(line).encode() + b"\n")
         self._chart(line)
         text = "  ".join(f"{name} {line[name]:.3g}" for name in _SHOWN if line.get(name) is not None)
         if phase != "validation":
@@ -122,8 +130,6 @@ class Monitor:
         if phase == "validation" or line_is_due:
             self.say(f"{phase:<10} step {step:<5} {text}")
             self._last_printed = time.monotonic()
-        if _compares_like_weights(line):
-            self._watch_gap(step, line["logprob_gap"])
         if (capped := line.get("capped_tokens") or 0) > self._capped_limit:
             self.say(
                 f"warning: at step {step}, {capped:.0%} of the tokens had an importance weight above the cap. Lower "
@@ -131,41 +137,38 @@ class Monitor:
             )
             self._capped_limit = 2 * capped
 
-    def warn_of_failures(self, step: int, batch: sdk.Batch) -> None:
-        if errors := [episode.error for episode in batch if episode.reward is None]:
+    def check_failures(self, phase: Phase, step: int, batch: sdk.Batch) -> None:
+        """Say how many of a batch's episodes failed, and raise if failures have become a large share."""
+        outcomes = [error_of(episode) for episode in batch.seat(None)]
+        self._failures[phase].check(outcomes)
+        if errors := [error for error in outcomes if error is not None]:
             self.say(
                 f"warning: at step {step}, {len(errors)} episodes failed and were left out, such as: {errors[0]!r}"
             )
 
     def has_logged(self, phase: Phase, step: int) -> bool:
-        return any((line["phase"], line["step"]) == (phase, step) for line in self._lines)
+        return any((line["phase"], line["step"]) == (phase, step) for line in self.lines)
 
     def draw(self) -> None:
         with self._folder.writing(self._folder.curve) as file:
-            draw_curve(self._lines, file)
+            draw_curve(self.lines, file)
 
     def say(self, text: str) -> None:
         self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def _chart(self, line: dict[str, Any]) -> None:
-        self._board = self._board or SummaryWriter(self._folder.tensorboard)
+        """Write the line for TensorBoard, without its own writer, whose thread prints a traceback on a full disk."""
+        event = Event(wall_time=time.time(), step=line["step"])
         for name, value in line.items():
             if name not in ("phase", "step") and value is not None:
-                self._board.add_scalar(f"{line['phase']}/{name}", value, line["step"])
+                event.summary.value.add(tag=f"{line['phase']}/{name}", simple_value=value)
+        with self._folder.appending(self._events) as file:
+            records = RecordWriter(file)
+            if not file.tell():
+                records.write(Event(wall_time=event.wall_time, file_version="brain.Event:2").SerializeToString())
+            records.write(event.SerializeToString())
         if self._upload:
             self._upload(line)
-
-    def _watch_gap(self, step: int, gap: float) -> None:
-        if self._gap_limit is None:
-            first = next(line["logprob_gap"] for line in self._lines if _compares_like_weights(line))
-            self._gap_limit = min(max(_GAP_GROWTH * first, _SMALL_GAP), _LARGE_GAP)
-        if gap > self._gap_limit:
-            self.say(
-                f"warning: at step {step} the engine's logprobs are {gap:.2g} a token away from the trainer's, which "
-                f"is over {self._gap_limit:.2g}. Check that the engine has the trainer's weights and precision, and "
-                "run `tokengym doctor --url` on it."
-            )
-            self._gap_limit = 2 * gap
 
     def _lines_that_stand(self) -> list[dict[str, Any]]:
         *whole, _torn = self._folder.metrics.read_text().split("\n")
@@ -175,8 +178,3 @@ class Monitor:
             return self._folder.start.exists() if line["phase"] == "warm_start" else bool(line["step"] <= last_step)
 
         return list(itertools.takewhile(stands, map(json.loads, filter(str.strip, whole))))
-
-
-def _compares_like_weights(line: dict[str, Any]) -> bool:
-    """Whether its logprob gap is the engine's doing, and not that of the updates since the tokens were sampled."""
-    return line.get("logprob_gap") is not None and not line.get("max_staleness")

@@ -6,14 +6,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import filelock
 import msgspec
 
 from tokengym.environments.runtime.credentials import HIDDEN, Credentials
-from tokengym.errors import UsageError
+from tokengym.errors import TokengymError, UsageError
 from tokengym.training.config import Config, flatten
 
 FORMAT = 1
@@ -21,9 +21,11 @@ _FREE_ON_RESUME = (
     *("steps", "url", "router", "policy.workers", "policy.discovery_url", "policy.timeout", "policy.retries"),
     *("rollout.concurrency", "rollout.env_timeout", "rollout.workers", "rollout.ray", "rollout.ray_workers"),
     *("threads", "micro_batch_tokens", "gradient_checkpointing", "policy.max_batch", "policy.cache_tokens"),
-    *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb"),
+    *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb", "logprob_gap_limit"),
 )
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
+_PROBE_BYTES = 1 << 20
 
 
 class _Manifest(msgspec.Struct):
@@ -70,16 +72,44 @@ class RunFolder:
         numbers = (path.name.removeprefix("step-") for path in self._checkpoints.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
+    def describe_progress(self) -> str:
+        """Say what is saved on the disk now, and so where a resumed run would begin."""
+        if steps := self.checkpoint_steps():
+            return f"Step {steps[-1]} is saved in {self.checkpoint(steps[-1])}, and --resume goes on from there."
+        if self.start.exists():
+            return f"No step is saved. The starting model is in {self.start}, and --resume begins GRPO from it."
+        return "Nothing is saved, so --resume starts afresh."
+
+    @contextmanager
+    def appending(self, target: Path) -> Iterator[BinaryIO]:
+        """Open a log for adding to. If that fails, the OSError names the file and the cause."""
+        try:
+            target.parent.mkdir(exist_ok=True)
+            with target.open("ab") as file:
+                yield file
+        except OSError as error:
+            raise _cannot_write(target, error) from None
+
     @contextmanager
     def writing(self, target: Path) -> Iterator[Path]:
-        """A path at which to make a file or folder. It becomes `target` in one rename, once it is on the disk."""
+        """Give a path at which to make a file or folder. It becomes `target` in one rename, once it is on the disk.
+
+        If the disk refuses it, an OSError names the cause, whichever library was writing.
+        """
         shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch.mkdir()
         draft = self._scratch / target.name
-        yield draft
-        for file in filter(Path.is_file, self._scratch.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
+        try:
+            self._scratch.mkdir()
+            yield draft
+            for file in filter(Path.is_file, self._scratch.rglob("*")):
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+        except Exception as error:
+            cause = None if isinstance(error, TokengymError) else _disk_fault(error, self._scratch)
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            if cause:
+                raise _cannot_write(target, cause) from None
+            raise
         target.parent.mkdir(exist_ok=True)
         if target.is_dir():
             target.rename(self._scratch / ".replaced")
@@ -108,6 +138,26 @@ class RunFolder:
         ]
         if changes:
             raise UsageError(f"Cannot resume {self.path} with other settings: {'; '.join(changes)}.")
+
+
+def _cannot_write(target: Path, cause: OSError) -> OSError:
+    return OSError(f"Cannot write {target}: {cause.strerror or cause}.")
+
+
+def _disk_fault(error: Exception, drafts: Path) -> OSError | None:
+    """Return the system's error behind a library's own, if the disk is what made it fail."""
+    if isinstance(error, OSError):
+        return error
+    if found := _RUST_ERRNO.search(str(error)):  # safetensors and tokenizers give the number only in their text
+        return OSError(int(found[1]), os.strerror(int(found[1])))
+    # torch says only that its file is shorter than expected, so we find the cause by trying to write on.
+    try:
+        for draft in filter(Path.is_file, drafts.rglob("*")):
+            with draft.open("ab") as file:
+                file.write(bytes(_PROBE_BYTES))
+    except OSError as cause:
+        return cause
+    return None
 
 
 def lasting_settings(config: Config) -> dict[str, Any]:

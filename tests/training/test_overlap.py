@@ -86,7 +86,11 @@ def test_steps_with_nothing_to_learn_do_not_stall_the_stream(tmp_path, monkeypat
     assert [line["trained_tokens"] for line in metrics(tmp_path, "train")] == [0] * 6
 
 
-def test_weights_that_are_inexact_or_mostly_capped_draw_a_warning(tmp_path, capsys):
-    run(tmp_path, "max_staleness=2", "temperature=0.7", "policy.logprob_mode=raw", "importance_cap=1")
-    said = capsys.readouterr().err
-    assert "weights are approximate" in said and "above the cap" in said
+def test_logprobs_that_would_give_wrong_importance_weights_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="processed_logprobs"):
+        run(tmp_path, TOKENIZER, "max_staleness=2", "temperature=0.7", "policy.logprob_mode=raw")
+
+
+def test_weights_that_are_mostly_capped_draw_a_warning(tmp_path, capsys):
+    run(tmp_path, TOKENIZER, "max_staleness=2", "importance_cap=1")
+    assert "above the cap" in capsys.readouterr().err

@@ -14,7 +14,6 @@ from tests.support.served import app_of, served
 from tests.training.toy import CONFIG, Letters, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
-from tokengym.training import loop
 from tokengym.training.config import load_config
 from tokengym.training.games import Games
 from tokengym.training.learner import Learner
@@ -253,15 +252,6 @@ def test_failed_episodes_are_counted_and_a_step_with_no_other_stops_the_run(fini
     broken |= {"dogs", "rain", "snow"}
     with pytest.raises(TokengymError, match="division by zero"):
         run(tmp_path / "all", *model)
-
-
-def test_an_engine_with_stale_weights_draws_a_warning(finished, tmp_path, monkeypatch, capsys):
-    model = ("untrained=null", f"model={finished / 'start'}")
-    run(tmp_path / "fresh", *model)
-    assert "warning" not in capsys.readouterr().err
-    monkeypatch.setattr(loop, "make_policy", lambda *_: sdk.Policy.local(finished / "start"))
-    run(tmp_path / "stale", *model)
-    assert "warning: at step 2 the engine's logprobs" in capsys.readouterr().err
 
 
 def test_the_wordle_recipe_takes_a_few_steps(tmp_path):
