@@ -9,21 +9,25 @@ import itertools
 import logging
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tokengym.errors import TokengymError, UsageError, require_extra
 from tokengym.sdk.api import rollout
+from tokengym.sdk.engines.local import LocalEngine
 from tokengym.sdk.options import RolloutOptions, read_options
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.records.batch import Batch
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.trajectory import Trajectory, Turn
+from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.tasks import TasksLike
 from tokengym.sdk.seeds import derive_seed
 from tokengym.training.adapting import POLICY_OPTIONS, check_names, task_of, tasks_as_text, thinking_of
+from tokengym.training.failures import FailureWatch, error_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -43,10 +47,7 @@ _SET_ELSEWHERE = {
     **dict.fromkeys(("out", "resume", "overwrite"), "a reward function that saves its `trajectory` argument"),
 }
 _FAILED_BATCHES_BEFORE_GIVING_UP = 3
-_NOT_SYNCED = (
-    "TRL has taken a step, and the policy has had no new weights, so its episodes may come from the old ones. "
-    "Give TRLAdapter sync_weights=True, or sync_weights=False if they reach the engine in another way."
-)
+_WITHOUT_SYNC = "If the trainer's weights reach the engine in another way, give TRLAdapter sync_weights=False."
 
 
 class TRLAdapter:
@@ -55,8 +56,9 @@ class TRLAdapter:
     Without `policy`, episodes are sampled from the trainer's live model. `options` are those of `sdk.rollout()`,
     such as `env_options` and `max_steps`, and for the live model those of `Policy.local()`, such as `thinking`.
 
-    `sync_weights` sends the trainer's weights to `policy`'s engine before each rollout. They go through a folder that
-    its workers must see: the one given, or for True `_served` in the trainer's `output_dir`.
+    Before each rollout, `policy`'s server gets the trainer's weights, unless TRL's own vLLM server mode sends them.
+    They go through a folder that its workers must see: `sync_weights`, or else `_served` in the trainer's `output_dir`.
+    `sync_weights=False` sends nothing, for weights that reach the engine in another way.
     """
 
     def __init__(
@@ -85,10 +87,10 @@ class TRLAdapter:
         self._rows: Rows
         self._sync_weights = sync_weights
         self._sync: WeightSync | None = None
-        self._began: tuple[int, int] | None = None
-        """The trainer's step and the policy's at the first rollout, until it is seen whether anyone syncs them."""
         self._calls: Counter[tuple[int, bool]] = Counter()
         self._failures_left = 1
+        self._failures: defaultdict[bool, FailureWatch] = defaultdict(FailureWatch)
+        """One watch is for training, and one for evaluation."""
 
     def dataset(self, tasks: TasksLike, *, split: str = "train", seed: int = 0) -> "Dataset":
         """`tasks` is a count, a list or a file. TRL hands a rollout nothing but `prompt`, so that holds the task."""
@@ -122,11 +124,13 @@ class TRLAdapter:
             top_k=max(args.top_k or 0, 0),
             **{"max_tokens": args.max_completion_length} | self._options,
         )
-        self._report_errors(main := batch.seat(None))
+        main = batch.seat(None)
         episodes = {(record.group, record.sample): [record] for record in main}
         for record in batch:
             if record.seat is not None and record.seat not in record.run.seats:
                 episodes[record.group, record.sample].append(record)
+        everyones = _gather_scores(list(episodes.values()), whole_group, trainer.accelerator.process_index)
+        self._report_errors([error_of(episode) for episode in everyones])
         columns = self._rows.columns(list(episodes.values()), whole_group)
         if not _logprobs_are_comparable(main[0], trainer):
             columns["logprobs"] = None
@@ -156,25 +160,39 @@ class TRLAdapter:
         self._playing = policy = self._policy or Policy.local(trainer.model, **defaults | self._policy_options)
         # A trainer has one, though it may have an adapter to train on and another to evaluate.
         trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or Rows(trainer)
-        if self._sync_weights:
-            parent = Path(args.output_dir, "_served") if self._sync_weights is True else Path(self._sync_weights)
+        if self._needs_weights(trainer):
+            given = self._sync_weights
+            parent = Path(given) if isinstance(given, str | os.PathLike) else Path(args.output_dir, "_served")
             self._sync = WeightSync(trainer, policy, parent.expanduser())
-        elif self._sync_weights is None and not args.use_vllm and policy._actor.exact:
-            is_live = policy._sampler().engine.name == "local"
-            self._began = None if is_live else (trainer.state.global_step, policy.weight_step)
         self._trainer = trainer
 
-    def _update_engine(self) -> None:
-        if self._sync:
-            self._sync.catch_up()
-        elif self._began and self._trainer.state.global_step != self._began[0]:
-            if self._playing.weight_step == self._began[1] and self._trainer.accelerator.is_main_process:
-                _log.warning(_NOT_SYNCED)
-            self._began = None
+    def _needs_weights(self, trainer: Any) -> bool:
+        """Tell whether we must send the trainer's weights to the policy. Refuse a policy that could never get them."""
+        if self._policy is None or self._sync_weights is False or not self._policy._actor.exact:
+            return False
+        if isinstance(engine := self._policy._sampler().engine, LocalEngine):
+            if not _is_same_model(engine._source, trainer.model):
+                raise UsageError(
+                    "This local policy has another model than the trainer's, so its episodes would never come from "
+                    f"the trained weights. Give TRLAdapter no policy, and the trainer's model plays. {_WITHOUT_SYNC}"
+                )
+            return False
+        return bool(self._sync_weights) or not (trainer.args.use_vllm and trainer.args.vllm_mode == "server")
 
-    def _report_errors(self, batch: Batch) -> None:
-        errors = [episode.error for episode in batch if episode.reward is None]
-        self._failures_left = self._failures_left - 1 if len(errors) == len(batch) else _FAILED_BATCHES_BEFORE_GIVING_UP
+    def _update_engine(self) -> None:
+        try:
+            if self._sync:
+                self._sync.catch_up()
+        except TokengymError as error:
+            error.args = (f"Cannot send the trainer's weights to the policy. {error} {_WITHOUT_SYNC}",)
+            raise
+
+    def _report_errors(self, outcomes: list[str | None]) -> None:
+        """Take the errors of all processes' episodes, so that all of them stop together."""
+        errors = [error for error in outcomes if error is not None]
+        self._failures[self._trainer.model.training].check(outcomes)
+        all_failed = len(errors) == len(outcomes)
+        self._failures_left = self._failures_left - 1 if all_failed else _FAILED_BATCHES_BEFORE_GIVING_UP
         if self._failures_left <= 0:
             raise TokengymError(f"Every episode ends in an error, so there is nothing to train on: {errors[0]}")
         if errors and any(hasattr(function, "parameters") for function in self._trainer.reward_funcs):
@@ -182,8 +200,36 @@ class TRLAdapter:
                 f"An episode failed ({errors[0]}), and a reward model would score it into its group's baseline. "
                 "Call the reward model from a reward function, which is kept from doing that."
             )
-        if errors:
-            _log.warning("%d of %d episodes failed and are left out. The first: %s", len(errors), len(batch), errors[0])
+        if errors and self._trainer.accelerator.is_main_process:
+            _log.warning(
+                "%d of %d episodes failed and are left out, such as: %r", len(errors), len(outcomes), errors[0]
+            )
+
+
+def _is_same_model(source: Any, model: Any) -> bool:
+    """Tell whether a local engine's source is the trainer's module. Either may be wrapped, as by PEFT or DDP."""
+    return hasattr(source, "modules") and (source in model.modules() or model in source.modules())
+
+
+def _gather_scores(episodes: list[list[Trajectory]], group_size: int, process: int) -> list[Trajectory]:
+    """Rank this process's unscored records within their whole groups, and return all processes' main records.
+
+    Each episode is a list of its seats' records, the main one first. A rollout has ranked only the part of a group that
+    it played. All processes call this together, and what they exchange holds no tokens or text.
+    """
+    from accelerate.utils import gather_object
+
+    def scores_of(record: Trajectory) -> Trajectory:
+        turns = [Turn(reward=turn.reward) for turn in record.turns]
+        return replace(record, task={}, turns=turns, messages=[], tools=[], segments=[], notes={})
+
+    everyones = gather_object([list(map(scores_of, records)) for records in episodes])
+    for first in range(0, len(everyones), group_size):
+        rank_unscored_last([record for records in everyones[first : first + group_size] for record in records])
+    for records, ranked in zip(episodes, everyones[process * len(episodes) :], strict=False):
+        for record, scores in zip(records, ranked, strict=True):
+            record.reward = scores.reward
+    return [records[0] for records in everyones]
 
 
 def _logprobs_are_comparable(episode: Trajectory, trainer: Any) -> bool:

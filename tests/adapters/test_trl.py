@@ -30,8 +30,18 @@ def train(tmp_path):
     return functools.partial(train_with_trl, tmp_path)
 
 
+class Scripted(ScriptedEngine, sdk.Worker):
+    """Takes weights, and ignores them."""
+
+    async def list_workers(self):
+        return [self]
+
+    async def load(self, folder):
+        pass
+
+
 def scripted(script, **options):
-    return Policy(ScriptedEngine(hazard_tokenizer(), script), tokenizer=hazard_tokenizer(), **options)
+    return Policy(Scripted(hazard_tokenizer(), script), tokenizer=hazard_tokenizer(), **options)
 
 
 @pytest.mark.parametrize("lora", [None, peft.LoraConfig(task_type="CAUSAL_LM")], ids=["full", "lora"])
@@ -208,11 +218,59 @@ def test_the_engine_gets_the_weights_before_each_rollout_and_at_the_end(train, t
     assert engine.loads == 3 and len(list((tmp_path / "shared").iterdir())) == 1
 
 
-@pytest.mark.parametrize("sync_weights", [None, False])
-def test_an_engine_that_gets_no_weights_is_warned_of_unless_that_was_chosen(train, caplog, sync_weights):
+@pytest.mark.parametrize(("options", "loads"), [({}, 3), ({"sync_weights": False}, 0)])
+def test_an_engine_gets_the_weights_unless_that_is_turned_off(train, options, loads):
     policy = Policy(engine := Remote(), tokenizer=hazard_tokenizer())
-    train(TRLAdapter(Chat, policy, sync_weights=sync_weights), max_steps=3)
-    assert engine.loads == 0 and caplog.text.count("no new weights") == (sync_weights is None)
+    train(TRLAdapter(Chat, policy, **options), max_steps=2)
+    assert engine.loads == loads
+
+
+@pytest.mark.parametrize(("vllm_mode", "loads"), [("server", 0), ("colocate", 1)])
+def test_trls_own_server_mode_is_left_to_send_the_weights(train, vllm_mode, loads):
+    trainer, policy = train(TRLAdapter(Chat)), Policy(engine := Remote(), tokenizer=hazard_tokenizer())
+    trainer.args.use_vllm, trainer.args.vllm_mode = True, vllm_mode
+    TRLAdapter(Chat, policy).rollout_func([json.dumps({"number": 1})] * 4, trainer)
+    assert engine.loads == loads
+
+
+def test_a_policy_that_cannot_get_the_trained_weights_is_refused(train):
+    tokenizer, model = hazard_tokenizer(), tiny_model(hazard_tokenizer())
+    for policy in (
+        Policy(ScriptedEngine(tokenizer, ["hi"]), tokenizer=tokenizer),
+        Policy.local(model, tokenizer=tokenizer),
+    ):
+        with pytest.raises(UsageError, match="sync_weights=False"):
+            train(TRLAdapter(Chat, policy))
+    lora = peft.LoraConfig(task_type="CAUSAL_LM")
+    batch = train(TRLAdapter(Chat, policy), model=model, peft_config=lora, max_steps=2).seen[1]
+    assert (batch["own"] - batch["sampling_per_token_logps"])[batch["trained"]].abs().max() < 1e-3
+
+
+def test_a_run_stops_with_examples_once_a_large_share_of_its_episodes_fail(train):
+    class Ungradable(Chat):
+        verdicts = itertools.cycle(["1", "garbage", "0", "noise"])
+
+        def reward(self, transcript):
+            return float(next(self.verdicts))
+
+    with pytest.raises(TokengymError, match=r"(?s)16 of the last 32 episodes failed.*garbage"):
+        train(TRLAdapter(Ungradable), max_steps=5)
+
+
+async def paying_or_running_on(episode):
+    turn = await episode.sample(episode.open([asks("Hello")]))
+    while episode.task["runs_on"]:
+        turn = await episode.sample(turn.then(asks("Go on.")))
+    return episode.task["reward"]
+
+
+def test_an_episode_that_was_cut_off_ranks_last_in_trls_group_though_it_was_played_apart(train):
+    adapter = TRLAdapter(None, agent=paying_or_running_on, max_steps=2)
+    trainer = train(adapter, tasks=[{"runs_on": False, "reward": 1}] * 2)
+    rewards = [-1, -2, None, -1, 1, None, 2, 3]
+    prompts = [json.dumps({"runs_on": reward is None, "reward": reward}) for reward in rewards]
+    played = adapter.rollout_func(prompts, trainer)["trajectory"]
+    assert [episode.reward for episode in played] == [-1, -2, -2, -1, 1, 0, 2, 3]
 
 
 def test_the_trainers_temperature_is_used_and_raw_logprobs_are_not_passed_off_as_scaled(train):
