@@ -2,22 +2,27 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from msgspec import Struct
 
 from tokengym.errors import UsageError
 
 MEGABYTE = 2**20
+WORKSPACE_MB = 1024
+
+LimitName: TypeAlias = Literal["time", "memory", "output", "disk"]
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     """For one command, with all the processes that it starts."""
 
     seconds: float = 30.0
+    """The CPU time of all its processes, plus the time in which they all sleep. Waiting for a free core does not count,
+    so a busy machine stops no command early."""
     memory_mb: int = 1024
     """One process's allocation fails beyond it. The sum of all is checked five times a second, and stops the
-    command."""
+    command. A page that processes share counts once."""
     processes: int = 256
     """Threads count too."""
     output_bytes: int = 16_000
@@ -38,8 +43,8 @@ class Ran(Struct, frozen=True):
     """128 plus the signal's number, if one ended it."""
     output: bytes
     """Standard output and standard error, in the order written."""
-    stopped: Literal["time", "memory", "output"] | None = None
-    """The limit at which it was stopped."""
+    stopped: LimitName | None = None
+    """The limit at which it was stopped: `time`, `memory`, `output`, or `disk` for the size of the workspace."""
 
     @property
     def text(self) -> str:

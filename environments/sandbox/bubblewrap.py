@@ -18,7 +18,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokengym.environments.sandbox import relay
-from tokengym.environments.sandbox.base import Limits, Ran
+from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran
+from tokengym.environments.sandbox.disk import DiskWatch
 from tokengym.environments.sandbox.local import LocalSandbox, variables
 from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, UsageError
@@ -44,13 +45,16 @@ class Bubblewrap(LocalSandbox):
         *,
         limits: Limits | None = None,
         mounts: Sequence[str | os.PathLike[str]] = (),
+        workspace_mb: int = WORKSPACE_MB,
     ) -> None:
         if not (program := shutil.which("bwrap")):
             raise EnvError(f"The sandbox cannot run, since bwrap is not on the PATH. {_ADVICE}")
-        super().__init__(files, limits=limits, mounts=mounts)
         self._program = os.path.abspath(program)
         # The kernel holds root to no limit on processes, so root's commands are run as nobody.
         self._is_root = os.geteuid() == 0 and _has_user(_NOBODY)
+        super().__init__(files, limits=limits, mounts=mounts, workspace_mb=workspace_mb)
+
+    def _prepare(self) -> None:
         for name, text in _ETC.items():
             (self._folder / "own" / name).write_text(text)
         if self._is_root:
@@ -65,6 +69,7 @@ class Bubblewrap(LocalSandbox):
         limits: Limits,
         mounts: list[Path],
         ports: Sequence[int],
+        disk: DiskWatch,
     ) -> Ran:
         async with contextlib.AsyncExitStack() as stack:
             ours, theirs = map(stack.enter_context, socket.socketpair())
@@ -82,7 +87,7 @@ class Bubblewrap(LocalSandbox):
             )
             admitting = asyncio.create_task(self._admit(ours, process))
             stack.callback(admitting.cancel)
-            ran = await self._wait(process, lambda: _memory_in_use(admitting.result()) if admitting.done() else 0)
+            ran = await self._wait(process, disk, lambda: _processes(admitting.result()) if admitting.done() else [])
         _, started, output = ran.output.partition(_STARTED)
         if not started:
             raise EnvError(f"The sandbox did not start: {ran.text.strip()[:500] or 'it gave no answer'}. {_ADVICE}")
@@ -160,12 +165,10 @@ def _has_user(user: int) -> bool:
     return any(first <= user < first + count for first, _, count in ranges)
 
 
-def _memory_in_use(first: int) -> int:
-    """`ulimit` holds for each process alone. The sum is read from the sandbox's own /proc, which lists no others."""
-    pages, proc = 0, Path(f"/proc/{first}/root/proc")
+def _processes(first: int) -> list[Path]:
+    """Return the sandbox's processes, from its own /proc, which lists no others. Until that exists, there is one."""
+    proc = Path(f"/proc/{first}/root/proc")
     with contextlib.suppress(OSError):
         if proc.stat().st_dev != os.stat("/proc").st_dev:
-            for name in filter(str.isdigit, os.listdir(proc)):
-                with contextlib.suppress(OSError):
-                    pages += int((proc / name / "statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE")
+            return [proc / name for name in os.listdir(proc) if name.isdigit()]
+    return [Path(f"/proc/{first}")]

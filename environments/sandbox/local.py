@@ -2,8 +2,8 @@
 
 import asyncio
 import os
+import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 import weakref
@@ -13,11 +13,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from tokengym.environments.sandbox.base import MEGABYTE, Limits, Ran
+from tokengym.environments.sandbox import watchdog
+from tokengym.environments.sandbox.base import MEGABYTE, WORKSPACE_MB, Limits, Ran
+from tokengym.environments.sandbox.disk import DiskWatch
 from tokengym.environments.sandbox.process import Process
+from tokengym.environments.sandbox.watchdog import SYSTEM_PATH
 from tokengym.errors import EnvError, UsageError
 
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 MAX_READ_BYTES = 16 * MEGABYTE
 _MAX_COMMAND_BYTES = 128 * 1024
 """Linux's limit on one argument."""
@@ -30,12 +32,20 @@ class LocalSandbox:
         *,
         limits: Limits | None = None,
         mounts: Sequence[str | os.PathLike[str]] = (),
+        workspace_mb: int = WORKSPACE_MB,
     ) -> None:
-        """The workspace starts with `files`. Commands may read the host's `mounts`, whose `bin` is on their PATH."""
+        """The workspace starts with `files`. Commands may read the host's `mounts`, whose `bin` is on their PATH.
+
+        The workspace, the home folder and /tmp may together hold `workspace_mb`. A command that takes them past it is
+        stopped, and later commands cannot write to a file until enough has been deleted.
+        """
+        self._size, self._size_limit = 0, checked_workspace_mb(workspace_mb) * MEGABYTE
         self.limits, self._mounts = limits or Limits(), _existing(mounts)
         self._running: set[Process] = set()
         try:
-            self._folder = Path(tempfile.mkdtemp(prefix="tokengym-sandbox-"))
+            self._folder = Path(tempfile.gettempdir(), f"tokengym-sandbox-{secrets.token_hex(8)}").absolute()
+            watchdog.watch(str(self._folder))
+            self._folder.mkdir(0o700)
             self._remove = weakref.finalize(self, _remove, self._folder, os.getpid())
             for name in "workspace", "home", "tmp", "own/bin":
                 (self._folder / name).mkdir(parents=True)
@@ -45,9 +55,13 @@ class LocalSandbox:
             for name, data in (files or {}).items():
                 path = self._folder / "workspace" / checked_path(name)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(_as_bytes(data))
+                self._size += path.write_bytes(_as_bytes(data))
+            self._prepare()
         except OSError as error:
             raise EnvError(f"The sandbox's workspace cannot be made: {error}") from None
+
+    def _prepare(self) -> None:
+        """Add to the new folder what this kind of sandbox needs."""
 
     async def run(
         self,
@@ -68,9 +82,14 @@ class LocalSandbox:
             for name in "workspace", "home", "tmp":  # or one command could keep the next from starting
                 (self._folder / name).mkdir(exist_ok=True)
                 (self._folder / name).chmod(0o755)
-            return await self._run(
-                argv, stdin, env or {}, limits or self.limits, self._mounts + _existing(mounts), ports
-            )
+            disk = DiskWatch(self._folder, self._size, self._size_limit)
+            if disk.began_full:  # or each command could add a little before it is stopped
+                argv = ["bash", "-c", 'ulimit -f 0 && exec -- "$@"', "bash", *argv]
+            all_mounts = self._mounts + _existing(mounts)
+            ran = await self._run(argv, stdin, env or {}, limits or self.limits, all_mounts, ports, disk)
+            ran = await disk.checked(ran)
+            self._size = disk.size
+            return ran
         except OSError as error:
             raise EnvError(f"The sandbox did not start: {error}") from None
 
@@ -107,19 +126,20 @@ class LocalSandbox:
         limits: Limits,
         mounts: list[Path],
         ports: Sequence[int],
+        disk: DiskWatch,
     ) -> Ran:
         raise NotImplementedError
 
-    async def _wait(self, process: Process, memory_in_use: Callable[[], int] = int) -> Ran:
+    async def _wait(self, process: Process, disk: DiskWatch, confined: Callable[[], list[Path]] | None = None) -> Ran:
         self._running.add(process)
         try:
-            return await process.wait(memory_in_use)
+            return await process.wait(confined, disk.is_past_limit)
         finally:
             self._running.discard(process)
 
 
 class Unconfined(LocalSandbox):
-    """Commands can do all that you can. Of the limits, only those on time and output hold."""
+    """Commands can do all that you can. Of the limits, only those on time, output and the workspace's size hold."""
 
     async def _run(
         self,
@@ -129,11 +149,12 @@ class Unconfined(LocalSandbox):
         limits: Limits,
         mounts: list[Path],
         ports: Sequence[int],
+        disk: DiskWatch,
     ) -> Ran:
         own = variables(self._folder / "home", self._folder / "tmp", self._folder / "own/bin", mounts)
         argv = ["bash", "-c", 'exec -- "$@"', "bash", *argv]
         process = Process(argv, limits, stdin=stdin, env=own | dict(env), cwd=self._folder / "workspace")
-        return await self._wait(process)
+        return await self._wait(process, disk)
 
 
 def variables(home: Path, tmp: Path, own_programs: Path, mounts: list[Path]) -> dict[str, str]:
@@ -156,6 +177,12 @@ def checked_path(name: str) -> PurePosixPath:
     return path
 
 
+def checked_workspace_mb(size: int) -> int:
+    if not size > 0:
+        raise UsageError(f"The limit `workspace_mb` must be above 0, not {size!r}.")
+    return size
+
+
 def _existing(mounts: Sequence[str | os.PathLike[str]]) -> list[Path]:
     paths = [Path(os.path.abspath(Path(mount).expanduser())) for mount in mounts]
     for path in paths:
@@ -165,7 +192,7 @@ def _existing(mounts: Sequence[str | os.PathLike[str]]) -> list[Path]:
 
 
 def _checked(ran: Ran, path: str) -> Ran:
-    if ran.status:
+    if ran.status or ran.stopped == "disk":
         cause = f"stopped at the limit on {ran.stopped}" if ran.stopped else ran.text.strip().rpartition(": ")[2]
         raise OSError(f"{path[:200]}: {cause[:200] or 'too large'}")
     return ran
@@ -176,7 +203,6 @@ def _as_bytes(data: str | bytes) -> bytes:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    """`shutil.rmtree` fails on what a model may leave: folders with no permissions, or nested a thousand deep."""
     if os.getpid() == owner:
-        script = 'rm -rf -- "$0" || { chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
-        subprocess.run(["/bin/sh", "-c", script, folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
+        watchdog.delete(str(folder))
+        watchdog.forget(str(folder))

@@ -1,23 +1,28 @@
-"""Runs one program in a process group of its own. However the call ends, the group is gone afterwards."""
+"""Runs one program in a process group of its own. However the call or this process ends, the group ends too."""
 
 import asyncio
 import contextlib
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from tokengym.environments.sandbox.base import MEGABYTE, Limits, Ran
+from tokengym.environments.sandbox import watchdog
+from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran
+from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, family_of, holds_more_than
+from tokengym.errors import EnvError
 
 _FLOOD_BYTES = 64 * MEGABYTE
 """Output is read on the event loop, so a program that prints this much beyond what is kept is stopped."""
-_WATCH_SECONDS = 0.2
-_DRAIN_SECONDS = 1.0
+_DRAIN_SECONDS, _DRAIN_STEPS = 1.0, 10
+_LONGEST_WAIT_SECONDS = 300.0
 
 
 class Process:
@@ -34,12 +39,16 @@ class Process:
         pass_fds: Sequence[int] = (),
     ) -> None:
         """Starts the program, or raises OSError. Await `wait` next."""
+        if not shutil.which(argv[0], path=os.pathsep.join(os.get_exec_path(env))):
+            cause = errno.EACCES if os.sep in argv[0] and os.path.exists(argv[0]) else errno.ENOENT
+            raise OSError(cause, os.strerror(cause), argv[0])
+        argv, to_watchdog = watchdog.watched(argv)
         self._popen = subprocess.Popen(
             argv,
             bufsize=0,
             stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=to_watchdog,
             env=env,
             cwd=cwd,
             pass_fds=pass_fds,
@@ -49,29 +58,52 @@ class Process:
             if pipe and sys.platform == "linux":  # or a program that runs as another user cannot open /dev/stdout
                 os.fchmod(pipe.fileno(), 0o666)
         self._limits, self._output = limits, _Output(limits.output_bytes, lambda: self.stop("output"))
-        self._stopped: Literal["time", "memory", "output"] | None = None
+        self._stopped: LimitName | None = None
         exited: Future[int] = Future()
         self.exited = asyncio.wrap_future(exited)
         threading.Thread(target=self._feed_and_reap, args=(stdin, exited), daemon=True).start()
 
-    async def wait(self, memory_in_use: Callable[[], int] = int) -> Ran:
+    async def wait(
+        self,
+        confined: Callable[[], list[Path]] | None = None,
+        is_past_disk_limit: Callable[[], Awaitable[bool]] | None = None,
+    ) -> Ran:
+        """Wait for the program to end, or stop it at a limit.
+
+        `confined` lists the processes of a sandbox. Without it, memory is not limited.
+        """
         loop = asyncio.get_running_loop()
-        deadline, reading = loop.time() + self._limits.seconds, None
+        clock, reading = Clock(), None
         try:
             reading, _ = await loop.connect_read_pipe(lambda: self._output, self._popen.stdout)
-            while not (await asyncio.wait([self.exited], timeout=_WATCH_SECONDS))[0]:
-                if loop.time() > deadline:
+            while not (await asyncio.wait([self.exited], timeout=WATCH_SECONDS))[0]:
+                processes = confined() if confined else family_of(self._popen.pid)
+                if clock.read(processes) > self._limits.seconds:
                     self.stop("time")
-                elif memory_in_use() > self._limits.memory_mb * MEGABYTE:
+                elif confined and holds_more_than(self._limits.memory_mb * MEGABYTE, processes):
                     self.stop("memory")
+                elif is_past_disk_limit and await is_past_disk_limit():
+                    self.stop("disk")
+                elif clock.on_the_wall > _LONGEST_WAIT_SECONDS + 10 * self._limits.seconds:
+                    raise EnvError(
+                        f"This machine is too busy: in {clock.on_the_wall:.0f} s, a command did not get the "
+                        f"{self._limits.seconds:g} s that it may use. Lower `concurrency`."
+                    )
         finally:
             self.stop()
+            watchdog.forget(self._popen.pid)
             if reading:
                 with contextlib.closing(reading):
-                    ends: list[asyncio.Future[Any]] = [self.exited, self._output.ended]
-                    await asyncio.wait(ends, timeout=_DRAIN_SECONDS)
+                    await self._drain()
         status = self.exited.result()
         return Ran(status if status >= 0 else 128 - status, self._output.kept(), self._stopped)
+
+    async def _drain(self) -> None:
+        """Read what is left in the pipe. A process that has left the group may hold it open, so the wait is short."""
+        ends: list[asyncio.Future[Any]] = [self.exited, self._output.ended]
+        for _ in range(_DRAIN_STEPS):  # in steps, since one timer could run out before a busy loop has read anything
+            if not (await asyncio.wait(ends, timeout=_DRAIN_SECONDS / _DRAIN_STEPS))[1]:
+                return
 
     def _feed_and_reap(self, stdin: bytes, exited: Future[int]) -> None:
         if pipe := self._popen.stdin:
@@ -81,7 +113,7 @@ class Process:
                     left = left[pipe.write(left) :]
         exited.set_result(self._popen.wait())
 
-    def stop(self, limit: Literal["time", "memory", "output"] | None = None) -> None:
+    def stop(self, limit: LimitName | None = None) -> None:
         if self._popen.returncode is None:
             self._stopped = self._stopped or limit
         with contextlib.suppress(ProcessLookupError, PermissionError):

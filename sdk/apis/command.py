@@ -14,7 +14,10 @@ from yarl import URL
 from tokengym.environments.contract.messages import text_of
 from tokengym.environments.runtime.credentials import Credentials
 from tokengym.environments.sandbox import Bubblewrap, Limits, Ran, Sandbox
+from tokengym.environments.sandbox.base import WORKSPACE_MB
+from tokengym.environments.sandbox.disk import DiskFull
 from tokengym.environments.sandbox.installed import with_installation
+from tokengym.environments.sandbox.local import checked_workspace_mb
 from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.apis.endpoint import Endpoint, EndpointSession
@@ -41,11 +44,14 @@ class Command:
     are the endpoint's. `{max_context}` is the model's. If nothing holds `{prompt}`, the prompt comes on standard input.
 
     Args:
-        timeout: Seconds after which the program is ended, and its episode is an error.
+        timeout: Seconds after which the program is ended, and its episode is an error. They are counted as a sandbox's
+            `Limits.seconds` are.
         sandbox: The program runs in the environment's sandbox, or else in an empty one. With False it runs on this
             machine, where the model's commands can read your files and environment variables.
         mounts: What it may read in a sandbox, beside its own installation.
         memory_mb: Its limit in a sandbox, with all that it starts.
+        workspace_mb: The size limit of the empty sandbox. An environment's sandbox has its own. A program that passes
+            either is ended, and its episode is scored as it stands.
         **sampling: Values that replace those of its requests.
     """
 
@@ -58,6 +64,7 @@ class Command:
         sandbox: bool = True,
         mounts: Sequence[str | os.PathLike[str]] = (),
         memory_mb: int = 4096,
+        workspace_mb: int = WORKSPACE_MB,
         **sampling: Unpack[SamplingKeywords],
     ) -> None:
         try:
@@ -72,6 +79,7 @@ class Command:
             raise UsageError("The command names no program.")
         self._is_confined, self._mounts = sandbox is not False, list(mounts)
         self._limits = Limits(seconds=timeout, memory_mb=memory_mb, processes=1024, output_bytes=4000)
+        self._workspace_mb = checked_workspace_mb(workspace_mb)
         self._sampling = read_options(SamplingOptions, sampling)
         # A record names its agent, and a run resumes only with the same. The words themselves may hold a secret.
         self.__name__ = f"{os.path.basename(self._argv[0])}-{zlib.crc32(repr(self._argv[1:]).encode()):08x}"
@@ -89,7 +97,9 @@ class Command:
             finally:
                 running.cancel()
                 await asyncio.wait([running])
-        if (ran := running.result()).status or session.final is None:
+        ran = running.result()
+        # A full workspace is the model's mistake, and an error would keep it from ever costing anything.
+        if (ran.status and ran.stopped != "disk") or session.final is None:
             raise (None if ran.stopped else session.cause_of_failure()) or self._failure(ran, session)
         if not session.final.ask.tools and any(said.delivered > session.final.delivered for said in session.turns):
             say_once(_NOT_THE_LAST)
@@ -112,7 +122,7 @@ class Command:
             return await process.wait()
         words, needed = with_installation(self._argv)
         own = _sandbox_of(episode)
-        sandbox = own or await _empty_sandbox()
+        sandbox = own or await _empty_sandbox(self._workspace_mb)
         try:
             return await sandbox.run(
                 [_filled(word, values) for word in words],
@@ -154,11 +164,13 @@ async def _prompt_of(episode: Episode) -> str:
     return "\n\n".join(text_of(m.get("content")) for m in given if m.get("role") not in ("assistant", "tool"))
 
 
-async def _empty_sandbox() -> Sandbox:
+async def _empty_sandbox(workspace_mb: int) -> Sandbox:
     """Make a sandbox that is known to work. If none can run here, every episode would fail, so the run stops."""
     try:
-        sandbox = Bubblewrap()
+        sandbox = Bubblewrap(workspace_mb=workspace_mb)
         await sandbox.run(["true"])
+    except DiskFull:
+        raise
     except EnvError as error:
         raise SetupError(
             f"{error} To let the model run commands on this machine, with your files and variables, "

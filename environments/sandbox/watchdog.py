@@ -1,0 +1,104 @@
+"""Ends this process's commands and deletes its workspaces if it dies, even by SIGKILL.
+
+A library may not take over its program's signal handlers, so a small second process does the cleaning. It reads from a
+pipe what exists, and the kernel closes that pipe when this process ends. The second process runs this file as a script,
+so the file imports nothing of tokengym's.
+
+Each line on the pipe is `+` or `-`, and then JSON: the number of a process group, or the path of a folder.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+_pipe: int | None = None
+_lock = threading.Lock()
+
+
+def watch(folder: str) -> None:
+    """Have `folder` deleted if this process dies."""
+    _tell(f"+{json.dumps(folder)}\n")
+
+
+def forget(group_or_folder: int | str) -> None:
+    """Tell the watchdog that a process group or a folder is gone."""
+    _tell(f"-{json.dumps(group_or_folder)}\n")
+
+
+def watched(argv: Sequence[str]) -> tuple[list[str], int]:
+    """Return the words that run `argv` as a watched process group, and the descriptor to give as its standard error.
+
+    The new process reports itself, so there is no moment at which it runs unknown to the watchdog. It then joins its
+    standard error to its standard output.
+    """
+    return ["/bin/bash", "--posix", "-c", 'echo "+$$" >&2; exec 2>&1; exec -- "$@"', "bash", *argv], _tell("\n")
+
+
+def delete(folder: str) -> None:
+    """Delete a folder. `shutil.rmtree` fails on what a model may leave: no permissions, or a thousand levels."""
+    script = 'rm -rf -- "$0" || { chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
+    subprocess.run(["/bin/sh", "-c", script, folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
+
+
+def _tell(line: str) -> int:
+    """Send a line to the watchdog, starting one if none runs, and return the pipe."""
+    global _pipe
+    with _lock:
+        if _pipe is not None:
+            try:
+                os.write(_pipe, line.encode())
+                return _pipe
+            except BrokenPipeError:
+                os.close(_pipe)
+                _pipe = None
+        theirs, _pipe = os.pipe()
+        try:
+            argv = [sys.executable, "-I", "-S", os.path.abspath(__file__)]
+            quiet = subprocess.DEVNULL
+            subprocess.run(argv, stdin=theirs, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+        finally:
+            os.close(theirs)
+        os.write(_pipe, line.encode())
+        return _pipe
+
+
+def _let_go_after_fork() -> None:
+    """Close the pipe in a forked child, which would otherwise keep it open after its parent has died."""
+    global _pipe, _lock
+    if _pipe is not None:
+        os.close(_pipe)
+    _pipe, _lock = None, threading.Lock()
+
+
+def _main() -> None:
+    # Slurm and systemd signal every process of a job, and some supervisors kill a process's descendants.
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_IGN)
+    if os.fork():
+        os._exit(0)
+    left: set[int | str] = set()
+    for line in sys.stdin.buffer:
+        if line.startswith(b"+"):
+            left.add(json.loads(line[1:]))
+        elif line.startswith(b"-"):
+            left.discard(json.loads(line[1:]))
+    for group in left:
+        if isinstance(group, int):
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
+    for folder in [*left, *left]:  # twice, since a command that is dying may still have written a file
+        if isinstance(folder, str) and os.path.exists(folder):
+            delete(folder)
+
+
+if __name__ == "__main__":
+    _main()
+elif sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_go_after_fork)
