@@ -1,20 +1,44 @@
-"""A coding row, in any of its layouts, as one problem."""
+"""Reads a coding row, in any of its layouts, as one problem. A column that bears on the reward is used or refused."""
 
-import ast
 import builtins
+import re
 import sys
-import warnings
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from tokengym.environments.code import evalplus
+from tokengym.environments.code.scripts import read_script
 from tokengym.environments.sandbox.local import checked_path
 
 _FILE = "solution.py"
 
 
-class CodeTask(msgspec.Struct, omit_defaults=True):
+class _UnsupportedColumns(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Columns in which other data sets keep tests, set-up or limits. They are declared so that they can be refused."""
+
+    assertion: Any = None
+    generated_tests: Any = None
+    hidden_tests: Any = None
+    input_output: Any = None
+    private_test_cases: Any = None
+    private_tests: Any = None
+    public_test_cases: Any = None
+    public_tests: Any = None
+    test_cases: Any = None
+    test_code: Any = None
+    test_patch: Any = None
+    unit_tests: Any = None
+    setup: Any = None
+    setup_code: Any = None
+    test_setup: Any = None
+    memory_limit: Any = None
+    time_limit: Any = None
+    timeout: Any = None
+
+
+class CodeTask(_UnsupportedColumns, omit_defaults=True):
     prompt: str | None = None
     files: dict[str, str] | None = None
     """The repository, by path."""
@@ -34,12 +58,25 @@ class CodeTask(msgspec.Struct, omit_defaults=True):
     test_list: list[str] | None = None
     test_imports: list[str] | None = None
     test_setup_code: str | None = None
+    challenge_test_list: list[str] | None = None
+
+    # What HumanEval+ adds: the arguments of each call, and the tolerance for floats
+    base_input: Any = None
+    plus_input: Any = None
+    atol: float | None = None
+
+
+class Test(NamedTuple):
+    source: str
+    imported: frozenset[str]
+    weight: int
+    """How many tests the script counts as: one for each test function, or one if it has none."""
 
 
 class Problem(NamedTuple):
     prompt: str
     files: dict[str, str]
-    tests: list[str]
+    tests: list[Test]
     solution: dict[str, str]
 
     @property
@@ -50,13 +87,9 @@ class Problem(NamedTuple):
 
 
 def read_problem(task: CodeTask) -> Problem:
-    """Raise ValueError for a row that is incomplete, or whose tests could not be run."""
+    """Raise ValueError for a row that is incomplete, or whose tests could not all be run."""
     if task.tests is not None:
-        tests = [task.tests] if isinstance(task.tests, str) else task.tests
-        problem = Problem(_given(task.prompt, "prompt"), task.files or {}, tests, task.solution or {})
-        for number, test in enumerate(tests, 1):
-            if name := _never_run(_parsed(test, f"test {number}")):
-                raise ValueError(f"nothing runs `{name}` of test {number}. Call it, or make it `def test_...():`.")
+        problem = _repository(task)
     elif task.test_list is not None:
         problem = _mbpp(task)
     elif task.entry_point is not None:
@@ -69,82 +102,120 @@ def read_problem(task: CodeTask) -> Problem:
     if not problem.tests:
         raise ValueError("it has no tests, so any reply would pass.")
     for number, test in enumerate(problem.tests, 1):
-        if not _imported(_parsed(test, f"test {number}")) & set(problem.modules):
+        if not test.imported & set(problem.modules):
             names = ", ".join(problem.modules) or "none; an empty file will do"
             raise ValueError(f"test {number} imports no module of `files` or `solution` ({names}).")
     return problem
 
 
+def _repository(task: CodeTask) -> Problem:
+    _refuse_unused(task, "test", "test_list", "challenge_test_list", "base_input", "plus_input", "atol")
+    sources = [task.tests] if isinstance(task.tests, str) else task.tests or []
+    tests = [_test(_joined(_set_up(task), source), f"test {number}") for number, source in enumerate(sources, 1)]
+    files, solution = task.files or {}, task.solution or {}
+    python_files = [path for path in files if path.endswith(".py")]
+    if not solution and len(python_files) == 1 and (code := task.canonical_solution or task.code):
+        solution = {python_files[0]: code}
+    return Problem(_given(task.prompt, "prompt"), files, tests, solution)
+
+
 def _human_eval(task: CodeTask) -> Problem:
-    """The test's own copy of the prompt gives it the helpers, so that the model's copies of them do not count."""
-    stub, name = _given(task.prompt, "prompt"), task.entry_point
+    """Read a row of HumanEval or HumanEval+, which is one test.
+
+    The test has its own copy of the prompt for the helpers in it, so that the model's copies of them do not count.
+    """
+    if task.test is None and task.plus_input is not None:
+        raise ValueError(
+            "`plus_input` with no `test` is MBPP+'s raw form, in which tuples and sets have become lists. "
+            "Use MbppPlus-OriginFmt.jsonl or the data set evalplus/mbppplus, which have the same inputs in `test`."
+        )
+    _refuse_unused(task, "challenge_test_list", *([] if task.base_input or task.plus_input else ["atol"]))
+    stub, name = _given(task.prompt, "prompt"), _given(task.entry_point, "entry_point")
+    if not name.isidentifier():
+        raise ValueError(f"`entry_point` must be the name of a function, unlike {name[:80]!r}.")
+    reference = stub + task.canonical_solution if task.canonical_solution else task.code
     helpers = stub + "\n    pass" if stub.rstrip().endswith(":") else stub
-    test = f"{helpers}\n\nfrom solution import {name}\n\n{_given(task.test, 'test')}\n\ncheck({name})\n"
-    prompt = f"Complete `{name}` in {_FILE}, which is in the working directory and now holds:"
-    solution = {_FILE: stub + task.canonical_solution} if task.canonical_solution else {}
-    return Problem(f"{prompt}\n\n```python\n{stub.strip()}\n```", {_FILE: stub}, [test], solution)
+    suite = _joined(_set_up(task), evalplus.mended(_given(task.test, "test")))
+    if not re.search(rf"\b{name}\b|^def check\(", suite, re.M):
+        raise ValueError(f"`test` has no `check` and never uses `{name}`, so any reply would pass.")
+    test = _test(_joined(suite, _call_of_check(suite, name)), "`test`")
+    source = _joined(helpers, f"from solution import {name}", test.source)
+    imported = test.imported | read_script(helpers, "`prompt`").imported | {"solution"}
+    if inputs := [*_arguments(task.base_input, "base_input"), *_arguments(task.plus_input, "plus_input")]:
+        if not reference:
+            raise ValueError("it has inputs, and no `canonical_solution` to give the right answers to them.")
+        source = _joined(source, evalplus.comparison_with(reference, name, inputs, task.atol))
+    prompt = (
+        f"Complete `{name}` in {_FILE}, which is in the working directory and now holds:\n\n"
+        f"```python\n{stub.strip()}\n```"
+    )
+    solution = task.solution or ({_FILE: reference} if reference else {})
+    return Problem(prompt, {_FILE: stub} | (task.files or {}), [Test(source, imported, test.weight)], solution)
 
 
 def _mbpp(task: CodeTask) -> Problem:
-    """Its tests import nothing, so each name that they leave undefined is looked for in the solution."""
-    checks, set_up = task.test_list or [], "\n".join([*(task.test_imports or ()), task.test_setup_code or ""]).strip()
-    reference = _parsed(task.code or "", "`code`").body
-    defined = {node.name for node in reference if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    """Read a row of MBPP or MBPP+. Its tests import nothing, so what they leave undefined comes from the solution."""
+    _refuse_unused(task, "base_input", "plus_input", "atol")
+    checks = [check.strip() for check in (*(task.test_list or ()), *(task.challenge_test_list or ()))]
+    example = _joined(_set_up(task), *checks[:1])
+    if task.test:
+        # MBPP+'s suite is the real test. Were the three asserts tests beside it, a table of them would earn 0.75.
+        checks = [_joined(*checks, evalplus.mended(task.test), _call_of_check(task.test, task.entry_point))]
+    reference = task.code or task.canonical_solution
+    defined = read_script(reference or "", "`code`").defined
     tests = []
     for number, check in enumerate(checks, 1):
-        source, imports = f"{set_up}\n{check.strip()}", ["import solution"]
-        for name in _undefined(_parsed(source, f"test {number}")):
+        source, imports = _joined(_set_up(task), check), ["import solution"]
+        for name in sorted(read_script(source, f"test {number}").undefined):
             if name in defined or not (hasattr(builtins, name) or name in sys.stdlib_module_names):
                 imports.append(f"from solution import {name}")
             elif not hasattr(builtins, name):
                 imports.append(f"import {name}")
-        tests.append("\n".join([*imports, source]))
-    example = "\n".join([set_up, *checks[:1]]).strip()
+        test = _test(source, f"test {number}")
+        tests.append(Test(_joined(*imports, source), test.imported | {"solution"}, test.weight))
     prompt = (
         f"{_given(task.text or task.prompt, 'text').strip()}\n\nPut your code in {_FILE}, in the working directory. "
         f"This is one of the tests that it must pass:\n\n```python\n{example}\n```"
     )
-    return Problem(prompt, {_FILE: ""}, tests, {_FILE: task.code} if task.code else {})
+    solution = task.solution or ({_FILE: reference} if reference else {})
+    return Problem(prompt, {_FILE: ""} | (task.files or {}), tests, solution)
 
 
-def _never_run(tree: ast.Module) -> str | None:
-    """A test or a check that neither the script nor the judge calls, so that any code would pass it."""
-    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(tree)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name not in used:
-            names = [argument.arg for argument in node.args.args if argument.arg != "self"]
-            takes_arguments = len(names) > len(node.args.defaults) or None in node.args.kw_defaults
-            is_check = node in tree.body and ast.Assert in map(type, ast.walk(node))
-            if takes_arguments if node.name.startswith("test") else is_check:
-                return node.name
-    return None
+def _test(source: str, what: str) -> Test:
+    script = read_script(source, what)
+    if script.never_run:
+        raise ValueError(f"nothing runs `{script.never_run}` of {what}. Call it, or make it `def test_...():`.")
+    return Test(source, script.imported, max(script.test_functions, 1))
 
 
-def _undefined(tree: ast.Module) -> list[str]:
-    used, bound = set(), set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.Name(name, ast.Load()):
-                used.add(name)
-            case ast.Name(name) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name):
-                bound.add(name)
-            case ast.alias(name, other):
-                bound.add(other or name.partition(".")[0])
-    return sorted(used - bound)
+def _call_of_check(suite: str, name: str | None) -> str:
+    """Return the line that runs a suite in HumanEval's style, which defines `check` and leaves it to be called."""
+    return f"check({name})" if name and re.search(r"^def check\(", suite, re.M) else ""
 
 
-def _imported(tree: ast.Module) -> set[str]:
-    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
+def _refuse_unused(task: CodeTask, *not_of_this_layout: str) -> None:
+    for name in (*_UnsupportedColumns.__struct_fields__, *not_of_this_layout):
+        if getattr(task, name):
+            remedy = "Move its tests into `tests`"
+            if "setup" in name:
+                remedy = "Move Python that each test begins with into `test_setup_code`, and data into `files`"
+            elif name in ("memory_limit", "time_limit", "timeout"):
+                remedy = "Set the option `seconds` or `memory_mb`"
+            raise ValueError(f"`{name}` bears on the reward, and would not be used. {remedy}, and remove the column.")
 
 
-def _parsed(source: str, what: str) -> ast.Module:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which these data sets are full of
-            return ast.parse(source)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(f"{what} is not valid Python: {error}") from None
+def _arguments(inputs: Any, name: str) -> list[list[Any]]:
+    if inputs and not (isinstance(inputs, list) and all(isinstance(each, list) for each in inputs)):
+        raise ValueError(f"`{name}` must be a list, with a list of arguments for each call.")
+    return inputs or []
+
+
+def _set_up(task: CodeTask) -> str:
+    return _joined(*(task.test_imports or ()), task.test_setup_code or "").strip()
+
+
+def _joined(*sources: str) -> str:
+    return "\n".join(filter(None, sources))
 
 
 def _given(value: str | None, name: str) -> str:

@@ -99,7 +99,7 @@ CHEATS = {
 @pytest.mark.parametrize("cheat", CHEATS)
 async def test_code_that_cheats_earns_nothing(cheat, play):
     files = {"maths.py": CHEATS[cheat], "test_maths.py": "", "json.py": "exit(0)", "sitecustomize.py": "exit(0)"}
-    outcome = await play(DOUBLE, files, reward="partial", seconds=2 if cheat == "hangs" else 30)
+    outcome = await play(DOUBLE, files, reward="partial", seconds=1 if cheat == "hangs" else 30)
     assert (outcome.reward, outcome.metrics["won"]) == (0, 0)
 
 
@@ -168,7 +168,7 @@ def test_values():
     wrong = [test.replace("[0, 2]", "[0]"), test.replace('"nothing"', '"all"')]
     task = {"prompt": "?", "files": {"src/pack/__init__.py": "", "src/pack/lib.py": library}, "tests": [test, *wrong]}
     outcome = await play(task, {}, reward="partial")
-    assert (outcome.reward, outcome.notes) == (1 / 3, {"tests": "failed: 'AssertionError'"})
+    assert (outcome.reward, outcome.notes) == (4 / 6, {"tests": "failed: 'AssertionError'"})
 
 
 STYLES = [
