@@ -2,11 +2,16 @@
 
 verl gets each episode's exact tokens, with all but the sampled ones masked. An episode stops where it would outgrow
 verl's lengths, so nothing is cut afterwards. One that ended in an error enters no baseline.
+
+verl's V1 trainer starts all of a group's episodes together in one worker, where they can be ranked against each other.
+Its older trainer spreads them over the workers.
 """
 
 import asyncio
 import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +19,11 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
 from tokengym import sdk
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError, UsageError
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, EnvError, TokengymError, UsageError
 from tokengym.sdk.options import RolloutOptions, read_options
 from tokengym.sdk.records.rows import experts_of
+from tokengym.sdk.records.trajectory import Scorer
+from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.tasks import TasksLike
 from tokengym.training.adapting import (
@@ -27,6 +34,7 @@ from tokengym.training.adapting import (
     thinking_of,
     trained_segments,
 )
+from tokengym.training.failures import WINDOW, FailureWatch, error_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -49,6 +57,8 @@ _NEEDS_V1 = "verl takes that only with `trainer.use_v1=true`."
 
 _policies: dict[tuple[Any, str], asyncio.Future[sdk.Policy]] = {}
 """verl makes a loop for each episode, and a policy is worth keeping: it has traced and proved its template."""
+_workers: dict[Any, "_Worker"] = {}
+"""Each is kept under its client for verl's servers, which all the loops of one worker share."""
 
 
 def dataset(
@@ -95,25 +105,40 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         self._env, self._options = _plain(env), {"max_tokens": self.rollout_config.response_length} | options
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        """An output for each segment, as a list, under verl's V1 trainer. Its older one takes exactly one output."""
-        batch = await sdk.arollout(
-            self._env,
-            await self._policy(),
-            [task_of((row.get("extra_info") or {}).get("task"), "tokengym.training.verl.dataset()")],
-            temperature=sampling_params["temperature"],
-            top_p=sampling_params["top_p"],
-            top_k=max(sampling_params["top_k"], 0),
-            **self._options,
-        )
-        (episode,), is_v1 = batch.seat(None), "session_id" in row
+        """Return a list with an output for each segment. verl's older trainer takes exactly one output instead."""
+        try:
+            return await self._run(sampling_params, row)
+        except TokengymError as error:
+            if "session_id" in row and not isinstance(error, EnvError | EngineError):
+                await _stop_v1_trainer(error, int(row.get("global_steps", 0)))
+            raise
+
+    async def _run(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> Any:
+        worker, is_v1 = _workers.setdefault(self.server_manager, _Worker()), "session_id" in row
+        with worker.playing(row["uid"] if is_v1 else object()) as group:
+            batch = await sdk.arollout(
+                self._env,
+                await self._policy(),
+                [task_of((row.get("extra_info") or {}).get("task"), "tokengym.training.verl.dataset()")],
+                temperature=sampling_params["temperature"],
+                top_p=sampling_params["top_p"],
+                top_k=max(sampling_params["top_k"], 0),
+                **self._options,
+            )
+            (episode,) = batch.seat(None)
+            group.episodes.append(episode)
         if seat := next((record.seat for record in batch if record.seat and trained_segments(record)), None):
             raise UsageError(
                 f"verl has one reward for an episode, so it cannot train seat {seat!r}. Use `train=False`."
             )
+        if not is_v1:
+            worker.refuse_escaped_costs(episode)
+        elif episode.unscored_by:
+            await group.ranked.wait()
         if episode.reward is None:
             if not is_v1:
                 raise TokengymError(f"An episode failed ({episode.error}), and must be left out. {_NEEDS_V1}")
-            _log.warning("An episode failed and is left out: %s", episode.error)
+            _log.warning("An episode failed and is left out: %r", episode.error)
             return []
         outputs = self._outputs(episode, bool(sampling_params.get("logprobs")), int(row.get("global_steps", 0)))
         if not is_v1 and len(outputs) > 1:
@@ -166,6 +191,72 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             )
             outputs.append(output)
         return outputs
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.in_play = 0
+        self.episodes: list[sdk.Trajectory] = []
+        self.ranked = asyncio.Event()
+        """This is set once all the episodes have ended, and the unscored ones have their final rewards."""
+
+
+class _Worker:
+    """Sees the episodes of one verl worker together, since verl makes a new loop for each."""
+
+    def __init__(self) -> None:
+        self._groups: dict[object, _Group] = {}
+        self._failures = FailureWatch()
+        self._unchecked: list[str | None] = []
+        self._charging: set[Scorer] = set()
+        self._unscored: set[Scorer] = set()
+
+    @contextmanager
+    def playing(self, key: object) -> Iterator[_Group]:
+        """Span the play of one episode of a group, which the block adds to the group's `episodes`."""
+        group = self._groups.setdefault(key, _Group())
+        group.in_play += 1
+        try:
+            yield group
+        except (EnvError, EngineError) as outage:
+            self._unchecked.append(str(outage))
+            raise
+        finally:
+            group.in_play -= 1
+            if not group.in_play:
+                del self._groups[key]
+                self._unchecked += map(error_of, group.episodes)
+                rank_unscored_last(group.episodes)
+                group.ranked.set()
+                self._check_failures()
+
+    def _check_failures(self) -> None:
+        """Raise if too many episodes have failed. Failures tend to end first, so this waits for the others to end."""
+        if self._unchecked and (not self._groups or len(self._unchecked) >= WINDOW):
+            outcomes, self._unchecked = self._unchecked, []
+            self._failures.check(outcomes)
+
+    def refuse_escaped_costs(self, episode: sdk.Trajectory) -> None:
+        """Raise once a scorer has both charged one episode and left another unscored, whose 0 would rank higher."""
+        self._charging |= costs_of(episode)
+        self._unscored.update(episode.unscored_by)
+        if scorers := self._charging & self._unscored:
+            raise UsageError(
+                f"A limit stopped an episode before the {min(scorers)} had scored it, and others got rewards below 0, "
+                "so being cut off would pay. It must rank last in its group, which needs `trainer.use_v1=true`. Or "
+                "give such episodes a score, or shift the rewards so that none is below 0."
+            )
+
+
+async def _stop_v1_trainer(error: TokengymError, step: int) -> None:
+    """Make the V1 trainer raise with the error's text.
+
+    It only logs what an agent loop raises, and trains on. But it does raise on a prompt whose status it does not know.
+    """
+    import transfer_queue
+
+    tag = {"is_prompt": True, "global_steps": step, "status": f"stopped by tokengym. {error}"}
+    await transfer_queue.async_kv_put(key="tokengym-stop", partition_id="train", tag=tag)
 
 
 class _Servers(sdk.Engine):

@@ -6,6 +6,7 @@ Ray and the inference servers are not. A tiny model answers where a server's act
 import asyncio
 import os
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from hydra import compose, initialize_config_dir
 from verl import DataProto
 from verl.experimental.agent_loop import AgentLoopWorker
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.utils.tensordict_utils import get_tensordict
@@ -80,15 +82,16 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def play(model_folder, tmp_path, monkeypatch):
     """Gives V1's rows by their keys, with their tags, or the older worker's DataProto."""
-    queue = {}
+    queue, statuses = {}, {}
 
     async def put_rows(keys, fields, tags, partition_id):
         queue.update({key: dict(fields[n].items()) | tag for n, (key, tag) in enumerate(zip(keys, tags, strict=True))})
 
     async def put_status(key, partition_id, tag):
-        assert tag["status"] != "failure"
+        statuses[key] = tag
 
     monkeypatch.setattr(transfer_queue, "init", lambda: None)
+    monkeypatch.setattr(transfer_queue, "kv_list", lambda: {"train": statuses})
     monkeypatch.setattr(transfer_queue, "async_kv_put", put_status)
     monkeypatch.setattr(transfer_queue, "async_kv_batch_put", put_rows)
 
@@ -111,6 +114,9 @@ def play(model_folder, tmp_path, monkeypatch):
         batch["uid"] = np.array([f"task{n}" for n in range(len(batch["index"]))], object)
         await worker.generate_sequences(get_tensordict(batch, {"global_steps": 7}))
         await asyncio.gather(*worker.background_tasks)
+        # The trainer's side: this is the first thing that it does each time it looks for episodes.
+        ReplayBuffer("sync", config.trainer, None, "drop", {})._sync_metadata_from_transfer_queue()
+        assert all(tag["status"] == "finished" for tag in statuses.values())
         return queue
 
     return play
@@ -175,6 +181,50 @@ async def test_an_episode_of_several_segments_counts_once_in_the_baseline_and_an
     data = DataProto.from_dict(tensors, {"uid": np.array(["task0"] * len(rows), object)})
     data = compute_advantage_for_multi_trajectories(data, list(rows), "grpo", norm_adv_by_std_in_grpo=False)
     assert data.batch["advantages"][:, 0].tolist() == [row["rm_scores"].sum().item() - 3 for row in rows.values()]
+
+
+async def paying_or_running_on(episode):
+    """Those that run on end first, so that they have to wait for the rest of their group."""
+    reward = next(paying_or_running_on.rewards)
+    turn = await episode.sample(episode.open([{"role": "user", "content": "Hello"}]))
+    if reward is None:
+        await episode.sample(turn.then({"role": "user", "content": "Go on."}))
+    await asyncio.sleep(0.2)
+    return reward
+
+
+CUT_OFF = {"agent": "tests.stack.verl.with_verl:paying_or_running_on", "max_tokens": 3, "max_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"), [([None, -1, -2, 1], [-2, -2, -1, 1]), ([None, 1, 2, 3], [0, 1, 2, 3])]
+)
+async def test_an_episode_that_was_cut_off_is_not_paid_for_the_cost_that_it_escaped(play, rewards, expected):
+    from tests.stack.verl import with_verl
+
+    with_verl.paying_or_running_on.rewards = iter(rewards * 2)
+    rows = await play(Server(), CUT_OFF, [{}])
+    assert sorted(row["rm_scores"].sum().item() for row in rows.values()) == expected
+    with pytest.raises(UsageError, match=r"cut off would pay.*use_v1") if min(expected) < 0 else nullcontext():
+        await play(Server(), CUT_OFF, [{}], v1=False)
+
+
+async def test_the_v1_trainer_stops_once_a_large_share_of_episodes_fail_and_not_for_a_few_that_end_first(play):
+    from tests.stack.verl import with_verl
+
+    with_verl.agent.rewards = iter([None] * 16 + [1.0] * 52)
+    await play(Server(["Hi"]), BRANCHING, [{}] * 17)
+    with_verl.agent.rewards = iter([None, 1.0] * 16)
+    with pytest.raises(ValueError, match=r"(?s)16 of the last 32 episodes failed.*NoneType"):
+        await play(Server(["Hi"]), BRANCHING, [{}] * 8)
+
+
+async def test_a_refusal_stops_the_v1_trainer(play):
+    from tests.stack.verl import with_verl
+
+    with_verl.agent.rewards = iter([1.0] * 4)
+    with pytest.raises(ValueError, match="seat 'rival'"):
+        await play(Server(), BRANCHING, [{"rival": True}])
 
 
 @pytest.mark.parametrize("prompt_length", [2048, 10])
