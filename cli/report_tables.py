@@ -29,7 +29,9 @@ def show(result: Report | Comparison, names: list[str]) -> None:
     if isinstance(result, Comparison):
         console.print(Text(f"\nSecond against first, on {result.shared_tasks:,} shared tasks", "bold underline"))
         _print(console, _changes(result))
-    console.print(Text("\nBrackets hold 95% intervals over tasks. Errors enter no score.", "dim"))
+    console.print(
+        Text("\nBrackets hold 95% intervals over tasks, and allow errors any score. Means leave them out.", "dim")
+    )
 
 
 def _print(console: Console, rows: Iterable[Iterable[str]]) -> None:
@@ -51,9 +53,9 @@ def _facts(report: Report, block: str) -> dict[str, str]:
         "model": ", ".join(report.models),
         "episodes": f"{report.episodes:,} in {report.groups:,} groups, on {report.tasks:,} tasks",
         "errors": "\n".join([f"{report.errors:,}", *causes]),
-        "reward": _interval(report.reward, ".3f"),
-        "win rate": _interval(report.win_rate, ".1%"),
-        "pass@k": "\n".join(f"pass@{k:<3} {_interval(value, '.1%')}" for k, value in report.pass_at_k.items()),
+        "reward": _mean(report.reward, ".3f"),
+        "win rate": _mean(report.win_rate, ".1%"),
+        "pass@k": "\n".join(f"pass@{k:<3} {_mean(value, '.1%')}" for k, value in report.pass_at_k.items()),
         "guesses": "\n".join(
             f"{turns:>4} {count:>{len(f'{most:,}')},} {block * -(-_BAR * count // most)}"
             for turns, count in report.guesses.items()
@@ -77,7 +79,8 @@ def _changes(result: Comparison) -> Iterator[tuple[str, str]]:
     yield "reward", _difference(result.reward, ".3f")
     if result.win_rate:
         yield "win rate", _difference(result.win_rate, ".1%")
-    yield "tasks", f"better on {result.better:,}, worse on {result.worse:,}, tied on {result.tied:,}"
+    undecided = f", undecided for errors on {result.undecided:,}" if result.undecided else ""
+    yield "tasks", f"better on {result.better:,}, worse on {result.worse:,}, tied on {result.tied:,}{undecided}"
     for label, changes in (("largest losses", result.largest_losses), ("largest gains", result.largest_gains)):
         if changes:
             yield label, "\n".join(map(_task_change, changes))
@@ -91,9 +94,23 @@ def _difference(change: Difference, spec: str) -> str:
     low, high = change.difference.low, change.difference.high
     if low is None or high is None:
         verdict = "too few tasks to tell, or all rewards equal"
+    elif low > 0 or high < 0:
+        verdict = "the second is higher" if low > 0 else "the second is lower"
     else:
-        verdict = "the second is higher" if low > 0 else "the second is lower" if high < 0 else "no clear difference"
-    return f"{change.first:{spec}} -> {change.second:{spec}}, {_interval(change.difference, '+' + spec)}: {verdict}"
+        verdict = "no verdict, given the episodes with no score" if any(change.left_out) else "no clear difference"
+    first, second = (
+        f"{mean:{spec}}{_left_out(count)}"
+        for mean, count in zip((change.first, change.second), change.left_out, strict=True)
+    )
+    return f"{first} -> {second}, {_interval(change.difference, '+' + spec)}: {verdict}"
+
+
+def _mean(value: Estimate | None, spec: str) -> str:
+    return "" if value is None else _interval(value, spec) + _left_out(value.left_out)
+
+
+def _left_out(count: int) -> str:
+    return f" ({count:,} not scored)" if count else ""
 
 
 def _interval(value: Estimate | None, spec: str) -> str:

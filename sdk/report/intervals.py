@@ -17,16 +17,19 @@ class Estimate(Struct):
     mean: float
     low: float | None = None
     high: float | None = None
+    left_out: int = 0
+    """Episodes with no score, such as errors. The mean leaves them out, and the interval allows them any score."""
 
 
 def estimate(
-    clusters: Sequence[Sequence[float]], *, share: bool = False, reach: float | None = None
+    clusters: Sequence[Sequence[float]], *, share: bool = False, reach: float | None = None, draws: float = math.inf
 ) -> Estimate | None:
     """The mean of all the values, by Student's t on the leave-one-cluster-out standard error.
 
     That covers too rarely near a bound. So a `share` (of values from 0 to 1), and values of which most lie at their
     least or greatest, get Wilson's interval for the number of independent values that would vary as much.
     Differences keep to t, since their observed extremes are no bounds. `reach` is the largest that one could be.
+    Where each value sums up several wins and losses, `draws` is how many independent ones there are at most.
     """
     clusters = [cluster for cluster in clusters if cluster]
     values = [value for cluster in clusters for value in cluster]
@@ -61,8 +64,24 @@ def estimate(
     else:
         size = rate * (1 - rate) / max((error / width) ** 2, 1e-300)
         two_valued = values.count(least) + values.count(greatest) == len(values)
-        low, high = _wilson(rate, min(size, len(values)) if two_valued else size, t)
+        low, high = _wilson(rate, min(size, len(values) if two_valued else draws), t)
     return Estimate(mean, min(least + width * low, mean), max(least + width * high, mean))
+
+
+def widened(found: Estimate, extremes: Sequence[Estimate | None], left_out: int = 0) -> Estimate:
+    """Stretch an interval so that it holds those of `extremes` too."""
+    cases = [found, *filter(None, extremes)]
+    if all(case.low is None for case in cases):
+        return Estimate(found.mean, left_out=left_out)
+    ends = [end for case in cases for end in (case.mean, case.low, case.high) if end is not None]
+    return Estimate(found.mean, min(ends), max(ends), left_out)
+
+
+def clipped(found: Estimate, least: float, greatest: float) -> Estimate:
+    """Cut an interval to the values that its mean can take."""
+    if found.low is None or found.high is None:
+        return found
+    return Estimate(found.mean, max(found.low, least), min(found.high, greatest), found.left_out)
 
 
 def _wilson(rate: float, size: float, quantile: float) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """What a trajectory file says about a model, and how two files differ on the tasks that they share.
 
-An episode that ended in `error` is counted, and enters no score. Intervals treat tasks as the independent unit.
+An episode that ended in `error` enters no mean, but widens its interval. Intervals treat tasks as the independent unit.
 """
 
 import math
@@ -14,13 +14,14 @@ from msgspec import Struct
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.records.files import FilePath
 from tokengym.sdk.report.digest import Digest, digests
-from tokengym.sdk.report.intervals import Estimate, estimate
+from tokengym.sdk.report.intervals import Estimate
+from tokengym.sdk.report.scores import Bounds, Scores, bounds_of, filled, mean_gain, mean_score, pass_at_k
 
 FORMAT = 1
 WIN_METRICS = ("won", "success", "exact", "correct")
 _LISTED = 5
 
-Score = Callable[[Digest], float | None]
+Scorer = Callable[[Iterable[Digest]], Scores]
 
 
 class Tokens(Struct):
@@ -40,7 +41,7 @@ class Seconds(Struct):
 
 
 class Report(Struct, kw_only=True):
-    """Means are over the scored episodes. What a file cannot tell is None."""
+    """Means are over the scored episodes, and intervals allow the others any score. What is not known is None."""
 
     format: int = FORMAT
     envs: list[str]
@@ -90,6 +91,8 @@ class Difference(Struct):
     first: float
     second: float
     difference: Estimate
+    left_out: tuple[int, int] = (0, 0)
+    """The episodes of shared tasks that have no score, in the first file and in the second."""
 
 
 class TaskChange(Struct):
@@ -109,7 +112,8 @@ class Comparison(Struct, kw_only=True):
     better: int
     worse: int
     tied: int
-    """These three count tasks."""
+    undecided: int = 0
+    """These four count the shared tasks. One is undecided if its errors could have made it better or worse."""
     largest_gains: list[TaskChange]
     largest_losses: list[TaskChange]
     """These two list five tasks each."""
@@ -126,25 +130,32 @@ def compare(first: FilePath, second: FilePath, *, win_metric: str | None = None)
 
 
 def compare_episodes(first: Sequence[Digest], second: Sequence[Digest], win_metric: str | None = None) -> Comparison:
-    changes = _paired(first, second, _reward)
-    if not changes:
+    played = _by_shared_task(first, second)
+    rewards = [(_rewards(ours), _rewards(theirs)) for ours, theirs in played]
+    if not (reward := _difference(rewards)):
         raise UsageError(
             "The two files share no scored task. Play both with the same environment, tasks, split and seed."
         )
     reports = [summarize(episodes, win_metric) for episodes in (first, second)]
-    wins = _paired(first, second, _winning(reports[0].win_metric or reports[1].win_metric))
-    gains = [change for change in changes if change.second > change.first and not _tied(change)]
-    losses = [change for change in changes if change.second < change.first and not _tied(change)]
-    rewards = _scores([episode for episode in (*first, *second) if episode.seat is None], _reward)
+    wins_of = _winning(reports[0].win_metric or reports[1].win_metric, [*first, *second])
+    bounds = bounds_of(score for pair in rewards for side in pair for score in side)
+    changes = [
+        TaskChange(ours[0].task_id, ours[0].task, fmean(filled(before)), fmean(filled(after)))
+        for (ours, _), (before, after) in zip(played, rewards, strict=True)
+        if _is_decided(before, after, bounds)
+    ]
+    gains = [change for change in changes if _sign(change.first, change.second) > 0]
+    losses = [change for change in changes if _sign(change.first, change.second) < 0]
     return Comparison(
         first=reports[0],
         second=reports[1],
-        shared_tasks=len(changes),
-        reward=_difference(changes, max(rewards) - min(rewards)),
-        win_rate=_difference(wins, 1.0) if wins else None,
+        shared_tasks=len(played),
+        reward=reward,
+        win_rate=_difference([(wins_of(ours), wins_of(theirs)) for ours, theirs in played], share=True),
         better=len(gains),
         worse=len(losses),
         tied=len(changes) - len(gains) - len(losses),
+        undecided=len(played) - len(changes),
         largest_gains=sorted(gains, key=lambda change: change.first - change.second)[:_LISTED],
         largest_losses=sorted(losses, key=lambda change: change.second - change.first)[:_LISTED],
     )
@@ -172,10 +183,10 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
     elif scored and win_metric not in metrics:
         raise unknown_name("metric", win_metric, metrics)
 
-    groups = _by_group(scored)
-    tasks = _by_task(groups)
-    rewards = [[_scores(group, _reward) for group in task] for task in tasks]
-    wins = [[_scores(group, _winning(win_metric)) for group in task] for task in tasks]
+    tasks, wins_of = _by_task(_by_group(episodes)), _winning(win_metric, episodes)
+    rewards = [[_rewards(group) for group in task] for task in tasks]
+    wins = [[wins_of(group) for group in task] for task in tasks]
+    scored_groups = [known for task in rewards for group in task if (known := filled(group))]
     calls = sum(episode.calls for episode in scored)
     malformed = sum(episode.malformed_calls for episode in scored)
     sampled = sum(episode.sampled_tokens for episode in episodes)
@@ -191,10 +202,10 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
         error_causes=dict(causes.most_common(_LISTED)),
         groups=len({(episode.run_id, episode.group) for episode in episodes}),
         tasks=len({episode.task_id for episode in episodes}),
-        reward=estimate([_flat(task) for task in rewards]),
+        reward=mean_score(rewards),
         win_metric=win_metric,
-        win_rate=estimate([_flat(task) for task in wins], share=True),
-        pass_at_k=_pass_at_k(wins),
+        win_rate=mean_score(wins, share=True),
+        pass_at_k=pass_at_k(wins),
         guesses=_guesses(scored),
         stop_reasons=dict(Counter[str](episode.stop_reason for episode in episodes).most_common()),
         metrics={name: fmean(values) for name, values in metrics.items()},
@@ -205,7 +216,7 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
         prefixes_lost_at=dict(lost_at.most_common(_LISTED)),
         malformed_calls=malformed,
         malformed_call_rate=_ratio(malformed, calls + malformed),
-        no_gradient_share=_ratio(sum(len(set(group)) == 1 for task in rewards for group in task), len(groups)),
+        no_gradient_share=_ratio(sum(len(set(group)) == 1 for group in scored_groups), len(scored_groups)),
         tokens=Tokens(
             total=sum(episode.tokens for episode in episodes),
             sampled=sampled,
@@ -241,42 +252,23 @@ def _by_task(groups: list[list[Digest]]) -> list[list[list[Digest]]]:
     return list(tasks.values()) if len(tasks) > 1 else [[group] for group in groups]
 
 
-def _reward(episode: Digest) -> float | None:
-    return episode.reward
+def _rewards(episodes: Iterable[Digest]) -> Scores:
+    return [episode.reward for episode in episodes]
 
 
-def _winning(metric: str | None) -> Score:
+def _winning(metric: str | None, episodes: Sequence[Digest]) -> Scorer:
+    """Return a function that gives wins as 1 and losses as 0. It passes over environments that lack the metric."""
+
     def won(episode: Digest) -> float | None:
         value = episode.metrics.get(metric) if metric and episode.reward is not None else None
         return None if value is None else float(value >= 1)
 
-    return won
-
-
-def _scores(episodes: Iterable[Digest], score: Score) -> list[float]:
-    return [value for value in map(score, episodes) if value is not None]
-
-
-def _flat(groups: list[list[float]]) -> list[float]:
-    return groups[0] if len(groups) == 1 else [value for group in groups for value in group]
+    without = {e.env for e in episodes if e.reward is not None} - {e.env for e in episodes if won(e) is not None}
+    return lambda some: [won(episode) for episode in some if episode.env not in without]
 
 
 def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
-
-
-def _pass_at_k(wins: list[list[list[float]]]) -> dict[int, Estimate]:
-    """The chance that k episodes drawn from a group hold a win, over the groups that have k scored ones."""
-    counts = [[(len(group), int(sum(group))) for group in task] for task in wins]
-    largest = max((size for task in counts for size, _ in task), default=0)
-    estimates = {}
-    for k in sorted({largest, *(2**power for power in range(largest.bit_length()))} - {0}):
-        chances = [
-            [1 - math.comb(size - won, k) / math.comb(size, k) for size, won in task if size >= k] for task in counts
-        ]
-        if found := estimate(chances, share=True):
-            estimates[k] = found
-    return estimates
 
 
 def _guesses(scored: list[Digest]) -> dict[str, int]:
@@ -287,23 +279,31 @@ def _guesses(scored: list[Digest]) -> dict[str, int]:
     return {str(turns): counts[turns] for turns in sorted({*range(1, 7), *counts} - {0})} | {"lost": counts[0]}
 
 
-def _paired(first: Sequence[Digest], second: Sequence[Digest], score: Score) -> list[TaskChange]:
-    sides: tuple[dict[str, list[float]], ...] = {}, {}
+def _by_shared_task(first: Sequence[Digest], second: Sequence[Digest]) -> list[tuple[list[Digest], list[Digest]]]:
+    """Return both files' episodes of the main seat, for each task that both played."""
+    sides: tuple[dict[str, list[Digest]], ...] = {}, {}
     for side, episodes in zip(sides, (first, second), strict=True):
         for episode in episodes:
-            if episode.seat is None and (value := score(episode)) is not None:
-                side.setdefault(episode.task_id, []).append(value)
-    tasks = {episode.task_id: episode.task for episode in first}
-    return [
-        TaskChange(id_, tasks[id_], fmean(sides[0][id_]), fmean(sides[1][id_])) for id_ in sides[0] if id_ in sides[1]
+            if episode.seat is None:
+                side.setdefault(episode.task_id, []).append(episode)
+    return [(sides[0][id_], sides[1][id_]) for id_ in sides[0] if id_ in sides[1]]
+
+
+def _sign(first: float, second: float) -> int:
+    return 0 if math.isclose(first, second, abs_tol=1e-12) else 1 if second > first else -1
+
+
+def _is_decided(first: Scores, second: Scores, bounds: Bounds) -> bool:
+    """Whether a task is better, worse or tied whatever its errors would have scored."""
+    signs = {_sign(fmean(filled(first, one)), fmean(filled(second, other))) for one, other in (bounds, bounds[::-1])}
+    return len(signs) == 1 and bool(filled(first) and filled(second))
+
+
+def _difference(pairs: list[tuple[Scores, Scores]], share: bool = False) -> Difference | None:
+    if not (gain := mean_gain(pairs, share=share)):
+        return None
+    means = [
+        (fmean(filled(first)), fmean(filled(second))) for first, second in pairs if filled(first) and filled(second)
     ]
-
-
-def _tied(change: TaskChange) -> bool:
-    return math.isclose(change.first, change.second, abs_tol=1e-12)
-
-
-def _difference(changes: list[TaskChange], reach: float) -> Difference:
-    difference = estimate([[change.second - change.first] for change in changes], reach=reach)
-    assert difference is not None
-    return Difference(fmean(c.first for c in changes), fmean(c.second for c in changes), difference)
+    left_out = sum(first.count(None) for first, _ in pairs), sum(second.count(None) for _, second in pairs)
+    return Difference(fmean(first for first, _ in means), fmean(second for _, second in means), gain, left_out)

@@ -118,6 +118,7 @@ function drawSummary({ loading, count: lines, further_seats, report }) {
       format(estimate.mean),
       estimate.low !== null &&
         h("span.dim", { title: "95% interval" }, ` [${format(estimate.low)}, ${format(estimate.high)}]`),
+      estimate.left_out > 0 && h("span.bad", ` (${count(estimate.left_out)} not scored)`),
     ];
   const facts = report && [
     ["reward", interval(report.reward, fixed)],

@@ -120,9 +120,11 @@ function taskTable(steps, tasks) {
     const first = steps.find(({ step }) => task.steps[step]);
     const cells = steps.map(({ step, file }) => {
       if (!task.steps[step]) return h("td");
-      const { address, reward } = task.steps[step];
+      const { address, reward, errors } = task.steps[step];
+      const failed = errors ? ` (${count(errors)} not scored)` : "";
       const heat = Math.round((4 * ((reward ?? least) - least)) / (most - least)) || 0;
-      return h(`td.number.heat${heat}`, anchor({ file, ...address }, reward === null ? "error" : fixed(reward)));
+      const text = reward === null ? "error" : fixed(reward) + failed;
+      return h(`td.number.heat${heat}`, anchor({ file, ...address }, text));
     });
     return h(
       "tr",

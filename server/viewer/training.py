@@ -32,6 +32,10 @@ class _Line(Struct):
     errors: int = 0
 
     @property
+    def error_share(self) -> float | None:
+        return self.errors / (self.episodes + self.errors) if self.episodes or self.errors else None
+
+    @property
     def unfinished(self) -> float | None:
         """`truncated` is a share of the scored episodes alone."""
         if self.truncated is None or not self.episodes:
@@ -55,9 +59,13 @@ def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
                 series[line.phase].append((line.step, found))
         return Curve(title, is_share, series)
 
+    # A curve can rise only because its worst episodes failed, so the errors are drawn next to it.
+    has_errors = any(line.errors for line in lines)
+    without = ", errors left out" if has_errors else ""
     curves = [
-        curve("Reward", lambda line: line.reward),
-        curve("Win rate", lambda line: line.win_rate, is_share=True),
+        curve(f"Reward{without}", lambda line: line.reward),
+        curve(f"Win rate{without}", lambda line: line.win_rate, is_share=True),
+        curve("Errors", lambda line: line.error_share if has_errors else None, is_share=True),
         curve("Length in sampled tokens", lambda line: line.sampled_tokens),
         curve("Stopped by a limit or an error", lambda line: line.unfinished, is_share=True),
         _stop_reasons(saved),
@@ -113,7 +121,7 @@ def _stop_reasons(saved: dict[int, Index]) -> Curve:
 
 
 def _tasks(saved: dict[int, Index]) -> list[dict[str, Any]]:
-    """For each task and step, the first episode's address and the mean reward of them all."""
+    """For each task and step, the first episode's address, the mean reward and the number of errors."""
     played: dict[str, dict[int, list[int]]] = {}
     labels = {}
     for step, index in saved.items():
@@ -124,7 +132,11 @@ def _tasks(saved: dict[int, Index]) -> list[dict[str, Any]]:
 
     def cell(index: Index, numbers: list[int]) -> dict[str, Any]:
         rewards = [reward for number in numbers if (reward := index.episodes[number].reward) is not None]
-        return {"address": index.row(numbers[0])["address"], "reward": fmean(rewards) if rewards else None}
+        return {
+            "address": index.row(numbers[0])["address"],
+            "reward": fmean(rewards) if rewards else None,
+            "errors": len(numbers) - len(rewards),
+        }
 
     return [
         {"task": labels[id_], "steps": {step: cell(saved[step], numbers) for step, numbers in steps.items()}}

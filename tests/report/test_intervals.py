@@ -96,3 +96,58 @@ def test_no_interval_has_no_width():
     assert compare_episodes(scored(0.5, 0.5), scored(0.5, 0.5)).reward.difference == Estimate(0.0)
     same_means = estimate([[0.0, 1.0]] * 5)
     assert same_means.low < 0.3 and same_means.high > 0.7
+
+
+def in_groups(groups):
+    same = {"place": range(0), "run_id": "r", "env": "e", "model": "", "task": {}, "error": None, "stop_reason": "done"}
+    return [
+        Digest(task_id=str(group), group=group, sample=0, reward=reward, metrics={"won": reward}, **same)
+        for group, rewards in enumerate(groups)
+        for reward in rewards
+    ]
+
+
+def test_pass_at_k_has_a_width_where_all_tasks_agree():
+    report = summarize(in_groups([[1.0, 1.0, 0.0, 0.0]] * 10))
+    assert report.pass_at_k[1] == report.win_rate
+    assert all(each.high - each.low > 0.2 for each in report.pass_at_k.values())
+
+
+@pytest.mark.parametrize(("tasks", "size", "chance"), [(3, 2, 0.5), (4, 4, 0.5), (10, 4, 0.1)])
+def test_coverage_of_pass_at_k_when_tasks_are_alike(tasks, size, chance):
+    rng = np.random.default_rng(0)
+    reports = [summarize(in_groups((1.0 * (rng.random((tasks, size)) < chance)).tolist())) for _ in range(TRIALS)]
+    rates = [np.mean([covers(report.pass_at_k[k], 1 - (1 - chance) ** k) for report in reports]) for k in (1, 2)]
+    print("alike", tasks, size, chance, rates)
+    assert min(rates) >= 0.925
+
+
+@pytest.mark.parametrize(
+    ("tasks", "size", "before", "after"), [(5, 1, 0.1, 0.9), (10, 4, 0.05, 0.95), (20, 1, 0.02, 0.98), (20, 1, 0, 0.1)]
+)
+def test_a_gain_near_its_bound_is_covered_and_stays_within_it(tasks, size, before, after):
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        runs = [in_groups((1.0 * (rng.random((tasks, size)) < chance)).tolist()) for chance in (before, after)]
+        result = compare_episodes(*runs)
+        assert all(-1 <= (each.difference.high or 0) <= 1 for each in (result.reward, result.win_rate))
+        hits.append(covers(result.win_rate.difference, after - before))
+    print("gain", tasks, size, before, after, np.mean(hits))
+    assert np.mean(hits) >= 0.925
+
+
+def test_a_reward_from_0_to_1_has_its_interval_there():
+    reward = summarize(scored(0.1, 0.5, 0.9)).reward
+    assert (reward.low, reward.high) == (0, 1)
+    assert summarize(scored(1.0, 5.0, 9.0)).reward.high > 9
+
+
+def test_coverage_when_the_losses_are_what_fails():
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        first, second = (1.0 * (rng.random((25, 3)) < rng.uniform(0, most, (25, 1))) for most in (1.0, 0.5))
+        failed = np.where((second == 0) & (rng.random(second.shape) < 0.8), None, second)
+        result = compare_episodes(in_groups(first.tolist()), in_groups(failed.tolist()))
+        hits.append([covers(result.second.win_rate, 0.25), covers(result.win_rate.difference, -0.25)])
+    print("losses fail", np.mean(hits, axis=0))
+    assert min(np.mean(hits, axis=0)) >= 0.925

@@ -61,11 +61,52 @@ def test_a_comparison_uses_only_shared_tasks(tmp_path):
     first = write_rewards(tmp_path / "a", [[0, 0], [1, 0], [1, 1], [5, 5], [7]])
     second = write_rewards(tmp_path / "b", [[1], [0, 0, 0], [1, None], [None]])
     result = compare(first, second)
-    assert (result.shared_tasks, result.better, result.worse, result.tied) == (3, 1, 1, 1)
+    assert (result.shared_tasks, result.better, result.worse, result.tied, result.undecided) == (4, 1, 1, 0, 2)
     assert (result.reward.first, result.reward.difference.mean) == pytest.approx((0.5, 0.5 / 3))
     assert [change.task for change in result.largest_losses] == [{"n": 1}]
     with pytest.raises(UsageError, match="share no scored task"):
         compare(first, write(tmp_path / "c", [record(9, 0, 1)]))
+
+
+def test_errors_that_hide_a_fall_give_no_verdict(tmp_path):
+    first = write_rewards(tmp_path / "a", [[1, 1, 0, 0]] * 40)
+    second = write_rewards(tmp_path / "b", [[1, None, None, None]] * 40)  # the judge failed on each wrong reply
+    result = compare(first, second)
+    for change in (result.reward, result.win_rate):
+        assert change.difference.low < -0.25 < change.difference.high
+    for alone in (result.second.reward, result.second.win_rate, result.second.pass_at_k[1]):
+        assert alone.low < 0.25 and alone.left_out == 120
+    assert (result.better, result.undecided, result.largest_gains) == (0, 40, [])
+    text = tokengym("report", first, second).stdout
+    assert "50.0% -> 100.0% (120 not scored)" in text and "no verdict" in text and "is higher" not in text
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([[1]] * 20 + [[0]] * 20 + [[1]] * 60, [[1]] * 40 + [[None]] * 60),  # whole tasks failed
+        ([[0, None, None, None]] * 40, [[1, 1, 0, 0]] * 40),  # the first's errors may have been wins
+        ([[0.7, 0.7]] * 40, [[0.9, None]] * 40),  # no reward as low as an error's was seen
+    ],
+)
+def test_no_kind_of_error_makes_a_gain(tmp_path, first, second):
+    gain = compare(write_rewards(tmp_path / "a", first), write_rewards(tmp_path / "b", second)).reward.difference
+    assert gain.low < 0 < gain.mean
+
+
+def test_a_few_errors_leave_a_clear_verdict(tmp_path):
+    first = write_rewards(tmp_path / "a", [[1, 0, 0, 0], [0, 0, 0, 0]] * 20)
+    second = write_rewards(tmp_path / "b", [[1, 1, 1, None]] * 3 + [[1, 1, 1, 0]] * 37)
+    result = compare(first, second)
+    assert result.win_rate.difference.low > 0.5 and (result.better, result.win_rate.left_out) == (40, (0, 3))
+
+
+def test_an_episode_without_the_win_metric_is_unknown_unless_its_environment_has_none(tmp_path):
+    won = [record(group, 0, 1) for group in range(20)]
+    cut_off = [record(group, 1, 0, stop_reason="max_steps", metrics={}) for group in range(20)]
+    assert report(write(tmp_path / "a", won + cut_off)).win_rate.low < 0.5
+    others = [record(group, 0, 0, env="essay", metrics={}) for group in range(20, 40)]
+    assert report(write(tmp_path / "a", won + others)).win_rate == report(write(tmp_path / "b", won)).win_rate
 
 
 def test_the_command_prints_tables_and_json(tmp_path):
