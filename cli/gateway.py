@@ -17,7 +17,7 @@ def gateway(
     token: Annotated[
         str | None, typer.Option(envvar="TOKENGYM_GATEWAY_TOKEN", help="An API key to demand of agents.")
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Make no token beyond loopback.")] = False,
     on_edit: Annotated[
         str | None, typer.Option(help="For an edited history: segment or error.", show_default="segment")
     ] = None,

@@ -25,7 +25,7 @@ def serve(
     token: Annotated[
         str | None, typer.Option(help="A bearer token to demand. TOKENGYM_TOKEN hides it from ps.")
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Make no token beyond loopback.")] = False,
     max_sessions: Annotated[int | None, typer.Option(help="Live sessions at most.", show_default="50,000")] = None,
     session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.", show_default="120")] = None,

@@ -16,7 +16,7 @@ def view(
     token: Annotated[
         str | None, typer.Option(envvar="TOKENGYM_VIEW_TOKEN", help="A token to demand of the browser.")
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Make no token beyond loopback.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="A name or a folder; by default, each record's own.")] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, when run from a desktop's terminal.")] = True,
 ) -> None:

@@ -29,10 +29,11 @@ def is_loopback(host: str) -> bool:
 
 
 def choose_token(host: str, given: str | None, no_token: bool) -> str | None:
-    """Return the token that a server on `host` demands. Beyond loopback, one is made and printed if none is given."""
-    if no_token:
-        return None
-    if given or is_loopback(host):
+    """Return the token that a server on `host` demands. Beyond loopback, one is made and printed if none is given.
+
+    A token that is given always holds, so that a stray `no_token` cannot open a server that was meant to be locked.
+    """
+    if given or no_token or is_loopback(host):
         return given or None
     token = secrets.token_hex(16)
     print(

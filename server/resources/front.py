@@ -67,6 +67,11 @@ class Front:
                 if path == "ws":
                     refuse = functools.partial(self._refuse, host=host, route=path)
                     return await openenv.serve(Request(self._store, host, path, b"", {}), scope, receive, send, refuse)
+            elif scope["type"] == "websocket":
+                try:
+                    guards.check_access(scope, self._settings.token, self._settings.no_token)
+                except Refusal:
+                    return await send({"type": "websocket.close", "code": 1008})  # which the client sees as 403
             return await self._app(scope, receive, send)
         started, method = perf_counter(), scope["method"]
         host, path = self._plain_paths.get(scope["path"]) or self._locate(scope)

@@ -156,10 +156,11 @@ def create_app(
 
 def _sign_in(request: Request, token: str) -> Response | None:
     """Return None for a request that has the token. A browser brings it once in the address, and then as a cookie."""
-    # A browser sends a cookie to every port of a host, so each viewer has its own.
-    cookie, digest = f"tokengym-view-{request.url.port}", _digest(token)
+    # A browser sends a cookie to every port of a host, so each token has its own.
+    digest = _digest(token)
+    cookie = f"tokengym-view-{_digest(digest)[:8]}"
     bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-    if hmac.compare_digest(_digest(request.query_params.get("token", "")), digest):
+    if request.scope["path"] == "/" and hmac.compare_digest(_digest(request.query_params.get("token", "")), digest):
         response = RedirectResponse(".", 303)  # which takes the token out of the address bar
         response.set_cookie(cookie, digest, httponly=True, samesite="lax")
         return response

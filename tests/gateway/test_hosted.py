@@ -57,6 +57,15 @@ def play(url, **options):
     return episode
 
 
+def test_a_redirect_is_not_followed_with_the_headers():
+    with host(guess()) as (elsewhere, received):
+        moved = {"Location": f"{elsewhere}/v1/chat/completions"}
+        with host(lambda: web.Response(status=307, headers=moved)) as (url, _):
+            episode = play(url, headers={"api-key": "s3cret"})
+    assert received == []
+    assert f"307: It redirects to {elsewhere}" in episode.error
+
+
 def test_it_plays_and_its_records_cannot_be_trained_on(tmp_path):
     with listening(wordle_script(["chump"], THOUGHT)) as (url, _):
         policy = sdk.Policy.openai(f"{url}/v1/")

@@ -43,6 +43,21 @@ def test_filters_and_orders(tmp_path, query, numbers):
     assert [row["number"] for row in client.get(f"/api/episodes?{query}").json()["rows"]] == numbers
 
 
+def test_a_browser_brings_the_token_once_and_then_a_cookie(tmp_path):
+    path = write_rewards(tmp_path / "a", [[1]])
+    browser = TestClient(create_app(path, token="s3cret", loopback_only=False), follow_redirects=False)
+    for address in ("/", "/app.js", "/api/episodes/0", "/?token=", "/?token=wrong", "/?token=%FF"):
+        assert browser.get(address).status_code == 401
+    assert browser.get("/api/runs", headers={"Host": "viewer:port"}).status_code == 401
+    assert browser.get("/api/runs", headers={"Authorization": "Bearer s3cret"}).status_code == 200
+    signed_in = browser.get("/?token=s3cret")
+    assert (signed_in.status_code, signed_in.headers["location"]) == (303, ".")
+    assert "HttpOnly" in signed_in.headers["set-cookie"] and "s3cret" not in signed_in.headers["set-cookie"]
+    assert browser.get("/api/episodes/0").json()["row"]["reward"] == 1
+    other = TestClient(create_app(path, token="other", loopback_only=False), cookies=browser.cookies)
+    assert other.get("/api/runs").status_code == 401
+
+
 def test_a_task_in_chat_form_is_known_by_its_question(tmp_path):
     parts = [{"type": "input_text", "text": word} for word in ("Name", "a river.")]
     tasks = [
@@ -211,8 +226,10 @@ def test_curves_survive_a_run_that_diverged_and_a_damaged_line(tmp_path):
     )
     write(tmp_path / "samples" / "step-1.jsonl", [record(0, 0, None), record(1, 0, 0, stop_reason="length")])
     training = open_viewer(tmp_path).get("/api/training?file=./").json()
-    reward, wins, unfinished, reasons = (curve["series"] for curve in training["curves"])
+    reward, wins, errors, unfinished, reasons = (curve["series"] for curve in training["curves"])
     assert (reward["train"], wins["train"], unfinished["train"]) == ([[1, 1], [2, None]], [[1, 0.5]], [[1, 5 / 8]])
+    assert errors["train"] == [[1, 2 / 8]] and training["curves"][1]["title"] == "Win rate, errors left out"
+    assert [task["steps"]["1"]["errors"] for task in training["tasks"]] == [1, 0]
     assert reasons == {"length": [[1, 0.5]], "error": [[1, 0.5]]} and "line 4" in training["problem"]
 
 

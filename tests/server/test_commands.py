@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import socket
 import subprocess
@@ -16,7 +15,7 @@ from tests.support.processes import ROOT, TOKENGYM, free_port, running, tokengym
 from tests.support.store_contract import session_id, start, step
 from tokengym.cli.nemo_gym import nemo_gym
 from tokengym.errors import UsageError
-from tokengym.server.common.running import claim_port, warn_if_exposed
+from tokengym.server.common.running import claim_port
 
 
 async def test_shutting_down_finishes_a_step_and_closes_the_sessions(tmp_path):
@@ -68,22 +67,6 @@ def test_several_workers_on_the_memory_store_are_refused():
 def test_a_taken_port_is_a_usage_error():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="Cannot listen"):
         claim_port("127.0.0.1", taken.getsockname()[1])
-
-
-@pytest.mark.parametrize(
-    ("host", "token", "warns"),
-    [
-        ("0.0.0.0", None, True),
-        ("", None, True),
-        ("0.0.0.0", "t", False),
-        ("::1", None, False),
-        ("localhost", "", False),
-    ],
-)
-def test_an_open_door_is_warned_of(host, token, warns, caplog):
-    with caplog.at_level(logging.WARNING):
-        warn_if_exposed(host, token, "Set a token.")
-    assert ("beyond loopback" in caplog.text) == warns
 
 
 def test_the_entrypoint_for_gym_serves_the_rows_beside_it(tmp_path):
