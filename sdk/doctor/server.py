@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.errors import EngineError
+from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.doctor.template import Finding
 from tokengym.sdk.engines.base import EngineInfo, Generation, Request, Sampling
+from tokengym.sdk.engines.http_engine import FleetEngine
 from tokengym.sdk.models.sampler import Sampler
 from tokengym.sdk.tokens import ChatFormat, probes
 
@@ -51,8 +52,12 @@ async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFo
         stop_token_ids=chat_format.stop_token_ids,
         session=f"doctor-{random.SystemRandom().getrandbits(64):x}",
     )
-    topic = "IDs and logprobs"
+    topic = "server"
     try:
+        if isinstance(sampler.engine, FleetEngine):
+            for finding in await _model_names(sampler.engine) + await _data_parallelism(sampler.engine):
+                yield finding
+        topic = "IDs and logprobs"
         generation = await server.generate(request)
         yield Finding("ok", topic, "the prompt is echoed unchanged, and each sampled ID has a logprob")
         yield _tokenizer(chat_format, generation, server.last_reply)
@@ -67,6 +72,26 @@ async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFo
             yield await _sampling_defaults(server, _Observed(sampler, without=_DEFAULTED), request)
     except EngineError as error:
         yield Finding("fault", topic, str(error))
+
+
+async def _model_names(engine: FleetEngine) -> list[Finding]:
+    bases = [card for card in await engine.list_models() if card.parent is None]
+    root = next((card.root for card in bases if card.id == engine.model), None)
+    names = [card.id for card in bases if root and card.root == root]
+    if len(names) < 2:
+        return []
+    return [Finding("ok", "model names", f"{', '.join(names)} are one model, which is asked for as {engine.model}")]
+
+
+async def _data_parallelism(engine: FleetEngine) -> list[Finding]:
+    try:
+        workers = await engine.list_workers()
+        problems = await asyncio.gather(*(worker.data_parallel_problem() for worker in workers))
+    except (EngineError, UsageError) as error:
+        # Sampling through a router works even where its workers cannot be reached.
+        return [Finding("warning", "workers", f"Weight updates and adapters must reach every worker. {error}")]
+    pairs = zip(workers, problems, strict=True)
+    return [Finding("warning", "adapters", f"LoRA cannot be trained on {w}. {why}") for w, why in pairs if why]
 
 
 def _tokenizer(chat_format: ChatFormat, generation: Generation, reply: bytes) -> Finding:

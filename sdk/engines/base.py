@@ -101,6 +101,16 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """Tokens at which the model stops, beyond those that the files at `tokenizer` name."""
 
 
+class ServedModel(Struct, frozen=True, kw_only=True):
+    """The checkpoint that a worker started from. New weights are compared with it."""
+
+    source: str | None = None
+    """Its folder, or its name on the Hub."""
+    revision: str | None = None
+    is_quantized: bool | None = None
+    """What the worker says, if it does. This counts only where `source` cannot be read."""
+
+
 class NoAdapters(EngineError):
     """A worker was not set up to serve adapters, as against one that failed to load this one."""
 
@@ -110,6 +120,10 @@ class Worker:
 
     A step returns only once it is done, and raises EngineError if it is not. Errors name a worker by its `str`.
     """
+
+    async def served_model(self) -> ServedModel | None:
+        """Say what it started from. With None, that is taken to be the model that the engine's health check names."""
+        return None
 
     async def pause(self) -> None:
         """Hold every request, whoever sent it, and refuse none."""
@@ -143,6 +157,8 @@ class Engine:
     """Whether to find an unknown `logprob_mode` with a request for one token."""
     truncates_logprobs = True
     """False where logprobs may come after the temperature, and yet never after top-p and top-k."""
+    weight_changes = 0
+    """How often it has seen its weights change under it, as those of a live module can."""
 
     async def generate(self, request: Request) -> Generation:
         """Sample once. Raise EngineUnavailable where another try may help, and ContextOverflow for a long prompt."""

@@ -83,10 +83,11 @@ class HttpEngine(HttpServer, Engine):
         if not cards:
             raise EngineUnavailable(f"{self} serves no model yet. Check that its workers are up.")
         if self.model is None:
-            bases = [name for name, card in cards.items() if card.parent is None]
-            if len(bases) != 1:
+            bases = [card for card in cards.values() if card.parent is None]
+            # vLLM lists one model once for each name in --served-model-name, with the same root.
+            if len({card.root or card.id for card in bases}) != 1:
                 raise UsageError(f"{self} serves several models. Choose one with `model`: {', '.join(cards)}.")
-            self.model = bases[0]
+            self.model = bases[0].id
         if self.model not in cards:
             raise unknown_name("model", self.model, cards)
         card = cards.get(cards[self.model].parent or "", cards[self.model])  # an adapter has its base's tokenizer

@@ -3,15 +3,22 @@
 Workers pause so that requests from any process wait in their queue, and none is aborted or refused.
 """
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokengym.errors import EngineError, EngineUnavailable
-from tokengym.sdk.engines.base import NoAdapters, Worker
+from tokengym.sdk.engines.base import NoAdapters, ServedModel, Worker
 from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.retrying import Backoff
+
+T = TypeVar("T")
+
+_VLLM_REPLICA = re.compile(rb'^vllm:num_requests_running{.*?engine="(\d+)"', re.MULTILINE)
+_ONE_API_SERVER = "With data parallelism, vLLM loads adapters at run time only with --api-server-count 1."
+_ONE_REPLICA = "SGLang loads adapters at run time only with --dp-size 1. Put several such servers behind a router."
 
 
 class _NoSuchRoute(EngineError):
@@ -54,11 +61,45 @@ class _PauseState(msgspec.Struct):
     is_paused: bool
 
 
+class _VllmModelConfig(msgspec.Struct):
+    model: str
+    revision: str | None = None
+    quantization: str | None = None
+    hf_overrides: Any = None
+
+
+class _VllmConfig(msgspec.Struct):
+    model_config: _VllmModelConfig
+
+
+class _VllmInfo(msgspec.Struct):
+    vllm_config: _VllmConfig
+
+
+class _SglangInfo(msgspec.Struct):
+    model_path: str
+    revision: str | None = None
+    quantization: str | None = None
+    dp_size: int = 1
+
+
 class StockWorker(_HttpWorker):
     """A server that samples too."""
 
     async def is_paused(self) -> bool:
         raise NotImplementedError
+
+    async def data_parallel_problem(self) -> str | None:
+        """Say why its data parallelism keeps it from loading adapters, if it does."""
+        raise NotImplementedError
+
+    async def _ask(self, path: str, kind: type[T], timeout: float | None = None) -> T | None:
+        """Return the reply of a route that describes the server, or None if it gives none."""
+        try:
+            status, body = await self.send("GET", path, timeout=timeout)
+            return self.decode(body, kind) if status == 200 else None
+        except EngineError:
+            return None
 
 
 class VllmWorker(StockWorker):
@@ -67,7 +108,28 @@ class VllmWorker(StockWorker):
         "It must be vLLM 0.19.1 or later, started with VLLM_SERVER_DEV_MODE=1. "
         "Behind a proxy, name the servers themselves in `workers`."
     )
-    set_up_for_adapters = "Start vLLM with --enable-lora --max-loras 2 and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+    set_up_for_adapters = (
+        f"Start vLLM with --enable-lora --max-loras 2 and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. {_ONE_API_SERVER}"
+    )
+
+    async def served_model(self) -> ServedModel | None:
+        if (info := await self._ask("/server_info?config_format=json", _VllmInfo)) is None:
+            return None
+        model = info.vllm_config.model_config
+        # With this override the worker expects quantized tensors, whatever the checkpoint that it names holds.
+        is_overridden = isinstance(model.hf_overrides, dict) and "quantization_config" in model.hf_overrides
+        source = None if is_overridden else model.model
+        return ServedModel(source=source, revision=model.revision, is_quantized=bool(model.quantization))
+
+    async def data_parallel_problem(self) -> str | None:
+        # The metrics show each replica even outside dev mode, and the route is there only if adapters can be loaded.
+        _, metrics = await self.send("GET", "/metrics", timeout=PROBE_SECONDS)
+        if (replicas := len(set(_VLLM_REPLICA.findall(metrics)))) < 2:
+            return None
+        status, _ = await self.send("GET", "/v1/load_lora_adapter", timeout=PROBE_SECONDS)
+        return (
+            f"It has {replicas} replicas and loads no adapters. {self.set_up_for_adapters}" if status == 404 else None
+        )
 
     async def pause(self) -> None:
         await self._repeatable("/pause?mode=keep&clear_cache=true")
@@ -96,11 +158,8 @@ class VllmWorker(StockWorker):
 
     async def is_paused(self) -> bool:
         """With no time limit, because vLLM answers only once a load has ended."""
-        try:
-            status, body = await self.send("GET", "/is_paused")
-            return status == 200 and self.decode(body, _PauseState).is_paused
-        except EngineError:
-            return False
+        state = await self._ask("/is_paused", _PauseState)
+        return state is not None and state.is_paused
 
 
 class SglangWorker(StockWorker):
@@ -108,6 +167,17 @@ class SglangWorker(StockWorker):
     key_advice = "Give the server's --admin-api-key as `admin_api_key`, or in SGLANG_ADMIN_API_KEY."
     set_up = "It must be SGLang 1.0 or later. Behind a proxy, name the servers themselves in `workers`."
     set_up_for_adapters = "Start SGLang with --enable-lora --max-lora-rank RANK --lora-target-modules all."
+
+    async def served_model(self) -> ServedModel | None:
+        if (info := await self._ask("/server_info", _SglangInfo)) is None:
+            return None
+        # SGLang shows the flag that it was given, and may have taken a method from the checkpoint without one.
+        is_quantized = True if info.quantization else None
+        return ServedModel(source=info.model_path, revision=info.revision, is_quantized=is_quantized)
+
+    async def data_parallel_problem(self) -> str | None:
+        info = await self._ask("/server_info", _SglangInfo, PROBE_SECONDS)
+        return f"It has {info.dp_size} replicas. {_ONE_REPLICA}" if info and info.dp_size > 1 else None
 
     async def pause(self) -> None:
         # The default mode aborts, and `in_place` would keep what the old weights computed.
@@ -129,6 +199,8 @@ class SglangWorker(StockWorker):
         try:
             await self._adapter_command("/load_lora_adapter", lora_name=name, lora_path=folder)
         except EngineError as error:
+            if "data-parallel replicas are not supported" in str(error):
+                raise NoAdapters(f"{self} has data-parallel replicas. {_ONE_REPLICA}") from None
             if "LoRA is not enabled" not in str(error):
                 raise
             raise NoAdapters(f"{self} serves no adapters. {self.set_up_for_adapters}") from None

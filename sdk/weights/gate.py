@@ -13,6 +13,7 @@ from typing import Any
 
 from tokengym.environments.runtime.deadline import Deadline
 from tokengym.errors import EngineError, UsageError
+from tokengym.sdk.weights.compatibility import WeightChecker
 
 _DRAIN_POLL_SECONDS = 0.005
 _STEPS_NAMED = 64
@@ -32,6 +33,8 @@ class Gate:
         """Each tells a copy of the policy in a worker process how things stand now."""
         self.replaced_adapters: list[str] = []
         """The names of adapters that are still loaded, because a turn may be sampling from them."""
+        self.checker = WeightChecker()
+        """Knows the served model, from one update to the next."""
         self.fault: str | None = None
         """Why nothing may be sampled until an update succeeds."""
         self.reopened: Future[None] | None = None

@@ -17,9 +17,9 @@ from typing import Any
 
 from tokengym.errors import EngineError, TokengymError, UsageError
 from tokengym.sdk import background
-from tokengym.sdk.engines.base import ADAPTER_PREFIX, NoAdapters, Request, Worker
+from tokengym.sdk.engines.base import ADAPTER_PREFIX, NoAdapters, Request, ServedModel, Worker
 from tokengym.sdk.models.sampler import Adapter, Sampler
-from tokengym.sdk.weights.folder import check_adapter, check_folder
+from tokengym.sdk.weights.checkpoint import check_adapter, read_folder
 
 _REPAIR = "Call update_weights with a good folder, or run `with policy.paused(): pass` to resume them as they are."
 _NO_WORKERS = (
@@ -33,6 +33,7 @@ _STUCK_COPY = (
 _SLOW_TURN = "A turn is still in flight after {seconds:g} s (`timeout`). "
 _SLOW_PROBE = "The engine did not sample from the adapter in {seconds:g} s (`timeout`)."
 _SLOW_ENGINE = "The engine was not ready after {seconds:g} s (`timeout`). "
+_SLOW_CHECK = "The served model could not be read in {seconds:g} s (`timeout`). No weights were changed."
 _log = logging.getLogger("tokengym")
 
 
@@ -61,11 +62,27 @@ class Update:
         if self._sampler.adapter:
             raise UsageError("This policy samples from an adapter, made for the old weights. Make a new policy.")
         folder = self._folder(path, check)
-        if check:
-            await asyncio.to_thread(check_folder, Path(folder))
-            await asyncio.to_thread(check_folder, Path(folder), (await self._sampler.engine.check_health()).tokenizer)
+        if not check:
+            await self._begin(to_load=True)
+            await self._end(folder)
+            return
+        checkpoint, checker = await asyncio.to_thread(read_folder, Path(folder)), self._gate.checker
+        served_models = await self._served_models()
+        for served in served_models:
+            await self._in_time(asyncio.to_thread(checker.check, checkpoint, served), _SLOW_CHECK)
         await self._begin(to_load=True)
         await self._end(folder)
+        for served in served_models:
+            checker.remember(checkpoint, served)
+
+    async def _served_models(self) -> set[ServedModel]:
+        """Ask every worker what it started from, since those behind one router need not agree."""
+        engine = self._sampler.engine
+        info = await engine.check_health()
+        named = ServedModel(source=info.tokenizer or info.model)
+        answers = asyncio.gather(*(worker.served_model() for worker in await engine.list_workers()))
+        await self._in_time(answers, _SLOW_CHECK)
+        return {served or named for served in answers.result()}
 
     async def from_adapter(self, path: str | os.PathLike[str], check: bool) -> None:
         sampler, folder = self._sampler, self._folder(path, check)
