@@ -45,6 +45,7 @@ nav:
   - Playing: [rollouts.md, agents.md, harnesses.md, sandbox.md, gateway.md, records.md, reports.md]
   - Environments:
       - environments.md
+      - rewards.md
       - built-in-environments.md
       - math.md
       - code.md

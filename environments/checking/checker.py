@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
+from tokengym.environments.checking.plays import finish
 from tokengym.environments.checking.random_calls import random_call
 from tokengym.environments.contract.environment import Environment
 from tokengym.environments.contract.messages import Message, Opening, Outcome, Reply, Step, Task, Tool, ToolCall
@@ -36,6 +37,13 @@ def check_environment(
 ) -> None:
     """Raise an EnvError that lists every breach found. It really calls the tools, with made-up arguments."""
     spec = load(env, env_options)
+    rows = tasks if isinstance(tasks, int) else check_rows(spec, read_tasks(tasks, spec.task_fields))
+    if breaches := find_breaches(spec, rows, max_steps):
+        raise EnvError(f"{spec.cls.__name__} breaks the contract:" + "".join(f"\n- {breach}" for breach in breaches))
+
+
+def find_breaches(spec: EnvSpec, tasks: int | list[Task], max_steps: int) -> list[str]:
+    """Return the first ten breaches on these tasks, or on this many of the environment's own."""
     before = _global_random_state()
     breaches: dict[str, str] = {}
     if isinstance(tasks, int):
@@ -43,7 +51,7 @@ def check_environment(
             raise UsageError("There must be at least one task.")
         rows = _generated_tasks(spec, breaches)[:tasks]
     else:
-        rows = check_rows(spec, read_tasks(tasks, spec.task_fields))
+        rows = tasks
     scripts: dict[str, _Script | None] = dict(_SCRIPTS)
     if spec.cls.solve is not Environment.solve:
         scripts["its own solver"] = None
@@ -54,14 +62,14 @@ def check_environment(
                 try:
                     await _check_episode(spec, task, script, max_steps)
                 except TokengymError as error:
+                    if script is None and isinstance(error, UsageError):
+                        continue  # the solver says that this task has no solution for it to play
                     breaches.setdefault(str(error), f" Seen with {label}, on the task {str(task)[:120]}.")
 
     SyncRunner().run(play_all())
     if _global_random_state() != before:
         breaches["It uses the global random generator. Draw on `rng` in tasks(), or seed your own from the task."] = ""
-    if breaches:
-        found = "".join(f"\n- {breach}{context}" for breach, context in list(breaches.items())[:10])
-        raise EnvError(f"{spec.cls.__name__} breaks the contract:{found}")
+    return [breach + context for breach, context in list(breaches.items())[:10]]
 
 
 def _generated_tasks(spec: EnvSpec, breaches: dict[str, str]) -> list[Task]:
@@ -79,9 +87,9 @@ def _generated_tasks(spec: EnvSpec, breaches: dict[str, str]) -> list[Task]:
         return []
     try:
         if shared := [task for task in sample("validation") if task in train]:
-            warnings.warn(f"{spec.name} has {str(shared[0])[:120]} in both of its splits.", stacklevel=3)
+            warnings.warn(f"{spec.name} has {str(shared[0])[:120]} in both of its splits.", stacklevel=4)
     except UsageError as error:
-        warnings.warn(str(error), stacklevel=3)
+        warnings.warn(str(error), stacklevel=4)
     return train
 
 
@@ -162,7 +170,7 @@ async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: in
             if step.done:
                 break
         session = _moved(spec, task, session) if moving else session
-        outcome = await session.finish(transcript)
+        outcome = await finish(session, transcript, replies, "done" if steps and steps[-1].done else "max_steps")
         for complaint in bad_metrics(outcome.notes).values():
             raise EnvError(complaint)
         return _Episode(opening, replies, steps, Outcome(outcome.reward, outcome.metrics))  # notes may differ

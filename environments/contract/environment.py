@@ -59,6 +59,9 @@ class Environment:
     deterministic: ClassVar[bool] = True
     """Whether the same task and replies always give the same steps."""
 
+    solver_can_lose: ClassVar[bool] = False
+    """Whether `solve` plays without knowing the answer, so that `tokengym check` takes a lost game for no fault."""
+
     blocking: ClassVar[bool] = True
     """Whether plain methods run on a thread of the episode's own. False is faster, for methods that never wait."""
 
