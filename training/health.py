@@ -5,14 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokengym.errors import TokengymError
-from tokengym.training.config import Config
 
 Line = Mapping[str, Any]
-
-# Mean logprob gaps. Other trainers report 0.01 to 0.04 from bfloat16 alone, and more for a mixture of experts, where
-# rounding can send a token to another expert.
-_FLOAT32_ROUNDING, _FLOAT32_LIMIT = 1e-4, 0.01
-_DENSE_LIMIT, _EXPERTS_LIMIT = 0.1, 0.2
 
 # In standard errors. A collapse is measured from the best of many validations, which chance alone puts high.
 _CLEAR_GAIN, _CLEAR_LOSS = 2, 4
@@ -24,34 +18,6 @@ def check_finite(step: int, figures: Line) -> None:
     for name, value in figures.items():
         if value is not None and not math.isfinite(value):
             raise TokengymError(f"The run diverged at step {step}: {name} is {value}. Try a lower learning_rate.")
-
-
-def fresh_gap(line: Line) -> float | None:
-    """Return a line's logprob gap, unless some of its tokens were sampled before the last update."""
-    return None if line.get("max_staleness") else line.get("logprob_gap")
-
-
-class GapLimit:
-    """Tells an engine that has other weights than the trainer from one that only rounds in another way."""
-
-    def __init__(self, config: Config, *, is_float32: bool, has_experts: bool) -> None:
-        self._limit, self._is_float32 = config.logprob_gap_limit, is_float32
-        self._rounding_limit = _EXPERTS_LIMIT if has_experts else _DENSE_LIMIT
-
-    def check(self, step: int, gap: float | None) -> None:
-        if gap is None:
-            return
-        if self._limit is None:
-            # A server does not say which type it computes in, but the first gap shows it.
-            both_are_float32 = self._is_float32 and gap < _FLOAT32_ROUNDING
-            self._limit = _FLOAT32_LIMIT if both_are_float32 else self._rounding_limit
-        if not gap <= self._limit:
-            raise TokengymError(
-                f"At step {step} the engine's logprobs are {gap:.2g} a token away from the trainer's, and the limit is "
-                f"{self._limit:g}, so the engine seems to have other weights. Check that it serves this model, that "
-                "no worker has restarted or joined, and that no other run updates it. If it differs on purpose, as a "
-                "quantized engine does, raise `logprob_gap_limit`."
-            )
 
 
 def validation_before_collapse(lines: Sequence[Line]) -> Line | None:

@@ -27,6 +27,7 @@ from tokengym.training import health
 from tokengym.training.config import Config
 from tokengym.training.games import Games, make_policy
 from tokengym.training.learner import Experience, Learner
+from tokengym.training.logprob_gap import GapLimit, measure_gap
 from tokengym.training.models import save_merged
 from tokengym.training.monitor import Monitor, staleness, summarize
 from tokengym.training.processes import from_main, on_any_process, shard_count, start_accelerator, writing_on_main
@@ -82,7 +83,7 @@ class _Run:
         checkpoint = folder.checkpoint(self.done) if self.done else None
         self.tokenizer = load_tokenizer(config.tokenizer or source)
         self.learner = Learner.load(source, config, accelerator, checkpoint)
-        self.gap_limit = health.GapLimit(
+        self.gap_limit = GapLimit(
             config,
             is_float32=self.learner.dtype == torch.float32,
             has_experts=any(hasattr(module, "experts") for module in self.learner.model.modules()),
@@ -164,7 +165,8 @@ class _Run:
         learning_rate = learning_rate_at(config, step)
         figures |= self.learner.grpo_step(experience, learning_rate) | {"learning_rate": learning_rate}
         health.check_finite(step, figures)
-        self.gap_limit.check(step, health.fresh_gap(figures))
+        if not figures.get("max_staleness"):  # old tokens are further away because of the updates since
+            from_main(self.accelerator, partial(self.gap_limit.check, step, figures["logprob_gap"]))
         from_main(self.accelerator, partial(self.monitor.log, "train", step, figures))
         self.done, self.has_unsaved_step = step, True
 
@@ -201,12 +203,20 @@ class _Run:
         return figures | {"no_gradient_groups": experience.no_gradient_groups}, experience
 
     def validate_if_due(self) -> None:
-        if self.done % self.config.validation.every == 0 or self.done == self.config.steps:
-            from_main(self.accelerator, self.validate)
-
-    def validate(self) -> None:
-        if self.monitor.has_logged("validation", step := self.done):
+        config = self.config
+        if self.done % config.validation.every and self.done != config.steps:
             return
+        samples = from_main(self.accelerator, self.validate)
+        if config.max_staleness and self.has_unsaved_step:
+            # A stream's tokens are seldom fresh, so only a validation's can show that the engine has other weights.
+            self.has_unsaved_step = False
+            from_main(self.accelerator, partial(self.gap_limit.check, self.done, measure_gap(self.learner, samples)))
+            self.has_unsaved_step = True
+
+    def validate(self) -> list[sdk.Trajectory]:
+        """Play and log the validation of step `done`, unless an earlier launch did. Return a few of its episodes."""
+        if self.monitor.has_logged("validation", step := self.done):
+            return []
         with self.signals.interruptible():
             batch = self.games.validate(self.policy)
         self.monitor.check_failures("validation", step, batch)
@@ -217,6 +227,7 @@ class _Run:
         self.monitor.draw()
         if best := health.validation_before_collapse(self.monitor.lines):
             self.monitor.say(f"Validation has collapsed since step {best['step']}. Unless it recovers, the run fails.")
+        return list(batch[:_SAMPLES])
 
     def save_checkpoint(self, prune: bool = True) -> None:
         with writing_on_main(self.accelerator, self.folder, self.folder.checkpoint(self.done)) as draft:

@@ -14,7 +14,7 @@ from tests.support.models import forward_logprobs, save_tiny_model
 from tests.support.processes import ROOT, on_loopback_alone
 from tests.support.programs import vllm_server
 from tests.support.tokenizers import hazard_tokenizer
-from tests.support.trl_runs import expected_step, train_with_trl, tree_agent, trees
+from tests.support.trl_runs import asks, expected_step, train_with_trl, tree_agent, trees
 from tokengym import sdk
 from tokengym.training import trl as trl_adapter
 
@@ -50,7 +50,7 @@ def gap(records, model):
 @pytest.mark.parametrize("lora", [peft.LoraConfig(task_type="CAUSAL_LM"), None], ids=["lora", "full"])
 def test_vllm_samples_from_the_trainers_weights_after_each_of_two_steps(folder, url, lora, tmp_path):
     policy, old = sdk.Policy.vllm(url), AutoModelForCausalLM.from_pretrained(folder)
-    adapter = trl_adapter.TRLAdapter(None, policy, agent=tree_agent, sync_weights=True)
+    adapter = trl_adapter.TRLAdapter(None, policy, agent=tree_agent)
     model = AutoModelForCausalLM.from_pretrained(folder)
     trainer = train_with_trl(tmp_path, adapter, model=model, tasks=trees(True), max_steps=2, peft_config=lora)
     at_the_end = sdk.rollout(None, policy, trees(True), agent=tree_agent, max_tokens=5)
@@ -71,6 +71,7 @@ def test_two_processes_that_share_a_group_take_the_right_step_and_both_follow_th
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=ROOT)
     assert done.returncode == 0, done.stderr[-3000:]
     halves = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    assert [half.pop() for half in halves] == [[-2, -2], [-2, -2]], "being cut off on one process must not pay"
     batch = sdk.Batch([record for half, _, _ in halves for record in half])
     assert [len(half.seat(None)) for half, _, _ in halves] == [2, 2] and len({r.task_id for r in batch}) == 1
     start = AutoModelForCausalLM.from_pretrained(folder)
@@ -96,6 +97,13 @@ class AdapterNames(sdk.Engine, sdk.Worker):
         pass
 
 
+async def paying_on_one_process(episode):
+    turn = await episode.sample(episode.open([asks("Hello")]))
+    if torch.distributed.get_rank():
+        await episode.sample(turn.then(asks("Go on.")))
+    return -2
+
+
 def in_each_process(folder, out):
     batches, rollout = [], trl_adapter.rollout
     trl_adapter.rollout = lambda *a, **k: batches.append(rollout(*a, **k)) or batches[-1]
@@ -106,7 +114,9 @@ def in_each_process(folder, out):
     policy = sdk.Policy(engine := AdapterNames(), tokenizer=hazard_tokenizer())
     adapter = trl_adapter.TRLAdapter(None, policy, agent=tree_agent, sync_weights=True)
     train_with_trl(out, adapter, max_steps=2, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"), **common)
-    found = batches[0], model.state_dict(), list(engine.asked)[:2]
+    cut_off = train_with_trl(out, trl_adapter.TRLAdapter(None, agent=paying_on_one_process, max_steps=1), **common)
+    rewards = [episode.reward for episode in cut_off.seen[0]["episodes"]]
+    found = [batches[0], model.state_dict(), list(engine.asked)[:2], rewards]
     Path(out, f"{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(found))
 
 

@@ -283,6 +283,17 @@ def test_an_engine_that_misses_an_update_stops_the_run_before_that_step_is_saved
     run(tmp_path / "stale", *QUICK, "logprob_gap_limit=5", resume=True)
 
 
+def test_a_run_that_plays_while_it_learns_finds_other_weights_at_its_next_validation(
+    undisturbed, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loop, "make_policy", lambda *_: sdk.Policy.local(undisturbed / "start"))
+    # No batch after the first is fresh, as when the engine is the slower side.
+    monkeypatch.setattr(loop, "staleness", lambda _, updates: {"max_staleness": min(updates, 1)})
+    with pytest.raises(TokengymError, match=r"At step 3 the engine's logprobs"):
+        run(tmp_path, *QUICK, "max_staleness=2", "checkpoint_every=1")
+    assert RunFolder(tmp_path).checkpoint_steps() == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("is_float32", "has_experts", "allowed", "refused"),
     [
@@ -293,7 +304,7 @@ def test_an_engine_that_misses_an_update_stops_the_run_before_that_step_is_saved
     ],
 )
 def test_the_limit_on_the_gap_allows_for_bfloat16_and_for_experts(is_float32, has_experts, allowed, refused):
-    from tokengym.training.health import GapLimit
+    from tokengym.training.logprob_gap import GapLimit
 
     limit = GapLimit(toy_config(), is_float32=is_float32, has_experts=has_experts)
     for gap in allowed:
