@@ -58,6 +58,11 @@ class _OnRay:
                 if not await backoff.wait():
                     raise TokengymError(f"A Ray worker does not come back: {lost}") from None
 
+    def kill(self) -> None:
+        import ray
+
+        ray.kill(self._actor, no_restart=False)
+
 
 def hire(options: RolloutOptions, task_count: int | None) -> list[_OnRay]:
     import ray

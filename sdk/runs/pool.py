@@ -1,16 +1,18 @@
 """Plays episodes in other processes, ours or Ray's. A group goes to one worker, and an episode comes back whole.
 
 Seeds belong to episodes, not to workers, so the results are those of one process. The episodes of a worker that dies
-are played again. Each worker's copy of a policy hears of every weight update.
+are played again, half as many at a time, until the one that kills it fails alone. Each worker's copy of a policy hears
+of every weight update.
 """
 
 import asyncio
 import contextlib
 import functools
+import math
 import pickle
 import secrets
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -23,12 +25,14 @@ from tokengym.sdk.models.token_actor import TokenActor
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.runs import module_state
 from tokengym.sdk.runs.executor import Executor, Job
 from tokengym.sdk.runs.shipping import dumps
 from tokengym.sdk.runs.worker import PackedJob
 from tokengym.sdk.weights.copies import state_of
 
 _END_SECONDS = 35
+_DEATHS_BEFORE_GIVING_UP = 8
 _actor_keys: weakref.WeakKeyDictionary[Actor, str] = weakref.WeakKeyDictionary()
 
 
@@ -40,13 +44,16 @@ class Remote(Protocol):
     """An `EpisodeWorker` in another process."""
 
     replays: int
-    """How often an episode is played again when its worker dies."""
+    """How often, at least, an episode is played again when its worker dies."""
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """From any thread. The future raises WorkerLost if the process dies."""
 
     async def recover(self) -> None:
         """Returns once a process takes calls again."""
+
+    def kill(self) -> None:
+        """End its process now, whatever that is doing."""
 
 
 @contextlib.asynccontextmanager
@@ -63,10 +70,46 @@ async def on_workers(job: Job, remotes: Sequence[Remote]) -> AsyncIterator[Execu
         finally:
             endings = [asyncio.wrap_future(remote.call("end", pool.job_id)) for remote in remotes]
             await asyncio.wait([asyncio.gather(*endings, return_exceptions=True)], timeout=_END_SECONDS)
+            for remote, ending in zip(remotes, endings, strict=True):
+                if not ending.done():  # it is stuck, and would hold up the next run too
+                    remote.kill()
 
 
 def _tell(remote: Remote, key: str, sampler: Sampler) -> Future[Any]:
     return remote.call("follow", key, state_of(sampler))
+
+
+class _Admission:
+    """Lets episodes into one worker in the order that they come. Each says how many may play there while it does."""
+
+    def __init__(self) -> None:
+        self._playing: Counter[float] = Counter()
+        self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
+        self.peak = 0
+        """The most that played at once since the worker was last idle."""
+
+    @contextlib.asynccontextmanager
+    async def admitted(self, limit: float) -> AsyncIterator[None]:
+        self._waiting.append((limit, turn := asyncio.get_running_loop().create_future()))
+        self._admit()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._playing -= Counter([limit])
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting:
+            (limit, turn), count = self._waiting[0], self._playing.total()
+            if not turn.cancelled():
+                if count >= min([limit, *self._playing]):
+                    return
+                self._playing[limit] += 1
+                self.peak = max(self.peak, count + 1) if count else 1
+                turn.set_result(None)
+            self._waiting.popleft()
 
 
 class _Pool:
@@ -75,6 +118,9 @@ class _Pool:
         self.samplers = {_actor_keys[a]: a.sampler for a, _ in job.players.values() if isinstance(a, TokenActor)}
         self._beginning: dict[Remote, asyncio.Future[Any]] = {}
         self._load: Counter[Remote] = Counter()
+        self._admissions = {remote: _Admission() for remote in remotes}
+        self._deaths_left = float(max(_DEATHS_BEFORE_GIVING_UP, 2 * job.options.group_size))
+        """Finding each deadly episode takes a restart, so a run stops if many are found before any ends well."""
         self._latest = -1, remotes[0]
         """The last group to start, and its worker."""
 
@@ -90,16 +136,29 @@ class _Pool:
             self._latest = blank.group, min(self._remotes, key=self._load.__getitem__)
         self._load[remote := self._latest[1]] += 1
         try:
-            for _ in range(1 + remote.replays):
-                try:
-                    return await self._play_on(remote, blank, env)
-                except WorkerLost as error:
-                    lost = error
-                await remote.recover()
-            blank.error = f"This episode's worker died each time that it was played. {lost}"
-            return Played([blank], TokengymError(blank.error), blank.error)
+            return await self._play_until_alone(remote, blank, env)
         finally:
             self._load[remote] -= 1
+
+    async def _play_until_alone(self, remote: Remote, blank: Trajectory, env: str) -> Played:
+        admission, limit, losses = self._admissions[remote], math.inf, 0
+        while True:
+            async with admission.admitted(limit):
+                try:
+                    played = await self._play_on(remote, blank, env)
+                    self._deaths_left = math.inf
+                    return played
+                except WorkerLost as error:
+                    lost, company, losses = error, min(limit, admission.peak), losses + 1
+                await remote.recover()
+            if company == 1 and losses > remote.replays:
+                break
+            limit = max(company // 2, 1)
+        blank.error = f"This episode's worker died each time that it was played, the last time alone. {lost}"
+        self._deaths_left -= 1
+        if self._deaths_left < 0:
+            raise TokengymError(f"Stopping: every episode so far has killed its worker. {lost}")
+        return Played([blank], TokengymError(blank.error), blank.error)
 
     async def _play_on(self, remote: Remote, blank: Trajectory, env: str) -> Played:
         while True:
@@ -122,7 +181,8 @@ def _packed(job: Job) -> PackedJob:
             seat: (_actor_keys.setdefault(actor, secrets.token_hex(8)), dumps(actor), settings)
             for seat, (actor, settings) in job.players.items()
         }
-        return PackedJob(dumps((job._replace(players={}, options=options), formats)), players)
+        pickled = dumps((job._replace(players={}, options=options), formats))
+        return PackedJob(pickled, players, module_state.capture(), options.env_timeout)
     except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
         raise UsageError(
             f"Workers need a policy, an environment and an agent that can be pickled: {error}. Make clients and locks "

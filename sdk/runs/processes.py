@@ -11,6 +11,7 @@ import os
 import pickle
 import pkgutil
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -28,7 +29,9 @@ from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.shipping import code_version
 from tokengym.sdk.runs.worker import EpisodeWorker
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:3])"
+_START = "import sys; sys.path[:] = sys.argv[4:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:4])"
+_WATCHDOG = "read _; sleep 5; kill -9 0"
+"""Ends a worker's process group once the caller is gone. A worker that is stuck in C cannot do that for itself."""
 _LAST_SECONDS = 30
 
 _Calls = queue.SimpleQueue[bytes | None]
@@ -65,6 +68,9 @@ class _Hired:
     async def recover(self) -> None:
         self.process.start()
 
+    def kill(self) -> None:
+        self.process.kill()
+
 
 class Process:
     """Calls the async methods of an object in another process. That one's `end` runs when this side is gone."""
@@ -85,17 +91,18 @@ class Process:
     def start(self) -> None:
         with self._lock:
             if self._unsent is None:
-                ours, theirs = socket.socketpair()
-                with theirs:
+                (ours, theirs), (lifeline, watched) = socket.socketpair(), socket.socketpair()
+                with theirs, watched:
                     # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the run.
-                    command = [sys.executable, "-c", _START, self._worker, str(theirs.fileno()), *map(str, sys.path)]
-                    process = subprocess.Popen(
-                        command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+                    descriptors = [theirs.fileno(), watched.fileno()]
+                    command = [sys.executable, "-c", _START, self._worker, *map(str, [*descriptors, *sys.path])]
+                    self._process = subprocess.Popen(
+                        command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
                     )
                 self._unsent = queue.SimpleQueue()
                 threading.Thread(target=_send_calls, args=[self._unsent, ours.dup()], daemon=True).start()
                 connection = Connection(ours.detach())
-                self._listener = threading.Thread(target=self._listen, args=[connection, process], daemon=True)
+                self._listener = threading.Thread(target=self._listen, args=[connection, lifeline], daemon=True)
                 self._listener.start()
 
     def hang_up(self) -> bool:
@@ -103,6 +110,12 @@ class Process:
         if unsent := self._unsent:
             unsent.put(None)
         return unsent is not None
+
+    def kill(self) -> None:
+        """End it now, with the processes that it started, and wait until that is known."""
+        if self.is_running:
+            _kill_group(self._process)
+            self._listener.join()
 
     def stop(self) -> None:
         """Waits until it has ended."""
@@ -121,7 +134,8 @@ class Process:
                 self._unsent.put(message)
         return result
 
-    def _listen(self, connection: Connection, process: "subprocess.Popen[bytes]") -> None:
+    def _listen(self, connection: Connection, lifeline: socket.socket) -> None:
+        process = self._process
         with contextlib.suppress(EOFError, OSError):
             while True:
                 for number, outcome in connection.recv():
@@ -131,14 +145,19 @@ class Process:
                     except Exception as unreadable:
                         value, error = None, TokengymError(f"A worker's answer cannot be read: {unreadable!r}")
                     result.set_exception(error) if error else result.set_result(value)
-        with self._lock, connection:
+        with self._lock, connection, lifeline:
             assert self._unsent is not None
             self._unsent.put(None)
             waiting, self._waiting, self._unsent = self._waiting, {}, None
-        process.kill()
+        _kill_group(process)
         lost = WorkerLost(f"A worker process ended with status {process.wait()}.")
         for result in waiting.values():
             result.set_exception(lost)
+
+
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _send_calls(unsent: _Calls, ours: socket.socket) -> None:
@@ -159,8 +178,12 @@ class _LocalWorker(EpisodeWorker):
         os.environ.update(environ)
 
 
-def serve(worker_class: str, descriptor: str) -> None:
+def serve(worker_class: str, descriptor: str, watched: str) -> None:
     """A worker's main thread: it passes each call to the loop, until the caller is gone."""
+    watchdog = subprocess.Popen(
+        ["/bin/sh", "-c", _WATCHDOG], stdin=int(watched), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    os.close(int(watched))
     os.set_inheritable(int(descriptor), False)
     os.register_at_fork(after_in_child=lambda: connection.close())  # or a child would hide this process's death
     connection, worker = Connection(int(descriptor)), pkgutil.resolve_name(worker_class)()
@@ -190,6 +213,7 @@ def serve(worker_class: str, descriptor: str) -> None:
         while True:
             for call in connection.recv():
                 loop.call_soon_threadsafe(loop.create_task, answer(*pickle.loads(call)))
+    watchdog.kill()  # this process is not stuck, so it may take its time to clean up
     with contextlib.suppress(TimeoutError):
         asyncio.run_coroutine_threadsafe(worker.end(), loop).result(_LAST_SECONDS)
     os._exit(0)  # a tool's thread may never end

@@ -1,6 +1,7 @@
 """Gets the caller's code to other processes, and says when the code that they hold is no longer the caller's.
 
-A script's and a notebook's code travels whole, as does a file that was loaded by its path. Other modules are imported.
+A script's and a notebook's code travels whole, as does a file that was loaded by its path. Other modules are imported,
+and `module_state` then gives them the caller's values.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ _loaded: dict[str, tuple[object, float | None]] = {}
 _version = 0
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # msgspec leaves this on each dataclass or enum that it has read. It cannot be pickled, and is made again.
         if isinstance(value, type) and "__msgspec_cache__" in vars(value):
@@ -31,7 +32,7 @@ def dumps(value: object) -> bytes:
         for module in [module for name, module in sys.modules.copy().items() if name.startswith("_tokengym_env_")]:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(file).dump(value)
+        Pickler(file).dump(value)
         return file.getvalue()
 
 

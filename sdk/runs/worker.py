@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import pickle
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from tokengym.sdk.models.token_actor import TokenActor
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs.executor import OnThisLoop
+from tokengym.sdk.runs.module_state import ModuleFollower, ModuleState
 from tokengym.sdk.runs.process_limits import affordable_concurrency, fewer_collections
 from tokengym.sdk.runs.sources import Sources
 from tokengym.sdk.weights import copies
 
 _IDLE_POLICIES_KEPT = 3
+_GRACE_SECONDS = 30.0
+"""How much longer than `env_timeout` a worker may be stuck before it ends itself."""
 
 
 class PackedJob(NamedTuple):
@@ -24,6 +28,8 @@ class PackedJob(NamedTuple):
     """Without its players."""
     players: dict[str | None, tuple[str, bytes, RunSettings]]
     """Each actor has a key, by which a worker knows that it has loaded it before."""
+    modules: dict[str, ModuleState]
+    env_timeout: float | None
 
 
 class _HeldJob(NamedTuple):
@@ -39,6 +45,7 @@ class EpisodeWorker:
         self._in_use: list[str] = []
         self._weights: dict[str, copies.WeightState] = {}
         self._jobs: dict[str, _HeldJob] = {}
+        self._modules = ModuleFollower()
 
     async def begin(self, job_id: str, job: PackedJob) -> None:
         if job_id not in self._jobs:
@@ -79,11 +86,12 @@ class EpisodeWorker:
             except Exception as error:
                 ready.set_exception(error)
             else:
-                await asyncio.Future()
+                await _end_process_if_stuck(sent.env_timeout)
             finally:
                 ready.cancel()
 
     async def _prepare(self, sent: PackedJob, running: contextlib.AsyncExitStack) -> OnThisLoop:
+        self._modules.follow(sent.modules)
         job, formats = pickle.loads(sent.job)
         FORMATS.update(formats | FORMATS)
         affordable_concurrency(job.options.concurrency)
@@ -101,3 +109,14 @@ class EpisodeWorker:
         running.enter_context(fewer_collections())
         await running.enter_async_context((sources := Sources(job.env, job.options)).running())
         return OnThisLoop(job, sources)
+
+
+async def _end_process_if_stuck(env_timeout: float | None) -> None:
+    """Wait until cancelled. Code that is stuck in C, as a regex can be, stops every timer but faulthandler's."""
+    try:
+        while True:
+            if env_timeout:
+                faulthandler.dump_traceback_later(env_timeout + _GRACE_SECONDS, exit=True, file=2)
+            await asyncio.sleep(1)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
