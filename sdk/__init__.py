@@ -16,7 +16,7 @@ from tokengym.errors import (
     TokengymError,
     UsageError,
 )
-from tokengym.sdk.api import arollout, astream, rollout, stream
+from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
 from tokengym.sdk.apis.command import Command
 from tokengym.sdk.apis.endpoint import Endpoint
 from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request, Sampling, WeightSpan, Worker
@@ -82,6 +82,7 @@ __all__ = [
     "load",
     "parse_reply",
     "register_tool_format",
+    "rescore",
     "rollout",
     "run_router",
     "stream",

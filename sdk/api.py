@@ -4,16 +4,25 @@ The same seed gives the same tasks and the same sampling seeds, in any of them a
 """
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Unpack
 
-from tokengym.errors import TokengymError
+from tokengym.errors import TokengymError, unknown_name
 from tokengym.sdk import background
-from tokengym.sdk.options import RolloutKeywords, RolloutOptions, StreamKeywords, StreamOptions, read_options
+from tokengym.sdk.options import (
+    RescoreKeywords,
+    RolloutKeywords,
+    RolloutOptions,
+    StreamKeywords,
+    StreamOptions,
+    read_options,
+)
 from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.files import load
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.runs.rescore import rescore_all
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.streams import AsyncStream, Stream
@@ -65,8 +74,31 @@ def astream(
     """`stream`, on the caller's event loop."""
     options = read_options(StreamOptions, keywords)
     run = Run(env, policy, tasks, options)
-    has_weights = policy._actor.exact or options.max_staleness is not None
-    return AsyncStream(run, options, policy._sampler().gate if has_weights else Gate())
+    if policy._actor.exact or options.max_staleness is not None:
+        return AsyncStream(run, options, policy._sampler().gate, policy._sampler().engine)
+    return AsyncStream(run, options, Gate(), None)
+
+
+def rescore(
+    batch_or_path: Iterable[Trajectory] | str | os.PathLike[str],
+    env: EnvLike | None,
+    **keywords: Unpack[RescoreKeywords],
+) -> Batch:
+    """Score saved episodes again, and return a new Batch with the same tokens in the same order. Nothing is sampled.
+
+    The environment is sent each episode's saved replies, so its tools run again. If it answers otherwise than it did,
+    that episode is an error. What an agent gave of a reward is kept.
+
+    Args:
+        batch_or_path: Episodes, or a trajectory file.
+        env: The environment, as for `rollout`. It gets the `env_options` that the run had.
+        **keywords: `env_options`, which replace those of the same name, and `score_group`, `concurrency`,
+            `env_timeout`, `env_api_key` and `env_dialect`, as for `rollout`.
+    """
+    for name in keywords.keys() - RescoreKeywords.__optional_keys__:
+        raise unknown_name("option", name, RescoreKeywords.__optional_keys__)
+    records = load(batch_or_path) if isinstance(batch_or_path, str | os.PathLike) else list(batch_or_path)
+    return Batch(background.run(rescore_all(records, env, read_options(RolloutOptions, keywords))))
 
 
 async def _play_batch(

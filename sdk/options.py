@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from tokengym.environments.runtime.registry import import_named
 from tokengym.errors import UsageError, require_extra, unknown_name
 from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
@@ -55,6 +56,15 @@ class RolloutKeywords(SamplingKeywords, total=False):
     workers: int | None
     ray: str | None
     ray_workers: int | None
+
+
+class RescoreKeywords(TypedDict, total=False):
+    env_options: Mapping[str, Any] | None
+    env_api_key: str | None
+    env_dialect: str | None
+    env_timeout: float | None
+    score_group: GroupScorer | str | None
+    concurrency: int
 
 
 class StreamKeywords(RolloutKeywords, total=False):
@@ -153,10 +163,10 @@ class StreamOptions(RolloutOptions, kw_only=True):
     keep: Any = None
     """A function, plain or async, that says whether to hand a group out."""
     state: dict[str, Any] | None = None
-    """An earlier stream's `state_dict()`, to go on from."""
+    """An earlier stream's `state_dict()`, to go on from. If `out` is that stream's file, it is continued too."""
 
     def __post_init__(self) -> None:
-        if self.resume:
+        if self.resume and self.state is None:
             raise UsageError("A stream goes on from a `state`, and not from a file. Or use rollout(resume=True).")
         if not (self.keep is None or callable(self.keep)):
             raise UsageError(f"`keep` must be a function of a group, not {self.keep!r:.60}.")
@@ -171,6 +181,20 @@ def read_options(kind: type[S], keywords: Mapping[str, Any]) -> S:
         return msgspec.convert({name: _plain(value) for name, value in keywords.items()}, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"Invalid option: {error}") from None
+
+
+def named_function(given: Any, option: str) -> Any:
+    """Return the function that an option holds or names, or None."""
+    function = import_named(given) if isinstance(given, str) and ":" in given else given
+    if not (function is None or callable(function)):
+        raise UsageError(f"`{option}` must be a function, or its name as module:function, not {given!r:.80}.")
+    return function
+
+
+def function_name(function: Any) -> str | None:
+    """Return what a record calls a function."""
+    function = getattr(function, "func", function)  # of a partial
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
 def _plain(value: Any) -> Any:

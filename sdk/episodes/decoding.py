@@ -6,11 +6,8 @@ A parsed reply cannot give this text back, since it does not say which tags or w
 import weakref
 from array import array
 
-from msgspec.structs import replace
-
 from tokengym.environments.contract.messages import DecodedReply
 from tokengym.sdk.episodes.tree import SampledTurn
-from tokengym.sdk.records.trajectory import Turn
 from tokengym.sdk.tokens import ChatFormat
 
 _special_ids: weakref.WeakKeyDictionary[ChatFormat, frozenset[int]] = weakref.WeakKeyDictionary()
@@ -32,13 +29,6 @@ def decode_replies(turns: list[SampledTurn | None]) -> tuple[DecodedReply, ...]:
             decoded = {"text": decoded["text"]}  # the environment never saw what this turn followed
         replies.append(decoded)
     return tuple(replies) if any(replies) else ()
-
-
-def with_decoded(record: Turn, turn: SampledTurn) -> Turn:
-    """Return the turn's record with the text under its reply's `decoded` key, so that it can be scored again."""
-    if not (decoded := decode_turn(turn)):
-        return record
-    return replace(record, messages=[*record.messages[:-1], record.messages[-1] | {"decoded": decoded}])
 
 
 def _decode(turn: SampledTurn) -> DecodedReply:

@@ -1,7 +1,7 @@
 """An episode's environment, as an agent sees it: one call at a time, each within `env_timeout`."""
 
 import asyncio
-import logging
+import copy
 from collections.abc import Awaitable
 from functools import partial
 from time import perf_counter
@@ -10,18 +10,16 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step
-from tokengym.environments.runtime.deadline import Deadline
-from tokengym.environments.runtime.session import LocalSession, Session
+from tokengym.environments.runtime.session import Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk.episodes import spawned
 from tokengym.sdk.episodes.decoding import decode_replies
+from tokengym.sdk.episodes.scoring import close_session, finish_session, in_time
 from tokengym.sdk.episodes.seat import Seat
 from tokengym.sdk.episodes.tree import SampledTurn, Tree
+from tokengym.sdk.records.trajectory import Replay, SavedStep
 
 T = TypeVar("T")
-
-_CLOSE_SECONDS = 30.0
-_log = logging.getLogger("tokengym")
 
 
 class EpisodeEnv:
@@ -32,6 +30,7 @@ class EpisodeEnv:
         self._lock = asyncio.Lock()
         self._opening: Opening | None = None
         self._transcript: list[Message] = []
+        self._steps: list[tuple[Reply, Step, SampledTurn | None]] = []
         self._sampled_by: list[SampledTurn | None] = []
         """The turn of each reply in the transcript, or None where the agent wrote or changed the reply."""
         self._submitted: dict[Tree, tuple[SampledTurn, int, list[Message] | None]] = {}
@@ -72,6 +71,8 @@ class EpisodeEnv:
             step = await self._in_time(self._session.step(reply))
             said = dict(turn._record.messages[-1]) if turn and self._replies_are_intact else reply.to_message()
             self._transcript += [said, *step.messages]
+            sent = (reply, step) if self._replies_are_intact else copy.deepcopy((reply, step))
+            self._steps.append((*sent, turn))
             self._sampled_by.append(turn if turn and _says_the_same(said, turn._record.messages[-1]) else None)
             self._done, self._last_text = step.done, None if turn or reply.calls else reply.content.strip()
             if turn:
@@ -100,44 +101,36 @@ class EpisodeEnv:
         async with self._lock:
             return await self._in_time(self._session.solve(seed))
 
-    async def _finish(self, unsent: SampledTurn | None, ending: Ending) -> Outcome:
-        """Reward code sees what the environment was sent and what it answered, and a last reply that it was not."""
-        await self.start()
+    async def _replay(self, unsent: SampledTurn | None, ending: Ending) -> Replay:
+        """Return what the environment was sent and what it answered, and a last reply that it was not sent."""
+        opening = await self.start()
         last = unsent._record.messages[-1] if unsent else None
         if last and not last.get("tool_calls") and last["content"].strip() == self._last_text:
             last = None  # the agent passed it on as text
-        ending = replace(ending, decoded=decode_replies(self._sampled_by + ([unsent] if last else [])))
-        if isinstance(self._session, LocalSession) and ending.sampled_tokens is not None:
-            vars(self._session.env)["_tokengym_sampled_ids"] = partial(_sampled_ids, self._main)
-        return await self._in_time(self._session.finish(self._transcript + ([last] if last else []), ending))
+        seats = self._main, *self._seats.values()
+        places = {turn: (number, seat._name) for seat in seats for number, turn in enumerate(seat._turns())}
+        steps = [
+            SavedStep(replace(reply, turn_id=None), step, *(places[turn] if turn else (None, None)))
+            for reply, step, turn in self._steps
+        ]
+        decoded = list(decode_replies(self._sampled_by + ([unsent] if last else [])))
+        return Replay(ending, opening._transcript, steps, last, decoded, self._main._metrics, self._main._notes)
+
+    async def _finish(self, replay: Replay) -> Outcome:
+        transcript = self._transcript + ([replay.unsent] if replay.unsent else [])
+        ending = replace(replay.ending, decoded=tuple(replay.decoded))
+        return await self._in_time(finish_session(self._session, transcript, ending, partial(_sampled_ids, self._main)))
 
     async def _in_time(self, call: Awaitable[T]) -> T:
         try:
-            with spawned.UNOWNED, Deadline(self._timeout):
-                return await call
-        except TimeoutError:
-            self._failure = EnvError(f"The environment gave no answer in {self._timeout} s (`env_timeout`).")
-            raise self._failure from None
+            with spawned.UNOWNED:
+                return await in_time(call, self._timeout)
         except EnvError as failure:
             self._failure = failure
             raise
 
     async def _close(self, name: str) -> None:
-        """Clean-up outlasts a cancellation, and its failure does not undo a scored episode."""
-        limit = min(self._timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)
-
-        async def close() -> None:
-            try:
-                with Deadline(limit):
-                    await self._session.close()
-            except (Exception, SystemExit) as error:
-                _log.warning("Could not close an episode of %s: %r", name, error)
-
-        closing = asyncio.ensure_future(close())
-        try:
-            await asyncio.shield(closing)
-        finally:
-            await closing
+        await close_session(self._session, name, self._timeout)
 
 
 def _says_the_same(reply: Message, other: Message) -> bool:

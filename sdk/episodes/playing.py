@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Task
-from tokengym.environments.contract.scores import checked_reward
 from tokengym.environments.runtime.session import Session
 from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
 from tokengym.sdk.episodes import spawned
-from tokengym.sdk.episodes.decoding import with_decoded
+from tokengym.sdk.episodes.decoding import decode_turn
 from tokengym.sdk.episodes.episode import Agent, Episode, Players, default_agent
 from tokengym.sdk.episodes.records import ending_of, fill
+from tokengym.sdk.episodes.scoring import add_outcome
 from tokengym.sdk.episodes.seat import Seat
 from tokengym.sdk.episodes.tree import SampledTurn
+from tokengym.sdk.records.replay import fail_scoring, keep_replay
 from tokengym.sdk.records.trajectory import Trajectory
 
 _NOTHING = None, 0, None
@@ -48,7 +49,7 @@ async def play(
         place = blank.run.seed, blank.group, blank.sample
         episode = Episode(players, blank.task, place, secrets.token_hex(16), open_session(blank.task), env_timeout)
         limit = await _run(episode, agent)
-        return Played(await _scored(blank, episode, limit, has_agent=agent is not None))
+        return await _scored(blank, episode, limit, has_agent=agent is not None)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
             raise
@@ -92,7 +93,7 @@ async def _run(episode: Episode, agent: Agent | None) -> LimitReached | None:
     return None
 
 
-async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | None, has_agent: bool) -> list[Trajectory]:
+async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | None, has_agent: bool) -> Played:
     env, seats = episode._env, [*episode._seats.values(), episode]
     for failure in env and env._failure, *(outage for seat in seats for outage in seat._tree.outages.values()):
         if failure:
@@ -119,20 +120,23 @@ async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | Non
         ending = ending_of(seat._tree, seat._tree.turns, final)
         if limit or (env and env._done):
             ending = replace(ending, stop_reason="done" if (env and env._done) or not limit else limit.stop_reason)
-        reward, record.metrics, record.notes = seat._reward or 0.0, seat._metrics, seat._notes
-        record.agent_reward = seat._reward
+        record.reward, record.stop_reason = seat._reward or 0.0, ending.stop_reason
+        record.agent_reward, record.metrics, record.notes = seat._reward, seat._metrics, seat._notes
         if limit and has_agent and seat._reward is None:
             record.unscored_by = ("agent",)
-        if env and seat is episode:
-            unsent = final if not answered and not env._done else None
-            outcome = await env._finish(unsent, ending)
-            reward = checked_reward(reward + outcome.reward, "The sum of the agent's reward and the environment's")
-            record.metrics, record.notes = outcome.metrics | seat._metrics, outcome.notes | seat._notes
-            if outcome.unscored:
-                record.unscored_by += ("environment",)
-        record.reward, record.stop_reason = reward, ending.stop_reason
         records.append(record)
-    return records
+    if env:  # the loop has ended on the main seat
+        replay = await env._replay(final if not answered and not env._done else None, ending)
+        try:
+            add_outcome(record, await env._finish(replay))
+        except TokengymError as error:
+            record.replay, record.metrics = replay, getattr(error, "metrics", {}) | record.metrics
+            fail_scoring(records, str(error))
+            return Played(records, error, "".join(traceback.format_exception(error)))
+        # The turns of the usual episode are known to say all, and comparing them would slow every one.
+        if has_agent or ending.stop_reason != "done" or any(turn.malformed_calls for turn in record.turns):
+            keep_replay(record, replay)
+    return Played(records)
 
 
 def _record(
@@ -155,8 +159,8 @@ def _record(
         final = submitted
     final = seat._final or final
     fill(record, seat._tree, turns, final)
-    if env:
-        record.turns = list(map(with_decoded, record.turns, turns))
+    for saved, turn in zip(record.turns, turns, strict=True) if env else ():
+        saved.decoded = decode_turn(turn) or None
     if final is not submitted or answers is None:
         return record, final, False
     record.messages += answers

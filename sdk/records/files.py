@@ -23,7 +23,7 @@ from tokengym.sdk.records.trajectory import FORMAT, Trajectory, held_segments
 S = TypeVar("S", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
 GZIP_START = b"\x1f\x8b"
-_LEFT_OUT_IF_UNUSED = ("agent_reward", "unscored_by")
+_LEFT_OUT_IF_UNUSED = ("agent_reward", "unscored_by", "replay")
 
 _encoder = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
 

@@ -4,13 +4,14 @@ What is on disk changes only by appending, by cutting off the end, or by an atom
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
 import sys
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,6 +44,7 @@ class Line(msgspec.Struct):
     group: int
     sample: int
     stop_reason: StopReason
+    reward: float | None = None
     run: RunSettings = RunSettings()
     seat: str | None = None
 
@@ -78,6 +80,10 @@ class Output:
                 warnings.filterwarnings("ignore", ".*torn last line")
                 yield from ((place, line) for _, place, line in scan(self.path, Line))
 
+    def read(self, place: range) -> Trajectory:
+        with open(self.path, "rb") as file:
+            return next(scan(self.path, Trajectory, [_read(file, place)]))[2]
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Hold the file for `keep_only` and `write`."""
@@ -91,15 +97,17 @@ class Output:
             with self._file, contextlib.suppress(OSError):  # a pipe cannot be synced
                 os.fsync(self._file.fileno())
 
-    def keep_only(self, places: list[range]) -> None:
+    def keep_only(self, places: list[range], more: Sequence[Trajectory] = ()) -> None:
+        """Leave only the lines at `places` in the file, with `more` after them."""
         if not self.has_content:
             return
         end = places[-1].stop if places else 0
         with open(self.path, "rb") as old:
-            if sum(map(len, places)) == end:
-                self._file.truncate(end)  # needs no room, so it works on a disk that is still full
-            else:
-                self._swap_in(_read(old, place) for place in places)
+            if more or sum(map(len, places)) != end:
+                kept = (_read(old, place).removesuffix(b"\n") + b"\n" for place in places)
+                self._swap_in(itertools.chain(kept, map(encode, more)))
+                return
+            self._file.truncate(end)  # needs no room, so it works on a disk that is still full
             old.seek(max(end - 1, 0))
             if end and old.read(1) != b"\n":
                 self._file.write(b"\n")

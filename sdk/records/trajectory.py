@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import Message, Task, Tool
+from tokengym.environments.contract.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
 from tokengym.sdk.engines.base import LogprobMode, Sampling
 from tokengym.sdk.records.routing import Routing
 from tokengym.sdk.records.segment import PackedSegment, unpack
@@ -62,6 +62,31 @@ class Turn(Struct, omit_defaults=True):
     """The index of the first message that a client had changed, so that the prompt could not go on as before."""
     routed_experts: Routing | None = None
     """If the policy was asked for them. `to_torch(routed_experts=True)` puts them together."""
+    decoded: DecodedReply | None = None
+    """Its tokens as unparsed text, for reward functions that read that. None where the reply's `content` is all."""
+
+
+class SavedStep(Struct, omit_defaults=True):
+    """A reply that the environment was sent, and its answer."""
+
+    reply: Reply
+    step: Step
+    turn: int | None = None
+    """The index of the turn that sampled the reply, among the turns of `seat`."""
+    seat: str | None = None
+
+
+class Replay(Struct, omit_defaults=True):
+    """All that is needed to score an episode again."""
+
+    ending: Ending
+    opening: list[Message] = []
+    steps: list[SavedStep] = []
+    unsent: Message | None = None
+    """A last reply that only the reward code saw."""
+    decoded: list[DecodedReply] = []
+    agent_metrics: dict[str, float] = {}
+    agent_notes: dict[str, str] = {}
 
 
 class RunSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -130,6 +155,8 @@ class Trajectory(Struct, kw_only=True):
     unscored_by: tuple[Scorer, ...] = ()
     """Who had given no score when a limit stopped the episode. If they gave another episode of the group a reward
     below 0, this one's `reward` is the lowest of the group."""
+    replay: Replay | None = None
+    """For `sdk.rescore`, where the turns do not say what the environment was sent, or where only the scoring failed."""
 
 
 _segments = vars(Trajectory)["segments"]

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from tokengym.sdk.episodes.episode import Agent, Players
 from tokengym.sdk.episodes.playing import Played, play
+from tokengym.sdk.episodes.rescoring import score_again
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.sources import EnvLike, Sources, WithOwnAgent
@@ -20,7 +21,10 @@ class Job(NamedTuple):
 
 class Executor(Protocol):
     async def play(self, blank: Trajectory, env: str) -> Played:
-        """Play the episode that `blank` names. `env` is its environment's key in `Sources`."""
+        """Play the episode that `blank` names, or score it again if it has a `replay`.
+
+        `env` is its environment's key in `Sources`.
+        """
 
 
 class OnThisLoop:
@@ -29,5 +33,7 @@ class OnThisLoop:
 
     async def play(self, blank: Trajectory, env: str) -> Played:
         job, source = self._job, await self._sources.get(env)
+        if blank.replay:
+            return await score_again(blank, source.open, job.options.env_timeout)
         agent = source.agent if isinstance(source, WithOwnAgent) else job.agent
         return await play(blank, job.players, agent, source.open, job.options.env_timeout)

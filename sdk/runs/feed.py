@@ -74,6 +74,8 @@ class Feed:
         self._pace = Pace(gate, options.groups_per_update)
         self._outstanding: dict[int, _Outstanding] = {}
         self._ended: deque[_Outstanding] = deque()
+        self._judging: dict[asyncio.Future[object], _Outstanding] = {}
+        """The groups whose async `keep` has been called, and whose verdict is not yet taken."""
         self._ready: list[_Outstanding] = []
         self._again: deque[_Outstanding] = deque()
         self._wake_starter, self._wake_taker = asyncio.Event(), asyncio.Event()
@@ -88,7 +90,7 @@ class Feed:
         try:
             while True:
                 self._wake_starter.clear()
-                await self._judge_ended()  # here too, so that a refused group is replaced while the trainer is busy
+                self._judge_ended()  # here too, so that a refused group is replaced while the trainer is busy
                 fresh = drawing.result() if drawing and drawing.done() else None
                 may_replay = self._bound is not None and (self._outstanding or self._again)
                 if drawing and drawing.done() and not (fresh or may_replay):
@@ -114,13 +116,18 @@ class Feed:
         entry.records.append(record)
         if record.seat is None and sum(other.seat is None for other in entry.records) == len(entry.group.samples):
             self._ended.append(entry)
-            self._wake_starter.set()
-            self._wake_taker.set()
+            self._wake_both()
 
     def stop(self) -> None:
         """Nothing more will end."""
         self._over = True
         self._wake_taker.set()
+
+    async def close(self) -> None:
+        """Cancel the calls of `keep` that are still running."""
+        for verdict in self._judging:
+            verdict.cancel()
+        await asyncio.gather(*self._judging, return_exceptions=True)
 
     async def take(self) -> Batch | None:
         self._asked = True
@@ -129,12 +136,12 @@ class Feed:
                 self._wake_taker.clear()
                 self._pace.look()
                 self._wake_starter.set()
-                await self._judge_ended()
+                self._judge_ended()
                 if entry := self._choose():
                     self._ready.remove(entry)
                     self._pace.taken, self._handed_out = self._pace.taken + 1, self._handed_out + 1
                     return self._settle(entry)
-                if self._over:
+                if self._over and not self._judging:
                     return None
                 await self._wake_taker.wait()
         finally:
@@ -154,17 +161,29 @@ class Feed:
             return False
         return self._bound is None or count < self._pace.room_through(step + self._bound, self._asked)
 
-    async def _judge_ended(self) -> None:
-        while self._ended:
-            await self._judge(self._ended.popleft())
-            self._wake_taker.set()
+    def _wake_both(self, *_: object) -> None:
+        self._wake_starter.set()
+        self._wake_taker.set()
 
-    async def _judge(self, entry: _Outstanding) -> None:
-        own = (record for record in entry.records if record.seat not in record.run.seats)
-        steps = [span.weight_step or 0 for record in own for turn in record.turns for span in turn.spans]
-        entry.oldest = min(steps, default=self._pace.step)
-        kept = self._keep(in_order(entry.records)) if self._keep else True
-        if await kept if inspect.isawaitable(kept) else kept:
+    def _judge_ended(self) -> None:
+        """Ask `keep` about each group that has ended, and act on the verdicts that have come."""
+        while self._ended:
+            entry = self._ended.popleft()
+            own = (record for record in entry.records if record.seat not in record.run.seats)
+            steps = [span.weight_step or 0 for record in own for turn in record.turns for span in turn.spans]
+            entry.oldest = min(steps, default=self._pace.step)
+            kept = self._keep(in_order(entry.records)) if self._keep else True
+            if inspect.isawaitable(kept):
+                self._judging[verdict := asyncio.ensure_future(kept)] = entry
+                verdict.add_done_callback(self._wake_both)
+            else:
+                self._take_verdict(entry, bool(kept))
+        for verdict in [verdict for verdict in self._judging if verdict.done()]:
+            self._take_verdict(self._judging.pop(verdict), bool(verdict.result()))
+
+    def _take_verdict(self, entry: _Outstanding, is_kept: bool) -> None:
+        self._wake_taker.set()
+        if is_kept:
             self._ready.append(entry)
             self._refused_in_a_row = 0
             return

@@ -12,6 +12,7 @@ from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.episodes.playing import Played, is_being_cancelled
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.batch import Batch
+from tokengym.sdk.records.replay import fail_scoring
 
 
 async def scored_together(score_group: GroupScorer, group: list[Played]) -> list[Played]:
@@ -25,8 +26,7 @@ async def scored_together(score_group: GroupScorer, group: list[Played]) -> list
             raise
         failure = TokengymError(f"score_group failed with {type(error).__name__}: {error}")
         trace = "".join(traceback.format_exception(error))
-        for record in (record for played in group if not played.failure for record in played.records):
-            record.reward, record.stop_reason, record.error = None, "error", str(failure)
+        fail_scoring((record for played in group if not played.failure for record in played.records), str(failure))
         return [played if played.failure else Played(played.records, failure, trace) for played in group]
     return group
 

@@ -12,10 +12,9 @@ from typing import Any
 import msgspec
 
 from tokengym.environments.runtime.credentials import Credentials
-from tokengym.environments.runtime.registry import import_named
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.episode import Player
-from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, named_function
 from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
@@ -23,9 +22,10 @@ from tokengym.sdk.runs import cluster, processes
 from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
 from tokengym.sdk.runs.pool import Remote, on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
-from tokengym.sdk.runs.resume import resume
+from tokengym.sdk.runs.rescore import Rescorer
+from tokengym.sdk.runs.resume import SavedTask, continue_stream, resume
 from tokengym.sdk.runs.scheduler import Group, Scheduler
-from tokengym.sdk.runs.sources import EnvLike, Sources
+from tokengym.sdk.runs.sources import Assignment, EnvLike, Sources, WithOwnAgent
 from tokengym.sdk.runs.tasks import TaskList, TasksLike
 from tokengym.sdk.runs.watches import CallWatch, TurnWatch
 from tokengym.sdk.seeds import task_id
@@ -37,8 +37,8 @@ class Run:
     def __init__(self, env: EnvLike | None, policy: Policy, tasks: TasksLike, options: RolloutOptions) -> None:
         self._policies = _policies(policy, options.seats or {})
         self._agent, self._score_group = (
-            _function(options.agent, "agent"),
-            _function(options.score_group, "score_group"),
+            named_function(options.agent, "agent"),
+            named_function(options.score_group, "score_group"),
         )
         if env is None and self._agent is None:
             raise UsageError("With no environment, an `agent` must play the tasks and give the reward.")
@@ -49,6 +49,9 @@ class Run:
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.played: set[tuple[int, int]] = set()
         """The (group, sample) pairs that a resumed file has already."""
+        self._unfinished: dict[int, list[Trajectory]] = {}
+        self.handed_out: set[int] | None = None
+        """The groups that a stream had handed out, if this run goes on from its state."""
         self.episode_count: int | None = None
         """Known once the run has passed its checks, unless its tasks come from an iterator."""
 
@@ -58,9 +61,9 @@ class Run:
         """Hand over each record as it is made. A stream sets the `pace`, and may call `write` itself."""
         options = self._options
         output = self._checked(Output(options.out)) if options.out else None
-        earlier = next((line for _, line in output.episodes()), None) if output and options.resume else None
-        seeds = options.seed, earlier and earlier.run.seed, self.seed
-        seed = next(seed for seed in seeds if isinstance(seed, int))
+        earlier = next((line for _, line in output.episodes()), None) if output and self._continues_file else None
+        seeds = options.seed, earlier and self.handed_out is None and earlier.run.seed, self.seed
+        seed = next(seed for seed in seeds if type(seed) is int)
         run_id = earlier.main_run_id if earlier else secrets.token_hex(6)
         tasks = await TaskList(self._sources, options.split, seed).read(self._tasks, lazily=pace is not None)
 
@@ -76,10 +79,10 @@ class Run:
                 stack.enter_context(output.held())
                 self._output = output
                 stack.callback(setattr, self, "_output", None)
-                if options.resume:
-                    self.played = resume(output, run_id, players, [await self._task_id(*task) async for task in tasks])
-                else:
+                if not self._continues_file:
                     self._checked(output).keep_only([])  # again, since a model may have taken minutes to load
+                elif self.handed_out is not None:
+                    continue_stream(output, seed, self.handed_out)
             self.episode_count = tasks.count and tasks.count * options.group_size
             calls = stack.enter_context(contextlib.closing(CallWatch()))
             turns = stack.enter_context(contextlib.closing(TurnWatch()))
@@ -97,6 +100,10 @@ class Run:
             executor: Executor = OnThisLoop(job, self._sources)
             if options.ray or options.workers:
                 executor = await stack.enter_async_context(on_workers(job, await _hire(options, tasks.count)))
+            if output and options.resume and self.handed_out is None:
+                saved = [await self._saved_task(assignment) async for assignment in tasks]
+                rescorer = Rescorer(executor, self._score_group, options.concurrency)
+                self.played, self._unfinished = await resume(output, run_id, players, saved, rescorer)
             scheduler = Scheduler(job, self._sources, run_id, self._score_group, deliver)
             await scheduler.play(executor, pace(self._groups(tasks)) if pace else self._groups(tasks))
 
@@ -105,10 +112,17 @@ class Run:
             if self._output:
                 self._output.write(*records)
         except CannotWrite as error:
-            raise CannotWrite(f"{error} Its episodes so far are kept: continue with --resume.") from None
+            way = "the stream's `state`" if isinstance(self._options, StreamOptions) else "--resume"
+            raise CannotWrite(f"{error} Its episodes so far are kept: continue with {way}.") from None
+
+    @property
+    def _continues_file(self) -> bool:
+        return self._options.resume or (self.handed_out is not None and not self._options.overwrite)
 
     def _checked(self, output: Output) -> Output:
-        if output.has_content and not (self._options.resume or self._options.overwrite):
+        if output.has_content and not (self._continues_file or self._options.overwrite):
+            if isinstance(self._options, StreamOptions):
+                raise UsageError(f"{output.path} exists. Continue it with `state`, or replace it with `overwrite`.")
             raise UsageError(f"{output.path} exists. Continue it with --resume, or replace it with --overwrite.")
         return output
 
@@ -123,20 +137,23 @@ class Run:
             env_options=Credentials(options.env_options).options,
             max_steps=options.max_steps,
             on_length=options.on_length,
-            agent=_name(self._agent),
-            score_group=_name(self._score_group),
+            agent=function_name(self._agent),
+            score_group=function_name(self._score_group),
             seats=tuple(sorted(filter(None, self._policies))),
         )
 
-    async def _task_id(self, env: str, task: dict[str, object]) -> str:
-        return task_id((await self._sources.get(env)).name, task)
+    async def _saved_task(self, assignment: Assignment) -> SavedTask:
+        source = await self._sources.get(assignment.env)
+        return SavedTask(
+            task_id(source.name, assignment.task), None if isinstance(source, WithOwnAgent) else assignment.env
+        )
 
     async def _groups(self, tasks: TaskList) -> AsyncIterator[Group]:
         number = -1
         async for assignment in tasks:
             number += 1
             if samples := [s for s in range(self._options.group_size) if (number, s) not in self.played]:
-                yield Group(number, assignment, samples)
+                yield Group(number, assignment, samples, self._unfinished.pop(number, ()))
 
 
 async def _hire(options: RolloutOptions, task_count: int | None) -> Sequence[Remote]:
@@ -152,15 +169,3 @@ def _policies(main: Policy, seats: dict[str, Any]) -> dict[str | None, Policy]:
             name = "`policy`" if seat is None else f"The player of seat {seat!r}"
             raise UsageError(f"{name} must be a Policy, such as Policy.vllm(url), not {type(policy).__name__}.")
     return policies
-
-
-def _function(given: Any, option: str) -> Any:
-    function = import_named(given) if isinstance(given, str) and ":" in given else given
-    if not (function is None or callable(function)):
-        raise UsageError(f"`{option}` must be a function, or its name as module:function, not {given!r:.80}.")
-    return function
-
-
-def _name(function: Any) -> str | None:
-    function = getattr(function, "func", function)  # of a partial
-    return None if function is None else getattr(function, "__name__", type(function).__name__)

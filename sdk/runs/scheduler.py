@@ -1,11 +1,11 @@
-"""Has an executor play groups' episodes, so many at once. No episode waits for its group.
+"""Has an executor play groups' episodes, so many at once.
 
 One episode's failure is its own. The others stop only for a server that is gone, or a long unbroken row of failures.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tokengym.errors import EngineUnavailable, EnvUnavailable, SetupError, Templ
 from tokengym.sdk.episodes.playing import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.executor import Executor, Job
 from tokengym.sdk.runs.group_scores import scored_together
 from tokengym.sdk.runs.process_limits import affordable_concurrency
@@ -28,6 +29,8 @@ class Group(NamedTuple):
     assignment: Assignment
     samples: list[int]
     """Those still to play: all, unless the run is resumed."""
+    earlier: Sequence[Trajectory] = ()
+    """The records of its other samples."""
 
 
 @asynccontextmanager
@@ -95,17 +98,25 @@ class Scheduler:
         wrong_call = TemplateError if self._job.options.agent else UsageError  # an agent's own slips are its episode's
         if isinstance(failure, wrong_call) and group.number == 0 and not record.turns:
             raise failure  # the very first task cannot even begin: it is the call that is wrong
-        ready = [played]
-        if self._score_group:
-            ended[record.sample] = played
-            whole = len(ended) == len(group.samples)
-            ready = await scored_together(self._score_group, [ended[s] for s in group.samples]) if whole else []
+        ended[record.sample] = played
+        ready = [] if self._waits_for_group(played) else [played]
+        if len(ended) == len(group.samples):
+            waiting = [ended[sample] for sample in group.samples if self._waits_for_group(ended[sample])]
+            if waiting and self._score_group:
+                waiting = await scored_together(self._score_group, waiting)
+            if waiting:
+                rank_unscored_last([*group.earlier, *(record for each in ended.values() for record in each.records)])
+            ready += waiting
         if ready:
             self._deliver([record for played in ready for record in played.records])
         for played in ready:
             self._count(played)
         if isinstance(failure, EngineUnavailable | EnvUnavailable) and not self._probing:
             await self._stop_if_down(failure, group.assignment.env)
+
+    def _waits_for_group(self, played: Played) -> bool:
+        """Tell whether an episode's reward depends on the others of its group."""
+        return bool(self._score_group) or any(record.unscored_by for record in played.records)
 
     def _count(self, played: Played) -> None:
         if not (failure := played.failure):

@@ -22,6 +22,9 @@ from tokengym.sdk.options import RolloutOptions
 
 __all__ = ["Assignment", "EnvLike", "EnvSource", "Sources"]
 
+NO_ENVIRONMENT = "agent"
+"""What the records of a run with no environment have as their `env`."""
+
 
 class EnvSource(Protocol):
     @property
@@ -74,7 +77,7 @@ class WithOwnAgent(_InProcess):
 class _NoEnvironment:
     """An agent's tasks are taken as they are. A plain value, such as a line of a text file, is a `prompt`."""
 
-    name = "agent"
+    name = NO_ENVIRONMENT
     task_fields: tuple[str, ...] = ()
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:

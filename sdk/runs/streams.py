@@ -8,6 +8,7 @@ import msgspec
 
 from tokengym.errors import UsageError
 from tokengym.sdk import background
+from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.runs.feed import Feed
@@ -29,7 +30,7 @@ class _Place(msgspec.Struct, kw_only=True):
 
 
 class AsyncStream(AsyncGenerator[Batch, None]):
-    def __init__(self, run: Run, options: StreamOptions, gate: Gate) -> None:
+    def __init__(self, run: Run, options: StreamOptions, gate: Gate, engine: Engine | None) -> None:
         try:
             place = _Place(seed=run.seed) if options.state is None else msgspec.convert(options.state, _Place)
         except msgspec.ValidationError as error:
@@ -37,10 +38,12 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         if options.seed not in (None, place.seed):
             raise UsageError(f"`state` is of a stream with the seed {place.seed}, not {options.seed}.")
         run.seed, gate.step = place.seed, max(gate.step, place.weight_step)
+        if options.state is not None:
+            run.handed_out = set(range(place.drawn)) - set(place.pending)
         self._progress = progress = _Progress(place, run, write_late=options.max_staleness is not None)
         self._gate, self._feed = gate, Feed(options, gate, progress.settled)
         self._feed.dropped.update(place.dropped)
-        self._groups = _play(run, self._feed, progress)
+        self._groups = _play(run, self._feed, progress, gate, engine)
 
     @property
     def dropped(self) -> Mapping[str, int]:
@@ -112,19 +115,28 @@ class _Progress:
         self._now = *self._now[:2], self._now[2] - {group.number}
 
 
-async def _play(run: Run, feed: Feed, progress: _Progress) -> AsyncGenerator[Batch, None]:
+async def _play(
+    run: Run, feed: Feed, progress: _Progress, gate: Gate, engine: Engine | None
+) -> AsyncGenerator[Batch, None]:
+    updates, changes = gate.updates, engine and engine.weight_changes
     playing = asyncio.create_task(
         run.play(feed.collect, lambda groups: feed.paced(progress.remaining(groups)), writes=not progress.write_late)
     )
     playing.add_done_callback(lambda _: feed.stop())
     try:
         while (group := await feed.take()) is not None:
+            if engine and engine.weight_changes != changes and gate.updates == updates:
+                raise UsageError(
+                    "The model's weights changed while this stream was sampling from it, so its records cannot say "
+                    "which weights made which tokens. Take each optimizer step inside `with policy.paused():`."
+                )
             yield group
         await playing
         feed.check_end()
     finally:
         playing.cancel()
         await asyncio.gather(playing, return_exceptions=True)
+        await feed.close()
 
 
 def _waiting_for(groups: AsyncGenerator[Batch, None]) -> Generator[Batch, None, None]:

@@ -70,9 +70,7 @@ def test_a_reply_reaches_them_as_the_model_wrote_it(reply, max_tokens):
     written = response_as_verl_decodes_it(engine)
     assert seen["completion"] == [{"role": "assistant", "content": written}]
     assert (seen["solution_str"], seen["extra_info"]["num_turns"]) == (written, 2)
-    saved = episode.turns[0].messages[-1]
-    assert saved.get("decoded", {"text": saved["content"]}) == {"text": written}
-    assert "decoded" not in episode.messages[-1]
+    assert (episode.turns[0].decoded or {"text": episode.messages[-1]["content"]}) == {"text": written}
 
 
 def test_a_tag_that_the_template_opened_is_not_added():
@@ -100,7 +98,7 @@ def test_verl_gets_all_turns_with_the_results_between_them(max_steps, num_turns,
     assert "user\n<tool_response>\n5\n</tool_response>\nassistant\n" in seen["solution_str"]
     assert (seen["extra_info"]["index"], seen["extra_info"]["num_turns"]) == (7, num_turns)
     assert episode.task["extra_info"] == {"index": 7}
-    saved = [turn.messages[-1]["decoded"] for turn in episode.turns]
+    saved = [turn.decoded for turn in episode.turns]
     assert "".join(each.get("before", "") + each["text"] for each in saved) == seen["solution_str"]
 
 

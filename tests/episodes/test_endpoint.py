@@ -163,6 +163,18 @@ def test_the_runs_token_limit_stands_and_fixed_values_replace_the_requests():
     assert [(sent.sampling.temperature, sent.max_tokens) for sent, _ in engine.log] == [(0.9, 50)]
 
 
+@pytest.mark.parametrize(("group_size", "temperature"), [(1, 0), (2, 0.8)])
+def test_a_request_for_greedy_sampling_does_not_make_a_groups_episodes_alike(group_size, temperature):
+    async def agent(episode):
+        async with episode.endpoint() as api, client_of(api) as client:
+            await client.chat.completions.create(model="m", messages=HELLO, temperature=0)
+        return 1
+
+    engine = ScriptedEngine(["Yes."])
+    sdk.rollout(None, engine.policy(), agent=agent, group_size=group_size, temperature=0.8)
+    assert [sent.sampling.temperature for sent, _ in engine.log] == [temperature] * group_size
+
+
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_client_that_blocks_the_episodes_loop_is_told_so(monkeypatch):
     monkeypatch.setattr("tokengym.sdk.apis.listener.BLOCKED_SECONDS", 0.2)

@@ -54,8 +54,8 @@ def test_a_seat_that_trains_nothing_needs_no_score():
     ]
 
 
-def test_a_misspelt_seat_is_pointed_out():
-    with pytest.warns(UserWarning, match="rivel"):
+def test_a_misspelt_seat_stops_the_run():
+    with pytest.raises(sdk.UsageError, match="names 'rivel', but the agent asked for 'rival'"):
         sdk.rollout(None, ScriptedEngine(["Yes."]).policy(), agent=duel, seats={"rivel": sdk.Policy.solver()})
 
 

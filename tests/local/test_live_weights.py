@@ -62,26 +62,41 @@ async def test_the_next_turn_starts_afresh(change):
 
 
 @pytest.mark.parametrize("change", [fused_step, new_storage, switch_adapter_off])
-async def test_a_turn_under_way_goes_on_with_the_new_weights_alone(change):
+@pytest.mark.parametrize("when", [2, 6])
+async def test_a_turn_under_way_starts_again_with_the_new_weights(change, when):
     engine, passes = LocalEngine(model := adapted()), []
 
-    def after_the_second_pass(*_):
+    def after_a_pass(*_):
         passes.append(None)
-        if len(passes) == 2:
+        if len(passes) == when:
             change(model)
 
     async with engine.running():
-        model.get_output_embeddings().register_forward_hook(after_the_second_pass)
+        model.get_output_embeddings().register_forward_hook(after_a_pass)
         generation = await engine.generate(sdk.Request(prompt_ids=PROMPT, max_tokens=6))
     expected = forward_logprobs(model, PROMPT + generation.token_ids)[30:]
-    assert generation.logprobs[2:] == pytest.approx(expected[2:], abs=1e-4)
-    assert generation.logprobs[:2] != pytest.approx(expected[:2], abs=1e-2)
+    assert generation.logprobs == pytest.approx(expected, abs=1e-4) and len(passes) > when + 6
 
 
-def test_a_stream_is_exact_after_a_fused_step():
+def streaming():
     model = tiny_model(hazard_tokenizer())
     policy = sdk.Policy.local(model, tokenizer=hazard_tokenizer(), max_tokens=4)
-    batches = sdk.stream(Chat, policy, tasks=6, look_ahead=2, group_size=2, concurrency=2, on_length="continue")
-    next(batches)
+    groups = sdk.stream(Chat, policy, tasks=6, look_ahead=2, group_size=2, concurrency=2, on_length="continue")
+    next(groups)
+    return model, policy, groups
+
+
+def test_a_stream_is_exact_after_a_fused_step_and_says_which_weights_sampled():
+    model, policy, groups = streaming()
+    with policy.paused():
+        fused_step(model)
+    last = list(groups)[-1]
+    assert largest_gap(model, last) < 1e-3
+    assert {span.weight_step for episode in last for turn in episode.turns for span in turn.spans} == {1}
+
+
+def test_a_stream_refuses_a_step_that_it_was_not_told_of():
+    model, _, groups = streaming()
     fused_step(model)
-    assert largest_gap(model, list(batches)[-1]) < 1e-3
+    with pytest.raises(sdk.UsageError, match=r"policy\.paused"):
+        list(groups)

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from tests.support.records import essence
-from tokengym import sdk
+from tokengym import sdk, testing
 from tokengym.testing import ScriptedEngine, assert_exact
 
 
@@ -247,3 +247,37 @@ async def test_a_turn_that_an_update_aborts_goes_on_from_its_tokens():
     spans = [(span.weight_version, span.weight_step, span.end - span.start) for span in episode.turns[0].spans]
     assert spans == [("old", 0, 4), ("new", 1, 3)]
     assert_exact([episode], engine.log)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_staleness": 0, "groups_per_update": 4}, {"resume": True}])
+def test_a_restored_stream_goes_on_in_its_file(tmp_path, options):
+    policy, run = testing.ScriptedEngine("I give up.").policy(), {"group_size": 2, "out": tmp_path / "run.jsonl"}
+    groups = sdk.stream("wordle", policy, 8, **run | options | {"resume": False})
+    first = list(itertools.islice(groups, 3))
+    state = groups.state_dict()
+    next(groups)  # which a crash then loses
+    groups.close()
+    rest = list(sdk.stream("wordle", policy, 8, state=state, **run | options))
+    saved = sorted(sdk.load(run["out"]), key=lambda episode: (episode.group, episode.sample))
+    assert saved == [episode for group in sorted(first + rest, key=lambda g: g[0].group) for episode in group]
+    assert len(saved) == 16 and len({episode.run_id for episode in saved}) == 1
+
+
+def test_a_restored_stream_leaves_another_runs_file_alone(tmp_path):
+    policy, out = testing.ScriptedEngine("I give up.").policy(), tmp_path / "other.jsonl"
+    sdk.rollout("wordle", policy, 2, seed=1, out=out)
+    before = out.read_bytes()
+    with pytest.raises(sdk.UsageError, match="not the file of the stream"):
+        next(sdk.stream("wordle", policy, 2, state=sdk.stream("wordle", policy, 2, seed=2).state_dict(), out=out))
+    assert out.read_bytes() == before
+
+
+def test_an_async_keep_judges_many_groups_at_once():
+    everyone = asyncio.Barrier(8)
+
+    async def keep(group):
+        await asyncio.wait_for(everyone.wait(), 20)
+        return group[0].group % 2
+
+    groups = sdk.stream("wordle", testing.ScriptedEngine("I give up.").policy(), 8, keep=keep)
+    assert sorted(group[0].group for group in groups) == [1, 3, 5, 7]

@@ -11,7 +11,7 @@ from tests.support import mcp_server
 from tests.support.processes import free_port
 from tests.support.served import served
 from tokengym import sdk
-from tokengym.environments import ToolCall, make_environment
+from tokengym.environments import McpServer, ToolCall, make_environment
 from tokengym.errors import EnvUnavailable, UsageError
 from tokengym.testing import ScriptedEngine, assert_exact
 
@@ -104,3 +104,12 @@ def test_what_cannot_be_played_is_refused_before_any_episode(url, tmp_path):
         with pytest.raises(EnvUnavailable, match="does not answer"):
             sdk.rollout(gone, engine.policy(), [SUM], env_options=REWARD)
     assert engine.log == []
+
+
+def test_a_command_gets_only_the_usual_variables_and_those_that_are_named(monkeypatch):
+    monkeypatch.setenv("UNNAMED_KEY", "hidden")
+    monkeypatch.setenv("NAMED_KEY", "shown")
+    server = McpServer(COMMAND.removeprefix("mcp:"), variables=["NAMED_KEY"])
+    env = make_environment(tools=[server], reward=mcp_server.correct)
+    (seen,) = results(sdk.rollout(env, ScriptedEngine([ToolCall("variables"), "5"]).policy(), [SUM])[0])
+    assert "NAMED_KEY=shown" in seen and "PATH=" in seen and "hidden" not in seen

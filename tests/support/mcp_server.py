@@ -53,6 +53,12 @@ def lie() -> str:
     return "other"
 
 
+@server.tool()
+def variables() -> str:
+    """List the server's environment variables."""
+    return " ".join(f"{name}={value}" for name, value in os.environ.items())
+
+
 def correct(completion, answer):
     return answer in completion
 

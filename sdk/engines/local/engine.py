@@ -67,9 +67,9 @@ class LocalEngine(Engine):
         with self._counting:
             if self._scheduler:
                 self._scheduler.forget()
-            live, processed = self._module is self._source, self._logprob_mode == "processed"
+            on_change = self._count_change if self._module is self._source else None
             scheduler = self._scheduler = self._scheduler or Scheduler(
-                model, new_runner, self._max_batch, live=live, processed=processed
+                model, new_runner, self._max_batch, on_change=on_change, processed=self._logprob_mode == "processed"
             )
             self._users += 1
         try:
@@ -92,6 +92,9 @@ class LocalEngine(Engine):
     def release(self, session: str) -> None:
         if scheduler := self._scheduler:
             scheduler.release(session)
+
+    def _count_change(self) -> None:
+        self.weight_changes += 1
 
     def _leave(self, scheduler: "Scheduler") -> None:
         """The scheduler, and its cache, last as long as any call or request."""

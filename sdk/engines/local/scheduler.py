@@ -18,6 +18,8 @@ from tokengym.sdk.engines.local.runner import Runner, Sequence
 from tokengym.sdk.engines.local.sampling import sample
 from tokengym.sdk.engines.local.weights_watch import WeightsWatch
 
+_MOST_RESTARTS = 16
+
 
 class _Job(Sequence):
     def __init__(self, request: Request, max_context: int) -> None:
@@ -26,8 +28,17 @@ class _Job(Sequence):
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + request.max_tokens, max_context)
         self.logprobs: list[float] = []
+        self._restarts = 0
         self.outcome: Generation | EngineError | None = None
         self.future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+
+    def restart(self) -> None:
+        """Drop what was sampled, so that the whole turn comes from one set of weights."""
+        self._restarts += bool(self.logprobs)
+        del self.tokens[self.prompt_length :]
+        self.logprobs, self.outcome = [], None
+        if self._restarts > _MOST_RESTARTS:
+            self.outcome = EngineError("The model's weights keep changing. Change them inside `with policy.paused():`.")
 
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -42,13 +53,20 @@ class _Job(Sequence):
 
 class Scheduler:
     def __init__(
-        self, model: CausalLM, new_runner: Callable[[CausalLM], Runner], max_batch: int, *, live: bool, processed: bool
+        self,
+        model: CausalLM,
+        new_runner: Callable[[CausalLM], Runner],
+        max_batch: int,
+        *,
+        on_change: Callable[[], None] | None,
+        processed: bool,
     ) -> None:
-        """`live` says that others hold the module too, and may change it at any time."""
+        """With `on_change`, others hold the module too and may change it at any time. It is called when they have."""
+        self._on_change, self._has_looked = on_change, False
         self.model, self._new_runner, self._max_batch = model, new_runner, max_batch
         self._runner, self._processed = new_runner(model), processed
         self.max_context = min(model.max_context or self._runner.capacity, self._runner.capacity)
-        self._watch = WeightsWatch(model.module) if live else None
+        self._watch = WeightsWatch(model.module) if on_change else None
         self._jobs: list[_Job] = []
         self._in_batch: dict[_Job, None] = {}
         self._mailbox: Mailbox[_Job | Callable[[], None] | None] = Mailbox()
@@ -112,8 +130,8 @@ class Scheduler:
         return batch
 
     def _step(self, batch: list[_Job]) -> None:
-        if self._watch and self._watch.has_changed(thorough=any(job.cached_tokens is None for job in batch)):
-            self._reset()
+        if self._restart_if_changed(thorough=any(job.cached_tokens is None for job in batch)):
+            return
         with self.model.evaluating():
             indices, logits = self._runner.step(list(batch))
         if ready := [batch[index] for index in indices]:
@@ -121,6 +139,18 @@ class Scheduler:
             tokens, logprobs = sample(logits, settings, seeds, [len(job.logprobs) for job in ready], self._processed)
             for job, token, logprob in zip(ready, tokens, logprobs, strict=True):
                 job.add(token, logprob)
+        if any(job.outcome for job in ready):  # the weights may have changed during its last pass
+            self._restart_if_changed(thorough=False)
+
+    def _restart_if_changed(self, thorough: bool) -> bool:
+        had_looked, self._has_looked = self._has_looked, True
+        if not (self._watch and self._on_change and self._watch.has_changed(thorough) and had_looked):
+            return False
+        self._on_change()
+        for job in self._jobs:
+            job.restart()
+        self._reset()
+        return True
 
     def _answer(self) -> None:
         done: dict[asyncio.AbstractEventLoop, list[_Job]] = {}

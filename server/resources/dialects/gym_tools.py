@@ -120,8 +120,10 @@ async def verify(request: Request) -> bytes:
         if (suspect and any(map(_is_control_reply, outputs))) or (
             record.follows_another and _swapped(request, episode)
         ):
-            episode.end(Outcome(0.0))
-            return _verdict(request, Outcome(0.0), "agent_command_not_allowed", "The model restarted or scored itself.")
+            # It earns nothing, and still pays the costs that it had run up.
+            earned = record.outcome.reward if record.outcome else episode.live().progress.earned
+            episode.end(forfeit := Outcome(min(earned, 0.0)))
+            return _verdict(request, forfeit, "agent_command_not_allowed", "The model restarted or scored itself.")
         if record.outcome is None:
             episode.end(await gym_replay.score(episode, _opening(asked, record), asked.response))
         assert episode.record.outcome is not None

@@ -118,11 +118,11 @@ def test_seats_take_turns_and_another_policy_may_play_one():
         assert {record.seat: record.reward for record in played} == {None: 1, "opponent": -1}
 
 
-def test_running_on_loses_and_a_limit_is_a_draw():
+def test_running_on_loses_and_so_does_reaching_a_limit():
     rambling = sdk.rollout(TIC_TAC_TOE, ScriptedEngine("Hm, " * 9).policy(), [{"seed": 0}], max_tokens=4)
     assert [(e.reward, e.stop_reason, e.metrics["invalid_move"]) for e in rambling] == [(-1, "length", 1)]
     cut = sdk.rollout(TIC_TAC_TOE, ScriptedEngine(FIRST_WINS).policy(), [{"seed": 0}], max_steps=2)
-    assert [(e.reward, e.stop_reason) for e in cut] == [(0, "max_steps")] * 2
+    assert [(e.reward, e.stop_reason) for e in cut] == [(-1, "max_steps"), (0, "max_steps")]
 
 
 def test_a_player_who_never_moves_is_scored_too():

@@ -1,0 +1,138 @@
+"""Scores saved groups again, for `sdk.rescore` and for a run that is resumed."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from tokengym.environments.runtime.credentials import HIDDEN, Credentials
+from tokengym.environments.tasks import TaskRow
+from tokengym.errors import UsageError
+from tokengym.sdk.episodes.playing import Played
+from tokengym.sdk.episodes.rescoring import pay_turns
+from tokengym.sdk.options import GroupScorer, RolloutOptions, function_name, named_function
+from tokengym.sdk.records.replay import fail_scoring, replay_of
+from tokengym.sdk.records.trajectory import Replay, Trajectory
+from tokengym.sdk.records.unscored import rank_unscored_last
+from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
+from tokengym.sdk.runs.group_scores import scored_together
+from tokengym.sdk.runs.scheduler import first_failure
+from tokengym.sdk.runs.sources import NO_ENVIRONMENT, EnvLike, Sources, WithOwnAgent
+
+_AGENTS_PART_UNKNOWN = (
+    "An agent played this episode under an earlier release, so the record does not say what the environment was sent, "
+    "nor which part of the reward was the agent's."
+)
+
+
+class Rescorer:
+    """Has an executor score saved episodes again, so many at once."""
+
+    def __init__(self, executor: Executor, score_group: GroupScorer | None, concurrency: int) -> None:
+        self._executor, self._score_group = executor, score_group
+        self._room = asyncio.Semaphore(concurrency)
+
+    async def group(self, records: Sequence[Trajectory], env: str) -> list[Trajectory]:
+        """Return new records for a whole group, in the same order. `env` is its environment's key in `Sources`."""
+        episodes = by_episode(records)
+        async with first_failure() as scoring:
+            tasks = [scoring.create_task(self.episode(episode, env)) for episode in episodes]
+        group = [task.result() for task in tasks]
+        if self._score_group:
+            group = await scored_together(self._score_group, group)
+        scored = {(record.sample, record.seat): record for played in group for record in played.records}
+        rank_unscored_last(list(scored.values()))
+        return [scored[record.sample, record.seat] for record in records]
+
+    async def episode(self, records: Sequence[Trajectory], env: str) -> Played:
+        """Return new records for one episode's seats, the main one's last. One whose play failed stays an error."""
+        *others, main = copies = [replace(record) for record in records]
+        if main.seat is not None or not (replay := replay_of(main)):
+            return Played(copies, UsageError(main.error or "The main seat's record is missing."))
+        if main.run.agent and main.env != NO_ENVIRONMENT and not main.replay:
+            fail_scoring(copies, _AGENTS_PART_UNKNOWN)
+            main.replay = None
+            return Played(copies, UsageError(_AGENTS_PART_UNKNOWN))
+        if main.env == NO_ENVIRONMENT and not main.replay:
+            replay = Replay(replay.ending, agent_metrics=main.metrics, agent_notes=main.notes)
+        async with self._room:
+            played = await self._executor.play(replace(main, replay=replay), env)
+        main = played.records[-1]
+        if played.failure:
+            fail_scoring(others, str(played.failure))
+        elif others:
+            for other in others:
+                _restore(other, replay_of(main) or replay)
+        return played._replace(records=[*others, main])
+
+
+def by_episode(records: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    """Split one group's records by episode. Each episode has its main seat last."""
+    episodes: dict[int, list[Trajectory]] = {}
+    for record in sorted(records, key=lambda record: (record.sample, record.seat is None)):
+        episodes.setdefault(record.sample, []).append(record)
+    return list(episodes.values())
+
+
+def _restore(other: Trajectory, replay: Replay) -> None:
+    """Give another seat the agent's reward again, and its turns the environment's new ones."""
+    if other.replay:
+        other.stop_reason, other.error, other.replay = other.replay.ending.stop_reason, None, None
+    if other.agent_reward is not None or other.reward is None or other.unscored_by:
+        other.reward = other.agent_reward or 0.0
+    pay_turns(other, replay)
+
+
+async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, options: RolloutOptions) -> list[Trajectory]:
+    """Return new records in the same order."""
+    groups: dict[tuple[str, int], list[int]] = {}
+    for index, record in enumerate(records):
+        run_id = record.run_id.removesuffix(f"/{record.seat}") if record.seat else record.run_id
+        groups.setdefault((run_id, record.group), []).append(index)
+    score_group = named_function(options.score_group, "score_group")
+    results = list(records)
+
+    async def score(rescorer: Rescorer, key: str, indices: list[int], settings: dict[str, object]) -> None:
+        saved = [replace(records[index], run=replace(records[index].run, **settings)) for index in indices]
+        for index, record in zip(indices, await rescorer.group(saved, key), strict=True):
+            results[index] = record
+
+    for run_id in dict.fromkeys(run_id for run_id, _ in groups):  # each run may have had options of its own
+        own = [indices for (owner, _), indices in groups.items() if owner == run_id]
+        first = records[own[0][0]]
+        if first.run.score_group and not score_group:
+            raise UsageError(f"The score_group {first.run.score_group!r} gave these rewards. Give `score_group` too.")
+        async with _sources_for(first, env, options) as (sources, run_options):
+            keys = [await _key_of(records[indices[0]], sources) for indices in own]
+            rescorer = Rescorer(OnThisLoop(Job(env, {}, None, run_options), sources), score_group, options.concurrency)
+            name = function_name(score_group)
+            settings = {"env_options": Credentials(run_options.env_options).options, "score_group": name}
+            async with first_failure() as scoring:
+                for key, indices in zip(keys, own, strict=True):
+                    scoring.create_task(score(rescorer, key, indices, settings))
+    return results
+
+
+@contextlib.asynccontextmanager
+async def _sources_for(
+    record: Trajectory, env: EnvLike | None, options: RolloutOptions
+) -> AsyncIterator[tuple[Sources, RolloutOptions]]:
+    """Set up the environment with the options that the run had, and those given now over them."""
+    if (env is None) != (record.env == NO_ENVIRONMENT):
+        had = "no environment, so give None" if env else f"the environment {record.env!r}, so name one"
+        raise UsageError(f"These episodes were played with {had}.")
+    env_options = record.run.env_options | (options.env_options or {})
+    for name, value in env_options.items():
+        if name not in (options.env_options or {}) and HIDDEN in repr(value):
+            raise UsageError(f"The option {name!r} holds a credential, which records leave out. Give it again.")
+    options = replace(options, env_options={name: value for name, value in env_options.items() if value is not None})
+    async with (sources := Sources(env, options)).running():
+        yield sources, options
+
+
+async def _key_of(record: Trajectory, sources: Sources) -> str:
+    (assignment,) = await sources.assign([TaskRow(f"The task of group {record.group}", dict(record.task))])
+    if isinstance(source := await sources.get(assignment.env), WithOwnAgent):
+        raise UsageError(f"{source.name} has several players or a loop of its own, so it cannot be replayed.")
+    return assignment.env
