@@ -10,8 +10,10 @@ Each script has a new pair of such processes. `hidden_tests.py` starts this prog
 from __future__ import annotations
 
 import ast
+import base64
 import builtins
 import collections
+import contextlib
 import ctypes
 import datetime
 import decimal
@@ -21,11 +23,13 @@ import glob
 import hmac
 import importlib
 import inspect
+import io
 import itertools
 import json
 import operator
 import os
 import pathlib
+import pickle
 import random
 import re
 import signal
@@ -61,6 +65,20 @@ ENDED = "The repository's code ended its process."
 
 class Gone(BaseException):
     """The other process has ended, or says what makes no sense. A test's `except Exception` does not hide it."""
+
+
+class BuiltInPickler(pickle.Pickler):
+    """Writes numbers, text and the built-in containers of them. Python asks `reducer_override` about all else."""
+
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise pickle.PicklingError
+
+
+class BuiltInUnpickler(pickle.Unpickler):
+    """Reads only what `BuiltInPickler` writes. A pickle that can name no class or function can run no code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError
 
 
 class Peer:
@@ -113,8 +131,11 @@ class Peer:
             return ["yours", vars(value)["number"]]
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             value = value.tolist()
-        if type(value) is int and value.bit_length() > 1024:  # Python takes seconds to write a huge one in decimal
-            return ["hex", hex(value)]
+        # JSON would take seconds and gigabytes for a huge number, or for a list of a million tuples.
+        if type(value) in (list, tuple, dict, set) or (type(value) is int and value.bit_length() > 1024):
+            with contextlib.suppress(pickle.PicklingError), io.BytesIO() as file:
+                BuiltInPickler(file, protocol=4).dump(value)
+                return ["pickled", base64.b64encode(file.getvalue()).decode()]
         if value is None or isinstance(value, (int, float, str)):
             return value
         if isinstance(value, type) and issubclass(value, Exception):
@@ -136,8 +157,8 @@ class Peer:
             return self.borrowed.setdefault(parts[0], Handle(self, parts[0], CLASSES.get(parts[1], Handle)))
         if name in ("yours", "class"):
             return self.lent[parts[0]] if name == "yours" else CLASSES[parts[0]]
-        if name == "hex":
-            return int(parts[0], 16)
+        if name == "pickled":
+            return BuiltInUnpickler(io.BytesIO(base64.b64decode(parts[0]))).load()
         if name == "error":
             return self.error_class(parts[0])
         return made(CLASSES[name], *map(self.decode, parts))

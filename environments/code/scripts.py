@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import symtable
 import warnings
 from typing import NamedTuple
 
@@ -32,36 +33,38 @@ def read_script(source: str, what: str) -> Script:
 @functools.lru_cache(maxsize=1024)  # a row is read several times for each episode, and a suite can be a megabyte long
 def _read(source: str) -> Script:
     with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which these data sets are full of
-        tree = ast.parse(source)
-    imported, used, bound, attributes = set(), set(), set(), set()
+        tree, module = ast.parse(source), symtable.symtable(source, "<test>", "exec")
+    imported, used = set(), set()
     functions: list[_Function] = []
     for node in ast.walk(tree):
         match node:
             case ast.Constant():  # most of a large suite
                 pass
-            case ast.Name(name, ast.Load()):
+            case ast.Name(name, ast.Load()) | ast.Attribute(attr=name):
                 used.add(name)
-            case ast.Name(name) | ast.arg(name) | ast.ClassDef(name) | ast.ExceptHandler(name=str(name)):
-                bound.add(name)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                bound.add(name)
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
                 functions.append(node)
-            case ast.alias(name, other):
-                bound.add(other or name.partition(".")[0])
-            case ast.Attribute(attr=name):
-                attributes.add(name)
             case ast.Import(aliases):
                 imported |= {alias.name.partition(".")[0] for alias in aliases}
-            case ast.ImportFrom(str(module)):
-                imported.add(module.partition(".")[0])
-    unused = [function for function in functions if function.name not in used | attributes]
+            case ast.ImportFrom(str(name)):
+                imported.add(name.partition(".")[0])
+    unused = [function for function in functions if function.name not in used]
     return Script(
         imported=frozenset(imported),
-        undefined=frozenset(used - bound),
+        undefined=_undefined(module),
         defined=frozenset(node.name for node in tree.body if isinstance(node, _Function | ast.ClassDef)),
         never_run=next((function.name for function in unused if _needs_a_caller(function, tree)), None),
         test_functions=sum(f.name.startswith("test") and not _takes_arguments(f) for f in functions),
     )
+
+
+def _undefined(module: symtable.SymbolTable) -> frozenset[str]:
+    scopes, symbols = [module], []
+    for scope in scopes:
+        scopes += scope.get_children()
+        symbols += [symbol for symbol in scope.get_symbols() if scope is module or symbol.is_global()]
+    bound = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    return frozenset(symbol.get_name() for symbol in symbols if symbol.is_referenced()) - bound
 
 
 def _needs_a_caller(function: _Function, tree: ast.Module) -> bool:
