@@ -33,7 +33,8 @@ WORKING_FOLDER = {folder!r}
 SERVE_ARGUMENTS = {arguments!r}
 
 config = yaml.safe_load(os.environ["NEMO_GYM_CONFIG_DICT"])
-(server,) = config[os.environ["NEMO_GYM_CONFIG_PATH"]]["resources_servers"].values()
+name = os.environ["NEMO_GYM_CONFIG_PATH"]
+(server,) = config[name]["resources_servers"].values()
 if config.get("dry_run"):
     sys.exit()
 while server.get("external"):
@@ -41,6 +42,11 @@ while server.get("external"):
 if os.path.isdir(WORKING_FOLDER):
     os.chdir(WORKING_FOLDER)
 address = ["--host", server["host"], "--port", str(server["port"]), "--workers", str(server.get("num_workers") or 1)]
+blocks = [block.get("responses_api_agents") or {{}} for block in config.values() if isinstance(block, dict)]
+agents = [block["gymnasium_agent"] for block in blocks if "gymnasium_agent" in block]
+ours = [agent for agent in agents if agent.get("resources_server", {{}}).get("name") == name]
+if ours:  # The server scores an episode on the last step that the agent will take. Gym's default is 10.
+    os.environ["TOKENGYM_GYM_MAX_STEPS"] = str(max(agent.get("max_steps") or 10 for agent in ours))
 try:  # Gym's agents send no token
     os.execvp(PYTHON, [PYTHON, "-m", "tokengym", "serve", "--no-token", *address, *SERVE_ARGUMENTS])
 except OSError as error:

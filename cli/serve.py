@@ -30,6 +30,7 @@ def serve(
     session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,
     tool_timeout: Annotated[float | None, typer.Option(help="Seconds for one step.", show_default="120")] = None,
     max_body: Annotated[int | None, typer.Option(help="Bytes in a request.", show_default="16 MiB")] = None,
+    gym_max_steps: Annotated[int | None, typer.Option(help="The max_steps of NeMo Gym's gymnasium_agent.")] = None,
     log_level: Annotated[str | None, typer.Option(help="debug logs each request.", show_default="info")] = None,
 ) -> None:
     """Serve environments over HTTP, to tokengym, NeMo Gym, OpenEnv and MCP clients."""
@@ -49,6 +50,7 @@ def serve(
         "session_ttl": session_ttl,
         "tool_timeout": tool_timeout,
         "max_body": max_body,
+        "gym_max_steps": gym_max_steps,
         "log_level": log_level,
     }
     given = {name: value for name, value in flags.items() if value is not None}

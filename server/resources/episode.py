@@ -27,6 +27,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Those that came one at a time, by a route for each tool."""
     follows_another: bool = False
     """Whether it was begun by a request that carried an earlier session's cookie."""
+    steps_on_cut_off: bool = False
+    sampled_tokens: int | None = None
+    """Over all turns so far, for a client that reports each turn's alone."""
     outcome: Outcome | None = None
     failure: Failure | None = None
     ended: bool = False

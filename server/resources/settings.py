@@ -33,12 +33,18 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     """Seconds that an environment may take over one request."""
 
     max_body: int = 16 * 2**20
+
+    gym_max_steps: int | None = None
+    """The `max_steps` of NeMo Gym's `gymnasium_agent`, so that an episode which reaches it gets its final reward."""
+
     log_level: str = "info"
 
     def __post_init__(self) -> None:
         for name in ("max_sessions", "session_ttl", "tool_timeout", "max_body"):
             if not 0 < getattr(self, name) < 1e12:
                 raise UsageError(f"{name} must be above 0 and finite, not {getattr(self, name)}.")
+        if self.gym_max_steps is not None and self.gym_max_steps < 1:
+            raise UsageError(f"gym_max_steps must be at least 1, not {self.gym_max_steps}.")
         if not self.envs or isinstance(self.envs, str):
             raise UsageError("`envs` must be a list of at least one environment.")
         if self.log_level not in _LOG_LEVELS:

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from tests.support.processes import ROOT, TOKENGYM, free_port, running, tokengym
+from tests.support.served import gym_call, gym_response
 from tests.support.store_contract import session_id, start, step
 from tokengym.cli.nemo_gym import nemo_gym
 from tokengym.errors import UsageError
@@ -70,7 +71,7 @@ def test_a_taken_port_is_a_usage_error():
 
 
 def test_the_entrypoint_for_gym_serves_the_rows_beside_it(tmp_path):
-    nemo_gym(out=tmp_path, env_option=["reward=shaped"], train="7", validation="2")
+    nemo_gym(out=tmp_path, env_option=["reward=shaped"], train="7", validation="2", max_steps=1)
     folder, port = tmp_path / "resources_servers" / "tokengym_wordle", free_port()
     config = yaml.safe_load((folder / "configs" / "tokengym_wordle.yaml").read_text())
     config["tokengym_wordle"]["resources_servers"]["tokengym_wordle"] |= {"host": "127.0.0.1", "port": port}
@@ -81,7 +82,9 @@ def test_the_entrypoint_for_gym_serves_the_rows_beside_it(tmp_path):
     assert row["agent_ref"]["name"] in config
     env = {"NEMO_GYM_CONFIG_DICT": yaml.safe_dump(config), "NEMO_GYM_CONFIG_PATH": "tokengym_wordle"}
     with running([sys.executable, "app.py"], url := f"http://127.0.0.1:{port}", env=env, cwd=folder):
-        assert httpx.post(f"{url}/reset", json=row).status_code == 200
+        cookies = httpx.post(f"{url}/reset", json=row).cookies
+        turn = row | {"response": gym_response(gym_call("get_game_state", {}))}
+        assert httpx.post(f"{url}/step", json=turn, cookies=cookies).json()["truncated"]
     moved = os.environ | env | {"TOKENGYM_PYTHON": str(tmp_path / "gone")}
     failed = subprocess.run([sys.executable, folder / "app.py"], env=moved, capture_output=True, text=True)
     assert (failed.returncode, "Set TOKENGYM_PYTHON" in failed.stderr) == (1, True)

@@ -14,6 +14,7 @@ from tests.support.served import (
     gym_row,
     gym_text,
 )
+from tokengym.environments import Environment, Opening, Step
 
 CHUMP = gym_row(custom_target="chump")
 TYPED = {"resources_session_id": "s-1", "episode_id": {"rollout_id": "r", "attempt": 0}}
@@ -249,3 +250,45 @@ async def test_aggregates_leave_masked_rollouts_out(app):
 async def test_health_routes(app, base):
     for route in ("", "health", "healthz", "livez", "readyz"):
         assert (await client_of(app).get(f"{base}/{route}")).json() == {"status": "ok"}
+
+
+class Toll(Environment):
+    """Each turn costs 1, and one that was cut off 3."""
+
+    def start(self):
+        return Opening([{"role": "user", "content": "Go."}])
+
+    def step(self, reply):
+        return Step([{"role": "user", "content": "On."}], -3.0 if reply.cut_off else -1.0, reply.content == "Done.")
+
+
+class Fined(Toll):
+    def reward(self, transcript):
+        self.add_note("ending", f"{self.ending.stop_reason} {self.ending.turns} {self.ending.sampled_tokens}")
+        return -2.0 if self.ending.stop_reason == "done" else -5.0
+
+
+class Lenient(Fined):
+    def start(self):
+        return Opening(super().start().messages, steps_on_cut_off=True)
+
+
+@pytest.mark.parametrize(
+    ("env", "last", "cut_off", "limit", "expected"),
+    [
+        (Fined, "Done.", False, {}, (-3.0, True, False, "done 2 14")),
+        (Fined, "Done.", True, {}, (-5.0, False, True, "length 2 14")),
+        (Fined, "More.", False, {"gym_max_steps": 2}, (-6.0, False, True, "max_steps 2 14")),
+        (Lenient, "More.", True, {}, (-3.0, False, False, None)),
+        (Toll, "More.", True, {}, (-3.0, False, False, None)),
+    ],
+)
+async def test_a_limit_under_reset_and_step_is_no_way_round_the_reward(env, last, cut_off, limit, expected):
+    agent = Agent(app_of(env, **limit))
+    await agent.post("reset", {})
+    for text, is_cut in ("More.", False), (last, cut_off):
+        details = {"reason": "max_output_tokens"} if is_cut else None
+        response = gym_response(gym_text(text)) | {"usage": {"output_tokens": 7}, "incomplete_details": details}
+        result = (await agent.post("step", {"response": response})).json()
+    ending = result["info"].get("episode_notes", {}).get("ending")
+    assert (result["reward"], result["terminated"], result["truncated"], ending) == expected

@@ -38,11 +38,14 @@ class ModelResponse(Struct):
     usage: Usage | None = None
     incomplete_details: dict[str, Any] | None = None
 
+    @property
+    def is_cut_off(self) -> bool:
+        return (self.incomplete_details or {}).get("reason") == "max_output_tokens"
+
     def ending(self, turns: int, done: bool) -> Ending:
         """How the episode stopped, where this response holds all of it."""
-        cut_off = (self.incomplete_details or {}).get("reason") == "max_output_tokens"
         sampled = self.usage.output_tokens if self.usage else None
-        return Ending("length" if cut_off else "done" if done else "max_steps", turns, sampled)
+        return Ending("length" if self.is_cut_off else "done" if done else "max_steps", turns, sampled)
 
     def messages(self) -> list[Message]:
         items: list[Any] = [item for item in self.output if item.get("type", "message") in _READ]

@@ -16,6 +16,8 @@ async def score(episode: HostedSession, opening: list[Message], response: ModelR
     """The outcome of the turns as the model took them: with its parallel calls together, and its closing text."""
     session, played = episode.live(), response.messages()
     turns = [Reply.from_message(message) for message in played if message["role"] == "assistant"]
+    if turns:
+        turns[-1].cut_off = response.is_cut_off
     if not episode.record.calls:
         await _play(session, turns)
     elif _can_replay(episode) and any(len(turn.calls) > 1 or turn.errors for turn in turns):

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder, encode
 
-from tokengym.environments.contract.messages import Message, Reply, Task, as_text, text_of
+from tokengym.environments.contract.environment import Environment
+from tokengym.environments.contract.messages import Ending, Message, Reply, Step, Task, as_text, text_of
 from tokengym.environments.contract.responses_api import unwrapped_row
 from tokengym.environments.runtime.hooks import call_hook
 from tokengym.environments.runtime.session import LocalSession
@@ -49,6 +50,7 @@ async def reset(request: Request) -> bytes:
     async def begin(episode: HostedSession) -> bytes:
         opening = await episode.start()
         episode.record.transcript = list(opening.messages)
+        episode.record.steps_on_cut_off = opening.steps_on_cut_off
         info = {"supports_explicit_close": True, "supports_step_idempotency": True}
         return encode(GymObservation(None if has_prompt else _joined(opening.messages), info))
 
@@ -69,7 +71,7 @@ async def step(request: Request) -> bytes:
     async def take(episode: HostedSession) -> bytes:
         if (given := episode.record.answers.get(asked.request_id or "")) is not None:
             return bytes(given)
-        answer = encode(await _play(episode, message))
+        answer = encode(await _play(episode, message, asked.response, request.store.settings.gym_max_steps))
         if asked.request_id:
             episode.record.answers[asked.request_id] = msgspec.Raw(answer)
         return answer
@@ -84,11 +86,21 @@ async def close_episode(request: Request) -> bytes:
     return b'{"status":"closed"}'
 
 
-async def _play(episode: HostedSession, message: Message) -> GymStepResult:
-    session, transcript = episode.live(), episode.record.transcript
+async def _play(
+    episode: HostedSession, message: Message, response: ModelResponse, max_steps: int | None
+) -> GymStepResult:
+    session, record = episode.live(), episode.record
+    transcript, turns = record.transcript, session.progress.turns + 1
     calls = message.get("tool_calls", ())
     reply = Reply.from_message(message)
-    step = await session.step(reply)
+    reply.cut_off = response.is_cut_off
+    if response.usage and response.usage.output_tokens is not None:
+        record.sampled_tokens = (record.sampled_tokens or 0) + response.usage.output_tokens
+    # As in the SDK, a reply that was cut off ends the episode. But where only turns are paid for, that could be the
+    # cheapest way out, since Gym cannot rank an unscored episode last.
+    has_final_reward = type(session.env).reward is not Environment.reward
+    stops = reply.cut_off and has_final_reward and not record.steps_on_cut_off
+    step = Step() if stops else await session.step(reply)
     transcript += [reply.to_message() if reply.errors else message, *step.messages]
 
     # Gym wants an output for every call, so that is where a malformed one gets its complaint.
@@ -101,14 +113,18 @@ async def _play(episode: HostedSession, message: Message) -> GymStepResult:
         )
     spoken = [m for m in step.messages if m.get("role") != "tool" and m not in reply.error_messages()]
     observation = _joined(spoken) if spoken else None
-    if step.done:
+    # Gym's agent stops at its limit without asking for the final reward, so its last step must bring that along.
+    truncated = not step.done and (stops or turns == max_steps)
+    if step.done or truncated:
         earned = session.progress.earned
-        outcome = await episode.finish(transcript)
+        is_length = stops or (step.done and reply.cut_off)
+        ending = Ending("length" if is_length else "done" if step.done else "max_steps", turns, record.sampled_tokens)
+        outcome = await episode.finish(transcript, ending)
         reward, metrics = step.reward + (outcome.reward - earned), reported(outcome)
     else:
         reward, metrics = step.reward, await _metrics_so_far(session)
     own: dict[str, Any] = getattr(session.env, "_step_info", dict)()  # of an environment that stands in for Gym's
-    return GymStepResult(observation, {**metrics, **own, "tool_outputs": outputs}, reward, step.done)
+    return GymStepResult(observation, {**metrics, **own, "tool_outputs": outputs}, reward, step.done, truncated)
 
 
 async def _metrics_so_far(session: LocalSession) -> dict[str, float]:
