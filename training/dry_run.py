@@ -3,6 +3,7 @@
 It reads no weights unless the engine is local. It leaves no file, and leaves a server's weights as they are.
 """
 
+import importlib
 import os
 import shutil
 import tempfile
@@ -28,7 +29,7 @@ from tokengym.training.config import Config
 from tokengym.training.games import Games, make_policy
 from tokengym.training.learner import Experience
 from tokengym.training.memory import estimate
-from tokengym.training.models import add_lora, choose_dtype, recompute_activations
+from tokengym.training.models import add_lora, check_servable, choose_dtype, recompute_activations
 from tokengym.training.processes import shard_count
 from tokengym.training.publishing import MERGING
 from tokengym.training.run_folder import RunFolder
@@ -78,6 +79,7 @@ def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
                     yield _weight_route(config, policy, model, Path(scratch), dtype)
             except TokengymError as error:
                 yield Finding("fault", topic, str(error))
+    yield from _mamba_kernels(model, device)
     yield from _room(config, model, device, dtype, shards, disk)
 
 
@@ -90,7 +92,10 @@ def _without_weights(config: Config, tokenizer: Any) -> Any:
         model = AutoModelForCausalLM.from_config(shape) if shape else make_model(config.untrained or {}, tokenizer)
         if config.gradient_checkpointing:
             recompute_activations(model)
-        return add_lora(model, config.lora) if config.lora else model
+        if config.lora:
+            model = add_lora(model, config.lora)
+            check_servable(model, config.engine)
+    return model
 
 
 async def _server(config: Config, policy: sdk.Policy, chat_format: ChatFormat) -> list[Finding]:
@@ -146,6 +151,28 @@ async def _unload(policy: sdk.Policy) -> None:
     assert sampler.adapter is not None
     for worker in await sampler.engine.list_workers():
         await worker.unload_adapter(sampler.adapter.name)
+
+
+def _mamba_kernels(model: Any, device: torch.device) -> Iterator[Finding]:
+    """Say whether Mamba layers will get their kernels, without which transformers falls back on plain torch."""
+    # A gated delta layer has an `A_log` too, but no `D`, and its kernels come from another package.
+    if not any(hasattr(module, "A_log") and hasattr(module, "D") for module in model.modules()):
+        return
+    failures = []
+    for package in "mamba_ssm", "causal_conv1d":
+        try:
+            importlib.import_module(package)
+        except Exception as error:  # a build for another torch or CUDA fails in many ways
+            failures.append(f"{package} ({error})")
+    if not failures:
+        yield Finding("ok", "kernels", "mamba_ssm and causal_conv1d are installed, and Mamba layers use them on a GPU")
+        return
+    text = (
+        f"Cannot import {' or '.join(failures)}. Without these kernels, Mamba layers train much more slowly on a GPU, "
+        "and take more memory. Run `pip install --no-build-isolation mamba-ssm causal-conv1d` there."
+    )
+    # The kernels do not run on a CPU, so there the run loses nothing.
+    yield Finding("warning" if device.type == "cuda" else "ok", "kernels", text)
 
 
 def _room(

@@ -21,7 +21,7 @@ from tokengym.training.adapting import check_sampling
 from tokengym.training.config import Config
 from tokengym.training.logprobs import Predictions, can_share_prefixes, predict
 from tokengym.training.loss import clipped_loss, k3_divergence
-from tokengym.training.models import add_lora, choose_dtype, recompute_activations, save_trained
+from tokengym.training.models import add_lora, check_servable, choose_dtype, recompute_activations, save_trained
 from tokengym.training.packing import MicroBatch, pack
 from tokengym.training.processes import shard_count
 from tokengym.training.sharding import is_sharded, shard, sharded_like, whole
@@ -96,6 +96,7 @@ class Learner:
         torch.manual_seed(config.seed)
         if config.lora:
             model, reference = add_lora(read(source, frozen), config.lora, checkpoint), None
+            check_servable(model, config.engine)
         else:
             reference = read(source, frozen).requires_grad_(False) if config.kl_coefficient else None
             model = read(checkpoint or source, torch.float32)
@@ -187,6 +188,9 @@ class Learner:
     @torch.no_grad()
     def _reference_logprobs(self, batch: MicroBatch) -> torch.Tensor:
         with nullcontext() if self.reference else self.model.disable_adapter():
+            # peft also freezes the adapter here, and FSDP decides in its first pass which weights will get gradients.
+            for parameter in self.parameters:
+                parameter.requires_grad_(True)
             return self._predict(self.reference or self.model, batch).logprobs(
                 self.config.temperature, self.config.top_p
             )

@@ -44,7 +44,7 @@ def estimate(model: Any, config: Config, dtype: torch.dtype, shards: int) -> Nee
 
     checkpoints = (config.keep_checkpoints + 1) * trained * 3 * _FLOAT
     served = 0 if config.engine == "local" else 2 * trained * (_FLOAT if config.lora else size)
-    return Needs(weights, activations, checkpoints + served + total * (size if config.lora else _FLOAT))
+    return Needs(weights, activations, checkpoints + served + total * _FLOAT)
 
 
 def _count(module: Any) -> int:

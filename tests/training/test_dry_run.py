@@ -1,4 +1,6 @@
 import re
+import sys
+import types
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from tests.training.toy import CONFIG, toy_config
 from tokengym import sdk
 from tokengym.cli.main import app
 from tokengym.training.config import Lora, load_config
-from tokengym.training.dry_run import rehearse
+from tokengym.training.dry_run import _mamba_kernels, rehearse
 from tokengym.training.loop import train
 from tokengym.training.memory import estimate
 from tokengym.training.models import add_lora
@@ -98,7 +100,8 @@ def test_lora_covers_a_hybrid_models_projections_but_for_those_of_the_fused_kern
     [("lora=null", "model.safetensors", torch.bfloat16), ("lora.rank=2", "adapter_model.safetensors", torch.float32)],
 )
 def test_a_server_gets_bfloat16_weights_or_the_adapter_unrounded(server, kind, file, dtype, tmp_path):
-    train(toy_config(*server[0], kind, "precision=bfloat16", "steps=1"), out := tmp_path / "run")
+    scripted = "logprob_gap_limit=100"  # this server's logprobs come from no model
+    train(toy_config(*server[0], kind, scripted, "precision=bfloat16", "steps=1"), out := tmp_path / "run")
     assert {tensor.dtype for tensor in load_file(out / "served" / "step-1" / file).values()} == {dtype}
     assert sdk.load(out / "samples" / "step-1.jsonl")[0].turns[0].spans[0].weight_version == "step-1"
     assert ("pause" in server[1].calls) == (kind == "lora=null")
@@ -110,6 +113,20 @@ def test_an_adapter_gets_its_base_back_after_another_run_and_is_never_merged_int
     with pytest.raises(sdk.EngineError, match="--enable-lora"):
         train(toy_config(*overrides, "lora.rank=2", "precision=bfloat16"), tmp_path / "run")
     assert controls.version == "base"
+
+
+def test_missing_mamba_kernels_are_named_and_matter_only_on_a_gpu(server, tmp_path, monkeypatch):
+    hybrid, gpu = tiny_model(11, "nemotron_h"), torch.device("cuda")
+    for package in "mamba_ssm", "causal_conv1d":
+        monkeypatch.setitem(sys.modules, package, None)
+    assert re.search("ok kernels Cannot import mamba_ssm .* causal_conv1d", dry_run(tmp_path / "run", *server[0])[0])
+    assert not list(_mamba_kernels(tiny_model(11), gpu))
+
+    monkeypatch.setitem(sys.modules, "mamba_ssm", types.ModuleType("mamba_ssm"))
+    ((status, _, text),) = _mamba_kernels(hybrid, gpu)
+    assert status == "warning" and text.startswith("Cannot import causal_conv1d")
+    monkeypatch.setitem(sys.modules, "causal_conv1d", types.ModuleType("causal_conv1d"))
+    assert [finding.status for finding in _mamba_kernels(hybrid, gpu)] == ["ok"]
 
 
 def test_the_local_engine_is_refused_under_fsdp(tmp_path, monkeypatch):
