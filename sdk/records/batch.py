@@ -111,11 +111,17 @@ class Batch(Sequence[Trajectory]):
         )
         return _tensors(rows.padded(pad_token_id))
 
-    def to_packed(self, max_tokens: int, *, ranks: int = 1, **options: Any) -> list[dict[str, "torch.Tensor"]]:
+    def to_packed(
+        self, max_tokens: int, *, ranks: int = 1, model: Any = None, **options: Any
+    ) -> list[dict[str, "torch.Tensor"]]:
         """The rows of `to_torch(**options)` end to end with no padding, in micro-batches of at most `max_tokens`.
 
         What is [row, token] there is [1, token] here. `position_ids` start again with each row, and row `i` is
-        `cu_seqlens[i]:cu_seqlens[i + 1]`. A row is never cut: a longer one is an error.
+        `cu_seqlens[i]:cu_seqlens[i + 1]`. `seq_idx` holds the number of each token's row, which is how Mamba's kernels
+        take the boundaries. A row is never cut: a longer one is an error.
+
+        Give the transformers `model` that you train, and four short forward passes test that it keeps the rows apart
+        when it is called with `position_ids`, `seq_idx` and `use_cache=False`. If it does not, that is an error.
 
         Rank `r` takes `[r::ranks]`. All get as many micro-batches, and tokens that differ by at most one row's. A rank
         with too few rows gets a filler of two tokens that trains nothing, whose `episode` is -1.
@@ -126,8 +132,12 @@ class Batch(Sequence[Trajectory]):
                 raise UsageError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
         valid = inspect.signature(self.to_torch).parameters
         for name in options.keys() - valid:
-            raise unknown_name("option", name, ["ranks", *valid])
+            raise unknown_name("option", name, ["ranks", "model", *valid])
         options.pop("pad_token_id", None)
+        if model is not None:
+            from tokengym.sdk.records.packing_check import check_packing
+
+            check_packing(model)
         rows = Rows(self, **options)
         if rows and (row := max(rows, key=lambda row: row.length)).length > max_tokens:
             episode = self[row.episode]

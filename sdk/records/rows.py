@@ -92,6 +92,7 @@ class Rows(list[Row]):
         lengths = [row.length for row in rows]
         arrays = {name: np.concatenate([row.columns[name] for row in rows])[None] for name in rows[0].columns}
         arrays["position_ids"] = np.concatenate([np.arange(length, dtype=np.int64) for length in lengths])[None]
+        arrays["seq_idx"] = np.repeat(np.arange(len(rows), dtype=np.int32), lengths)[None]
         return arrays | {"cu_seqlens": np.cumsum([0, *lengths], dtype=np.int32)} | _owners(rows)
 
     def _segments(self, index: int, episode: Trajectory) -> Iterator[Arrays]:

@@ -68,7 +68,8 @@ def test_packing_holds_each_padded_row_once_within_the_budget_and_balanced(seed)
     for number, packed in enumerate(micro_batches):
         edges = packed["cu_seqlens"].tolist()
         assert packed["input_ids"].shape == (1, edges[-1]) and edges[-1] <= budget
-        assert packed["cu_seqlens"].dtype == torch.int32
+        assert packed["cu_seqlens"].dtype == packed["seq_idx"].dtype == torch.int32
+        assert torch.equal(packed["seq_idx"], (packed["position_ids"] == 0).cumsum(1) - 1)
         if packed["episode"].tolist() == [-1]:
             assert not packed["loss_mask"].any()
             continue
@@ -102,12 +103,59 @@ def test_packed_and_padded_give_the_same_loss_and_gradients(architecture):
         return total.item(), torch.cat([part.flatten() for part in torch.autograd.grad(total, [*model.parameters()])])
 
     loss, gradient = loss_and_gradient([batch.to_torch()], "input_ids", "attention_mask")
-    for packed in batch.to_packed(50), batch.to_packed(1000), batch.to_packed(50, ranks=32):
-        packed_loss, packed_gradient = loss_and_gradient(packed, "input_ids", "position_ids")
+    for packed in batch.to_packed(50, model=model), batch.to_packed(1000), batch.to_packed(50, ranks=32):
+        packed_loss, packed_gradient = loss_and_gradient(packed, "input_ids", "position_ids", "seq_idx")
         assert packed_loss == pytest.approx(loss, abs=1e-4)
         assert (packed_gradient - gradient).norm() < 1e-5 * gradient.norm()
     _, leaking = loss_and_gradient(batch.to_packed(1000), "input_ids")
     assert (leaking - gradient).norm() > 1e-2 * gradient.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("architecture", "settings", "refusal"),
+    [
+        ("llama", {"attention_dropout": 0.5}, None),
+        ("mixtral", {"num_local_experts": 4}, None),
+        ("nemotron_h", {}, "cannot take packed rows.*causal.conv1d"),  # its plain torch layers take no `seq_idx`
+        ("mamba", {}, "run on into the next"),
+        ("bloom", {"head_dim": None}, "run on into the next"),  # attention that ignores `position_ids`
+    ],
+)
+def test_packing_is_refused_for_a_model_whose_rows_would_run_on(architecture, settings, refusal, dtype):
+    model, batch = tiny_model(11, architecture, **settings).to(dtype).train(), random_batch(random.Random(0), 4)
+    model.get_input_embeddings().eval()
+    modes = [module.training for module in model.modules()]
+    if refusal:
+        with pytest.raises(sdk.UsageError, match=refusal):
+            batch.to_packed(1000, model=model)
+    else:
+        assert len(batch.to_packed(1000, model=model)) == 1
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_packing_is_accepted_for_mamba_layers_that_obey_seq_idx():
+    """Mamba's kernels need a GPU, so here a layer does what they do by running on each row alone."""
+    model, batch = tiny_model(11, "nemotron_h"), random_batch(random.Random(0), 4)
+    mixer = model.model.layers[0].mixer
+    on_one_row = mixer.forward
+
+    def on_each_row(hidden, seq_idx=None, **_):
+        lengths = hidden.shape[1] if seq_idx is None else seq_idx[0].bincount().tolist()
+        return torch.cat([on_one_row(row) for row in hidden.split(lengths, 1)], 1)
+
+    mixer.forward = on_each_row
+    (packed,) = batch.to_packed(1000, model=model)
+    logits = model(**{name: packed[name] for name in ("input_ids", "position_ids", "seq_idx")}, use_cache=False).logits
+    for start, end in itertools.pairwise(packed["cu_seqlens"].tolist()):
+        alone = model(input_ids=packed["input_ids"][:, start:end], use_cache=False).logits
+        torch.testing.assert_close(logits[:, start:end], alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["a/name", torch.nn.Identity()])
+def test_packing_is_checked_only_on_a_transformers_model(model):
+    with pytest.raises(sdk.UsageError, match="`model` must be"):
+        sdk.Batch([episode(1)]).to_packed(9, model=model)
 
 
 def test_a_row_that_does_not_fit_names_its_episode():
