@@ -159,7 +159,7 @@ def _keeping_own_rewards(given: Any) -> GroupScorer:
         raise UsageError(f"`rollout.score_group` must name a function, as module:name or file.py:name, not {given!r}.")
 
     @functools.wraps(score_group)
-    def score(episodes: sdk.Batch) -> Any:
+    def score(episodes: Sequence[sdk.Trajectory]) -> Any:
         for episode in episodes:
             episode.metrics = episode.metrics | {"own_reward": episode.reward or 0.0}
         return score_group(episodes)
