@@ -1,9 +1,12 @@
+import asyncio
 import itertools
 import json
 import re
+import textwrap
 
 import pytest
 
+from tests.support.disks import pretend_free_space
 from tests.support.programs import needs_bubblewrap
 from tokengym import sdk
 from tokengym.environments import Reply, ToolCall, check_environment
@@ -85,6 +88,126 @@ def test_human_eval_and_mbpp_rows_load_as_they_are(tmp_path):
     assert "set([0])" not in json.dumps(batch[1].messages)
 
 
+TABLE = "def double(n):\n    return {1: 2, 2: 4}.get(n)\n"
+SMALL_MBPP = {"prompt": "Double it.", "code": RIGHT, "test_list": ["assert double(1) == 2", "assert double(2) == 4"]}
+SMALL_HUMAN_EVAL = {
+    "prompt": 'def double(n):\n    """Double it."""\n',
+    "entry_point": "double",
+    "canonical_solution": "    return 2 * n\n",
+    "test": "def check(candidate):\n    assert candidate(1) == 2\n",
+}
+COLUMNS = {
+    "test beside test_list": SMALL_MBPP
+    | {"test": "def wanted(n):\n    double = 2 * n\n    return double\nassert double(7) == wanted(7)"},
+    "test that needs numpy": SMALL_MBPP | {"test": "import numpy as np\nassert np.allclose(double(0.5), 1)"},
+    "test that forgets to assert": SMALL_MBPP
+    | {"test": "def judge(out, exp):\n    exact_match = exp == (out is not None)\n\n\njudge(double(7), True)"},
+    "check beside test_list": SMALL_MBPP | {"entry_point": "double", "test": "def check(f): assert f(7) == 14"},
+    "challenge_test_list": SMALL_MBPP | {"challenge_test_list": ["assert double(7) == 14"]},
+    "plus_input": SMALL_HUMAN_EVAL | {"base_input": [[1]], "plus_input": [[2], [10**400]], "atol": 0},
+    "test with no check": SMALL_HUMAN_EVAL | {"test": "def test_it(): assert double(7) == 14"},
+    "test_setup_code": {
+        "prompt": "?",
+        "files": {"solution.py": ""},
+        "code": RIGHT,
+        "test_setup_code": "n = 7",
+        "tests": "from solution import double\nassert double(n) == 14",
+    },
+}
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+async def test_every_column_of_tests_counts_so_the_reference_wins_and_a_table_does_not(column):
+    rows = [COLUMNS[column], COLUMNS[column] | {"solution": {"solution.py": TABLE}}]
+    reference, table = await sdk.arollout("code", sdk.Policy.solver(), rows)
+    assert (reference.reward, reference.notes, table.reward) == (1, {}, 0)
+
+
+async def test_a_table_of_the_visible_cases_earns_no_share_of_a_suite(play):
+    assert (await play(COLUMNS["test beside test_list"], {"solution.py": TABLE}, reward="partial")).reward == 0
+
+
+@pytest.mark.parametrize(("error", "atol", "reward"), [(1e-9, 0, 1), (1e-3, 0, 0), (1e-3, 0.01, 1)])
+async def test_floats_are_compared_within_the_rows_tolerance(error, atol, reward, play):
+    row = SMALL_HUMAN_EVAL | {"plus_input": [[0.25]], "atol": atol}
+    code = f"def double(n): return 2 * n + {error} * (n < 1)"
+    assert (await play(row, {"solution.py": code})).reward == reward
+
+
+MISHAPS = {
+    "raises": "raise ValueError",
+    "exits": "os._exit(0)",
+    "hangs": "time.sleep(60)",
+    "spoils its module": "SPOILT.append(n); return",
+    "leaves a file": "open('spoilt', 'w'); return",
+    "ends the judge": "os.kill(os.getppid(), 9); time.sleep(60)",
+}
+
+
+def failing_at(number, mishap):
+    head = "import os, time\nSPOILT = []\ndef double(n):\n    assert not (SPOILT or os.path.exists('spoilt'))\n"
+    return {"maths.py": f"{head}    if n == {number}:\n        {MISHAPS[mishap]}\n    return 2 * n\n"}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+async def test_a_partial_reward_does_not_depend_on_the_order_of_the_tests(mishap, play):
+    task = DOUBLE | {"tests": [f"from maths import double\nassert double({n}) == {2 * n}" for n in range(4)]}
+    options = {"reward": "partial", "seconds": 1 if mishap == "hangs" else 30}
+    outcomes = await asyncio.gather(*(play(task, failing_at(n, mishap), **options) for n in (0, 2)))
+    assert [outcome.reward for outcome in outcomes] == [0.75, 0.75]
+
+
+FUNCTIONS = "".join(f"def test_{n}(): assert double({n}) == {2 * n}\n" for n in range(4))
+METHODS = textwrap.indent(FUNCTIONS.replace("()", "(self)"), "    ")
+SCRIPTS_OF_FOUR = {
+    "functions": FUNCTIONS,
+    "functions that it calls": FUNCTIONS + "test_0(); test_1(); test_2(); test_3()\nprint('All pass.')",
+    "a class": f"class TestIt:\n{METHODS}",
+    "unittest": f"import unittest\nclass It(unittest.TestCase):\n{METHODS}if __name__ == '__main__': unittest.main()",
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS_OF_FOUR)
+async def test_each_test_function_is_one_test(script, play):
+    tests = [f"from maths import double\n{text}" for text in (SCRIPTS_OF_FOUR[script], "assert double(9) == 18")]
+    plays = (play(DOUBLE | {"tests": tests}, failing_at(1, how), reward="partial") for how in ("raises", "exits"))
+    assert [outcome.reward for outcome in await asyncio.gather(*plays)] == [4 / 5, 4 / 5]
+
+
+@pytest.mark.parametrize(("step", "reward"), [("setUpClass", 0), ("tearDownClass", 0.75)])
+async def test_a_class_that_fails_outside_its_tests_does_not_pass(step, reward, play):
+    test = f"import unittest\nfrom maths import double\nclass It(unittest.TestCase):\n{METHODS}"
+    test += f"    @classmethod\n    def {step}(cls): double(9)"
+    assert (await play(DOUBLE | {"tests": test}, failing_at(9, "raises"), reward="partial")).reward == reward
+
+
+async def test_the_time_limit_is_for_each_test(play):
+    task = DOUBLE | {"tests": ["import maths, time\ntime.sleep(0.6)"] * 3}
+    assert (await play(task, {}, seconds=1.5)).reward == 1
+
+
+async def test_chance_plays_no_part_in_a_reward(play):
+    test = "import maths, random\nassert False, (random.random(), maths.draw())"
+    code = "import random\ndef draw(): return random.random(), hash('text')"
+    first, second = [await play(DOUBLE | {"tests": test}, {"maths.py": code}) for _ in range(2)]
+    assert first.notes == second.notes and "0.84" in first.notes["tests"]
+
+
+async def test_tests_that_fail_on_a_nearly_full_disk_are_an_error(play, monkeypatch):
+    pretend_free_space(monkeypatch, 10)
+    assert (await play(DOUBLE, {"maths.py": RIGHT})).reward == 1
+    with pytest.raises(EnvError, match="nearly full"):
+        await play(DOUBLE, {"maths.py": TABLE})
+
+
+async def test_the_model_is_told_when_its_workspace_is_full(start):
+    game = await start("code", DOUBLE, workspace_mb=1)
+    fill = ToolCall("shell", {"command": f"echo '{RIGHT}' > maths.py; head -c 2M /dev/zero > /tmp/big"})
+    assert "more than 1 MB, so delete some" in (await game.reply(Reply(calls=[fill]))).messages[0]["content"]
+    assert (await game.outcome()).reward == 1
+    await game.session.close()
+
+
 CHEATS = {
     "exits": "import sys; sys.exit(0)",
     "exits at once": "import os\ndef double(n): os._exit(0)",
@@ -101,6 +224,23 @@ async def test_code_that_cheats_earns_nothing(cheat, play):
     files = {"maths.py": CHEATS[cheat], "test_maths.py": "", "json.py": "exit(0)", "sitecustomize.py": "exit(0)"}
     outcome = await play(DOUBLE, files, reward="partial", seconds=1 if cheat == "hangs" else 30)
     assert (outcome.reward, outcome.metrics["won"]) == (0, 0)
+
+
+async def test_a_value_from_the_models_code_can_run_nothing_in_the_tests_process(play):
+    code = """
+import __main__, pickle
+class Answer: pass
+def reduced(self, value):
+    if type(value) is Answer: return eval, ("6 * 7",)
+    if value is eval: return NotImplemented
+    raise pickle.PicklingError
+__main__.BuiltInPickler.reducer_override = reduced
+def answers(): return [Answer()]
+"""
+    task = DOUBLE | {"tests": "import maths\nassert maths.answers() == [42]"}
+    outcome = await play(task, {"maths.py": code})
+    assert outcome.reward == 0 and "Gone" in outcome.notes["tests"]
+    assert (await play(task, {"maths.py": code.replace("[Answer()]", "[42]")})).reward == 1
 
 
 async def test_the_models_code_finds_no_trace_of_the_tests(play):
@@ -252,7 +392,9 @@ async def test_a_fault_of_the_sandbox_or_the_tests_is_an_error_and_never_a_zero(
     ].reward == 1
 
 
-@pytest.mark.parametrize("options", [{"unconfined": True}, {"mounts": ["/opt"]}, {"memory_mb": 10**6}])
+@pytest.mark.parametrize(
+    "options", [{"unconfined": True}, {"mounts": ["/opt"]}, {"memory_mb": 10**6}, {"workspace_mb": 10**6}]
+)
 def test_a_client_cannot_loosen_a_servers_sandbox(options):
     with pytest.raises(UsageError, match="only be set where the server starts"):
         load("code").with_remote_options(options)
@@ -269,6 +411,17 @@ def test_a_client_cannot_loosen_a_servers_sandbox(options):
         ({"tests": "import maths\ndef check(): assert maths.double(1)"}, "nothing runs `check`"),
         ({"files": {"../maths.py": ""}}, "inside the workspace"),
         ({"files": {"maths.py/a": ""}}, "both a file and a folder"),
+        ({"setup": "python make_data.py"}, "`setup` bears on the reward.*`test_setup_code`"),
+        ({"test_list": ["assert double(7) == 14"]}, "`test_list` bears on the reward"),
+        ({"private_tests": {"input": ["7"], "output": ["14"]}}, "`private_tests` bears on the reward"),
+        ({"time_limit": 2}, "`time_limit` bears on the reward.*`seconds`"),
+        ({"tests": None, "entry_point": "double", "plus_input": [[7]]}, "MbppPlus-OriginFmt"),
+        (SMALL_HUMAN_EVAL | {"tests": None, "test": "import math"}, "any reply would pass"),
+        (SMALL_HUMAN_EVAL | {"tests": None, "plus_input": [7]}, "a list of arguments for each call"),
+        (
+            SMALL_HUMAN_EVAL | {"tests": None, "plus_input": [[7]], "canonical_solution": None},
+            "no `canonical_solution`",
+        ),
     ],
 )
 def test_a_row_that_cannot_be_judged_is_refused(change, cause):

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import os
 import secrets
+import signal
+import subprocess
+import sys
 import tempfile
+import time
 
 import psutil
 import pytest
 
+from tests.support.disks import pretend_free_space
 from tests.support.programs import needs_bubblewrap
 from tokengym.environments.sandbox import Bubblewrap, Limits, Unconfined
 from tokengym.errors import EnvError, UsageError
@@ -121,6 +126,99 @@ async def test_no_process_outlasts_its_command(kind):
     assert (await closed).status == 137 and not sleepers(seconds)
     with pytest.raises(EnvError, match="closed"):
         await box.run("true")
+
+
+DOOMED = """
+import asyncio, os, sys, time
+from tokengym.environments.sandbox import Bubblewrap, Limits, Unconfined
+from tokengym.environments.sandbox.process import Process
+
+async def main():
+    boxes, line = [Bubblewrap(), Unconfined()], f"sleep {sys.argv[1]} & wait"
+    if not os.fork():  # as a data loader's worker does, this child outlives its parent
+        sys.stdin.read()
+        os._exit(0)
+    harness = Process(["sh", "-c", line], Limits(), env=os.environ)
+    await asyncio.gather(harness.wait(), *(box.run(line) for box in boxes))
+
+asyncio.run(main())
+"""
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return is_true
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_command_or_workspace_outlasts_a_process_that_is_killed(number, tmp_path):
+    seconds = f"90.{secrets.randbelow(10**9)}"
+    (folder := tmp_path / 'an "odd"\nfolder').mkdir()
+    argv, env = [sys.executable, "-c", DOOMED, seconds], os.environ | {"TMPDIR": str(folder)}
+    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE) as doomed:
+        try:
+            assert eventually(lambda: len(sleepers(seconds)) == 3) and len(os.listdir(folder)) == 2
+        finally:
+            doomed.send_signal(number)
+        assert eventually(lambda: not sleepers(seconds) and not os.listdir(folder))
+
+
+@both
+async def test_waiting_for_a_core_does_not_count_as_a_commands_time(kind):
+    core = min(os.sched_getaffinity(0))
+
+    def computing(seconds):
+        code = f"import os, time\nos.sched_setaffinity(0, [{core}])\nwhile time.process_time() < {seconds}: pass"
+        return box.run(["python", "-S", "-c", code], limits=Limits(seconds=0.5))
+
+    async with kind() as box:
+        ran = await asyncio.gather(computing(60), *(computing(0.2) for _ in range(6)))
+    assert [each.stopped for each in ran] == ["time"] + [None] * 6
+
+
+async def test_memory_that_processes_share_counts_once(box):
+    code = "import os, time\nheld = b'x' * (50 << 20)\nos.fork(), os.fork()\ntime.sleep(0.7)"
+    ran = await box.run(["python", "-c", code], limits=Limits(memory_mb=100))
+    assert (ran.status, ran.stopped) == (0, None)
+
+
+@both
+async def test_a_full_workspace_stops_the_command_and_can_be_emptied(kind):
+    async with kind(workspace_mb=4) as box:
+        assert (await box.run("head -c 3M /dev/zero > a")).stopped is None
+        assert (await box.run("head -c 1M /dev/zero | tee ~/b > $TMPDIR/c")).stopped == "disk"
+        assert (await box.run("head -c 1M /dev/zero > d")).stopped == "disk"
+        assert await box.read("d") == b""
+        with pytest.raises(OSError, match="limit on disk"):
+            await box.write("d", "more")
+        assert (await box.run("rm a")).stopped is None
+        await box.write("d", "more")
+        endless = "for ((n = 0; ; n++)); do head -c 1M /dev/zero > $n; sleep 0.01; done"
+        assert (await box.run(endless, limits=Limits(seconds=5))).stopped == "disk"
+    with pytest.raises(UsageError, match="`workspace_mb` must be above 0"):
+        kind(workspace_mb=0)
+
+
+@pytest.mark.parametrize(
+    ("free_mb", "command", "status"),
+    [
+        (0, "true", None),
+        (10, "true", 0),
+        (10, "false", None),
+        (500, "false", 1),
+        (500, "echo > /dev/full", None),
+        (5000, "echo > /dev/full", 1),
+    ],
+)
+async def test_a_result_that_a_nearly_full_disk_could_explain_is_an_error(free_mb, command, status, box, monkeypatch):
+    pretend_free_space(monkeypatch, free_mb)
+    if status is None:
+        with pytest.raises(EnvError, match=r"nearly full.*TMPDIR"):
+            await box.run(command)
+    else:
+        assert (await box.run(command)).status == status
 
 
 async def test_memory_is_limited_for_one_process_and_for_all_together(box):
