@@ -1,4 +1,4 @@
-"""Keeps a few processes that compare answers. One that an answer kills is replaced, and all end with this process."""
+"""Keeps a few processes that compare formulas. One that an answer kills is replaced, and all end with this process."""
 
 import atexit
 import contextlib
@@ -7,6 +7,7 @@ import os
 import queue
 import subprocess
 import sys
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
@@ -16,8 +17,12 @@ CPU_SECONDS = 5.0
 _MOST_WORKERS = 8
 
 
-def is_equal(reference: str, text: str) -> bool | None:
-    """Whether the final answer in `text` equals the reference. None if it cannot be worked out within the limits."""
+class TooHard(Exception):
+    """A formula could not be worked out within the limits on time and memory."""
+
+
+def are_equal_formulas(reference: str, answer: str, margin: Fraction = Fraction(0)) -> bool:
+    """Tell whether two LaTeX formulas are equal, or are numbers within `margin`. One that cannot be parsed is not."""
     pool = _pool(os.getpid())
     worker = pool.get()
     try:
@@ -25,11 +30,12 @@ def is_equal(reference: str, text: str) -> bool | None:
             _end(worker)
             worker = _start()
         assert worker.stdin is not None
-        print(json.dumps([reference, text, CPU_SECONDS]), file=worker.stdin, flush=True)
-        if (verdict := _read(worker)) != "read":
-            raise EnvError(f"math-verify cannot read the task's answer {reference!r:.80}.")
-        verdict = _read(worker)
-        return verdict == "right" if verdict else None
+        # Hexadecimal has no limit on its length, as decimal text has.
+        request = [reference, answer, hex(margin.numerator), hex(margin.denominator), CPU_SECONDS]
+        print(json.dumps(request), file=worker.stdin, flush=True)
+        if not (verdict := _read(worker)):
+            raise TooHard
+        return verdict == "equal"
     finally:
         pool.put(worker)
 

@@ -1,34 +1,78 @@
 """Mathematics as an environment: one reply, whose final answer is right or wrong however it is written."""
 
+import contextlib
 import random
 import zlib
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 from msgspec import Struct
 
 from tokengym.environments.adapters.functions import NoState, PromptedEnvironment
-from tokengym.environments.contract.messages import Ending, Message, Reply, Task
-from tokengym.environments.math.checking import is_equal
+from tokengym.environments.contract.messages import Ending, Message, Reply, Task, text_of
+from tokengym.environments.math.checking import TooHard
+from tokengym.environments.math.choices import letters_in, split_label
+from tokengym.environments.math.comparing import count_parts, is_equal
+from tokengym.environments.math.final_answer import answer_of_reply
+from tokengym.environments.math.notation import spelling, tidy
+from tokengym.environments.math.problem import Reference, problem_in, reference_in
 from tokengym.environments.rewards.rubric import Rubric
-from tokengym.environments.tasks.layouts import answer_in, prompt_in
-from tokengym.errors import require_extra
+from tokengym.environments.tasks.layouts import answer_in
+from tokengym.errors import EnvError, require_extra
 
 
-def correct(completion: str, answer: Any, ending: Ending) -> dict[str, Any]:
+def correct(
+    completion: str, answer: Any, ending: Ending, task: Any = None, transcript: Sequence[Message] = ()
+) -> dict[str, Any]:
     """A reward function: 1 for a whole reply whose final answer equals the task's, and else 0."""
-    if ending.stop_reason != "done":  # or a number in the middle of the working could pass for the answer
+    has_row = isinstance(task, dict) and answer_in(task) is not None
+    reference = reference_in(task if has_row else {"answer": answer})
+    if ending.stop_reason != "done":  # or a box in the middle of the working could pass for the answer
         return {"score": 0}
-    if (is_right := is_equal(_reference(answer), completion)) is None:
+    asked = [text_of(message.get("content")) for message in transcript if message.get("role") in ("system", "user")]
+    for text in asked:
+        if len(text.split()) > 1:  # a reply that repeats the prompt has not given the example answer in it
+            completion = completion.replace(text.strip(), "")
+    given = answer_of_reply(completion, "\n".join(asked), count_parts(reference.answer))
+    try:
+        return {"score": given is not None and _is_right(reference, given)}
+    except TooHard:
         return {"score": 0, "reasons": "The answer could not be worked out within the limits on time and memory."}
-    return {"score": is_right}
+
+
+def _is_right(reference: Reference, given: str) -> bool:
+    if reference.choices:
+        return _picked(reference, given) == reference.answer
+    right_letter, right_value = split_label(reference.answer)
+    letter, value = split_label(given)
+    if right_letter and (letter := letter or letters_in(given, {})):
+        return letter == right_letter
+    # One of the two may be written as "(C) 12", and the other as "12".
+    return is_equal(right_value or reference.answer, value or given, reference.margin)
+
+
+def _picked(reference: Reference, given: str) -> str | None:
+    """Return the letters that an answer picks. It may give a letter, a choice's value, or both if they agree."""
+    letters, (_, value) = letters_in(given, reference.choices), split_label(given)
+    written = spelling(tidy(value)).casefold()
+    alike = [letter for letter, text in reference.choices.items() if spelling(tidy(text)).casefold() == written]
+    if letters:
+        is_contradicted = value != given and written and alike and letters not in alike
+        return None if is_contradicted else letters
+    if alike:
+        return reference.answer if reference.answer in alike else None
+    right = reference.choices.get(reference.answer)
+    if right is None or not is_equal(right, given):
+        return None
+    # The choices 10% and 10, or 5 feet and 5 inches, both equal 10 or 5, which then picks neither.
+    others = (text for letter, text in reference.choices.items() if letter != reference.answer)
+    return None if any(is_equal(text, given) for text in others) else reference.answer
 
 
 class MathOptions(Struct):
     instruction: str = "Put your final answer in \\boxed{}."
-    """Follows a problem that is plain text. A row's own messages are left as they are."""
+    """Follows a problem that is plain text, but not a row's own messages."""
 
     def __post_init__(self) -> None:
         require_extra("math", "math_verify")
@@ -50,24 +94,24 @@ class Math(PromptedEnvironment):
             if (zlib.crc32(problem.encode()) % 8 == 0) == (split == "validation"):
                 yield {"problem": problem, "answer": str(answer)}
 
+    @classmethod
+    def check_task(cls, task: Task, options: Any) -> None:
+        super().check_task(task, options)
+        with contextlib.suppress(EnvError):  # a solution with no final answer fails only its own episodes
+            reference_in(task)
+
     def prompt(self) -> list[Message]:
-        if isinstance(problem := prompt_in(self.task), str):
+        if isinstance(problem := problem_in(self.task), str):
             return [{"role": "user", "content": "\n\n".join(filter(None, (problem, self.options.instruction)))}]
         return problem
 
     def solve(self, rng: random.Random) -> Reply:
-        """Reads the row's own answer."""
-        answer = _reference(answer_in(self.task))
-        return Reply(answer if "\\boxed" in answer else f"\\boxed{{{answer.strip('$')}}}")
+        """Gives the row's own answer, in a box."""
+        return Reply(f"\\boxed{{{reference_in(self.task).answer}}}")
 
-
-def _reference(answer: Any) -> str:
-    """A worked solution may end in `#### 72`, and a list holds the parts of one answer."""
-    if isinstance(answer, list):
-        return ", ".join(map(_reference, answer))
-    if isinstance(answer, float):
-        return format(Decimal(repr(answer)), "f")  # LaTeX would read 1e-07 as e - 7
-    return str(answer).rpartition("####")[2].strip()
+    @classmethod
+    def _prompt_of(cls, task: Task) -> str | list[Message]:
+        return problem_in(task)
 
 
 def _exercise(rng: random.Random) -> tuple[str, Fraction]:

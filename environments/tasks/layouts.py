@@ -9,8 +9,11 @@ from tokengym.environments.contract.responses_api import chat_messages
 from tokengym.environments.tasks.row import fold
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
-ANSWER_COLUMNS = ("answer", "ground_truth", "expected_answer", "solution")
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")
+ANSWER_COLUMNS = ("final_answer", "answer", "ground_truth", "expected_answer", "correct_answer", "solution")
+CHOICE_COLUMNS = ("choices", "options", "answer_choices")
+# These names mean the answer only beside choices. Elsewhere they often say whether a sampled solution was right.
+_RIGHT_CHOICE_COLUMNS = ("correct", "correct_option", "answer_key", "answer_index", "label", "gold")
+_MEDIA_COLUMNS = ("image", "images", "image_1", "video", "videos", "audio")
 
 
 def prompt_in(task: Task) -> str | list[Message]:
@@ -19,7 +22,7 @@ def prompt_in(task: Task) -> str | list[Message]:
         raise ValueError(f"it has `{media}`, and only text can be played.")
     params = task.get("responses_create_params")
     prompt = params.get("input") if isinstance(params, dict) else None
-    if (prompt := prompt or _column(task, PROMPT_COLUMNS)) is None:
+    if (prompt := prompt or column_in(task, PROMPT_COLUMNS)) is None:
         found = ", ".join(map(repr, list(task)[:8])) or "none"
         raise ValueError(f"it needs one of the columns {', '.join(PROMPT_COLUMNS)}, and has {found}.")
     if isinstance(prompt, str) and prompt.startswith("[{") and '"role"' in prompt:  # messages in a table's cell
@@ -35,12 +38,16 @@ def prompt_in(task: Task) -> str | list[Message]:
 
 
 def answer_in(task: Task) -> Any:
-    """None where the row has none."""
+    """Return the row's answer, or None where it has none. A worked `solution` is the last resort."""
     verl = task.get("reward_model")
-    answer = verl.get("ground_truth") if isinstance(verl, dict) else None
-    return _column(task, ANSWER_COLUMNS) if answer is None else answer
+    if isinstance(verl, dict) and verl.get("ground_truth") is not None:
+        return verl["ground_truth"]
+    if column_in(task, CHOICE_COLUMNS) is None:
+        return column_in(task, ANSWER_COLUMNS)
+    return column_in(task, (*ANSWER_COLUMNS[:-1], *_RIGHT_CHOICE_COLUMNS, "solution"))
 
 
-def _column(task: Task, names: tuple[str, ...]) -> Any:
+def column_in(task: Task, names: tuple[str, ...]) -> Any:
+    """Return the value of the first of these columns that is filled, in any letter case, or None."""
     filled = {fold(name): value for name, value in task.items() if value not in (None, "", [])}
     return next((filled[fold(name)] for name in names if fold(name) in filled), None)
