@@ -23,8 +23,8 @@ class Rubric:
     A function, plain or async, is given what its parameters name:
 
     - `completion` and `prompt`: the text of the last reply, and of the opening's last user message.
-    - `answer`: the task's `answer`, `ground_truth`, `expected_answer` or `solution`, or verl's
-      `reward_model.ground_truth`.
+    - `answer`: the task's `final_answer`, `answer`, `ground_truth`, `expected_answer`, `correct_answer` or `solution`,
+      or verl's `reward_model.ground_truth`.
     - `task`, `transcript`, `ending`, `env`, or any column of the task.
     - `solution_str`, `ground_truth` and `extra_info`, as for verl's `compute_score`.
     - `completions` and `prompts`, as for TRL, where every argument and the result is a list of one. `completion_ids`
@@ -49,14 +49,21 @@ class Rubric:
         return self if env is None else MethodType(self.score, env)
 
     async def score(self, env: Environment, transcript: list[Message]) -> float:
-        """The reward of `env`'s episode, for a `reward` method that does more than this."""
-        scores = []
+        """The reward of `env`'s episode, for a `reward` method that does more than this.
+
+        If a part fails, the others are still scored and kept as metrics, and then its error is raised.
+        """
+        scores, errors = [], []
         for function, weight in self._parts:
-            if (score := _unpacked(env, function.name, await function(env, transcript))) is not None:
-                score = env._tokengym_progress.scores[function.name] = checked_reward(
-                    score, f"The reward {function.name!r}"
-                )
-                scores.append(weight * score)
+            try:
+                if (score := _unpacked(env, function.name, await function(env, transcript))) is not None:
+                    score = checked_reward(score, f"The reward {function.name!r}")
+                    env._tokengym_progress.scores[function.name] = score
+                    scores.append(weight * score)
+            except EnvError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
         if not scores:
             raise EnvError("Every reward function gave None, so this episode has no reward. Is a `return` missing?")
         return math.fsum(scores)
