@@ -57,7 +57,13 @@ def json_schema(schema: Any) -> Any:
 
 
 def expected_calls(ground_truth: list[dict[str, dict[str, Any]]]) -> list[ToolCall]:
-    return [ToolCall(name, _choices(arguments)) for call in ground_truth for name, arguments in call.items()]
+    """Return the expected calls. A null in place of a call or of a list of values is Arrow's padding."""
+    return [
+        ToolCall(name, _choices(arguments))
+        for call in ground_truth
+        for name, arguments in call.items()
+        if arguments is not None
+    ]
 
 
 def _choices(value: Any) -> Any:
@@ -71,4 +77,5 @@ def _choices(value: Any) -> Any:
         if isinstance(allowed, list) and allowed  # a few rows write a bare [] for the empty list
         else allowed
         for key, allowed in value.items()
+        if allowed is not None
     }

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Message, Opening, Reply, Step, ToolCall, example_turn
+from tokengym.environments.contract.messages import Message, Opening, Reply, Step, ToolCall, example_turn, text_of
 from tokengym.environments.function_calling.bfcl import AnswersBeside
 from tokengym.environments.function_calling.generator import EASY_TOOLS, make_task
 from tokengym.environments.function_calling.scoring import count_matches, one_answer
@@ -43,6 +43,8 @@ class Attempt(Struct):
     calls: list[ToolCall] | None = None
     """None until the model has replied."""
     malformed: int = 0
+    is_blank: bool = False
+    """Whether the reply has no text of its own: it is empty, or only repeats the prompt."""
 
 
 class FunctionCalling(Environment):
@@ -73,7 +75,10 @@ class FunctionCalling(Environment):
         return Opening((_EXAMPLE if self.options.examples else []) + self.problem.messages, self.problem.tools)
 
     def step(self, reply: Reply) -> Step:
-        self.state = Attempt(reply.calls, len(reply.errors))
+        own_text = reply.content
+        for message in self.problem.messages:
+            own_text = own_text.replace(text_of(message.get("content")).strip(), "", 1)
+        self.state = Attempt(reply.calls, len(reply.errors), is_blank=not own_text.strip())
         return Step([call.result({"received": True}) for call in reply.calls] + reply.error_messages(), done=True)
 
     def reward(self, transcript: list[Message]) -> float:
@@ -104,5 +109,5 @@ class FunctionCalling(Environment):
             offered = {tool["function"]["name"] for tool in tools}
             return sum(call.name in offered for call in calls) / max(attempted, 1)
         if not expected:
-            return float(attempted == 0)
+            return float(attempted == 0 and not self.state.is_blank)
         return count_matches(calls, expected, tools, is_bfcl) / max(attempted, len(expected))

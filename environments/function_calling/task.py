@@ -7,7 +7,7 @@ import msgspec
 from tokengym.environments.contract.messages import Message, Tool, ToolCall
 from tokengym.environments.contract.responses_api import chat_messages, chat_tool
 from tokengym.environments.function_calling import bfcl
-from tokengym.environments.function_calling.scoring import check_choices
+from tokengym.environments.function_calling.scoring import ONE_OF, OPTIONAL, check_choices
 from tokengym.errors import unknown_name
 
 
@@ -44,7 +44,7 @@ def read_problem(task: FunctionTask) -> Problem:
     try:
         messages, tools = _messages(task), _tools(task)
         if task.expected_calls is None and task.expected_answers is not None:
-            return Problem(messages, tools, _calls(task.expected_answers), is_bfcl=False)
+            return Problem(messages, tools, _calls(task.expected_answers, tools), is_bfcl=False)
         is_bfcl = task.expected_calls is None
         return Problem(messages, tools, _bfcl_expected(task) if is_bfcl else _expected(task, tools), is_bfcl)
     except KeyError as error:
@@ -72,8 +72,8 @@ def _tools(task: FunctionTask) -> list[Tool]:
 
 
 def _expected(task: FunctionTask, tools: list[Tool]) -> list[ToolCall]:
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-    calls = _calls(task.expected_calls or [])
+    schemas = _schemas(tools)
+    calls = _calls(task.expected_calls or [], tools)
     for call in calls:
         name, arguments = call.name, call.arguments
         if name not in schemas:
@@ -88,17 +88,54 @@ def _expected(task: FunctionTask, tools: list[Tool]) -> list[ToolCall]:
     return calls
 
 
-def _calls(listed: list[dict[str, Any]]) -> list[ToolCall]:
+def _schemas(tools: list[Tool]) -> dict[str, dict[str, Any]]:
+    return {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+
+
+def _calls(listed: list[dict[str, Any]], tools: list[Tool]) -> list[ToolCall]:
     calls = []
     for given in listed:
-        call = given.get("function", given)
+        call = {key: value for key, value in (given.get("function") or given).items() if value is not None}
         for key in call.keys() - {"name", "arguments", "type", "id", "call_id", "status"}:
             raise unknown_name("key of an expected call", key, ("name", "arguments"))
         arguments = call.get("arguments") or {}
-        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = msgspec.json.decode(arguments)
+        else:
+            arguments = _without_padding(arguments, _schemas(tools).get(call["name"]))
         check_choices(arguments)
         calls.append(ToolCall(call["name"], arguments))
     return calls
+
+
+def _without_padding(value: Any, schema: Any) -> Any:
+    """Remove the nulls with which Arrow pads an object, so that it has the keys of every other object in its column.
+
+    A null stays where the tool's schema requires the key or names null as a type. Where the schema lists no keys at
+    all, a null may be padding or meant, so a call may give it or leave it out.
+    """
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list):
+        return [_without_padding(item, schema.get("items")) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get(ONE_OF), list):
+        choice = {key: item for key, item in value.items() if item is not None}
+        return choice | {ONE_OF: [_without_padding(item, schema) for item in value[ONE_OF]]}
+    properties, kept = schema.get("properties") or {}, {}
+    for key, item in value.items():
+        if item is not None or key in (schema.get("required") or ()) or _allows_null(properties.get(key)):
+            kept[key] = _without_padding(item, properties.get(key))
+        elif "properties" not in schema and key not in (ONE_OF, OPTIONAL):
+            kept[key] = {ONE_OF: [None], OPTIONAL: True}
+    return kept
+
+
+def _allows_null(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    variants = [*(schema.get("anyOf") or ()), *(schema.get("oneOf") or ())]
+    return "null" in (schema.get("type") or ()) or bool(schema.get("nullable")) or any(map(_allows_null, variants))
 
 
 def _bfcl_expected(task: FunctionTask) -> list[ToolCall] | None:

@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import pyarrow
 import pytest
 
 from tokengym.environments import Reply, ToolCall
@@ -26,9 +27,10 @@ def row(*expected, tool=FUNCTION):
 
 @pytest.fixture
 def score(start):
-    async def score(task, *arguments, errors=(), name="weather", **options):
+    async def score(task, *arguments, errors=(), name="weather", text="Here you are.", **options):
         game = await start("function_calling", task, **options)
-        assert (await game.reply(Reply("", [ToolCall(name, each) for each in arguments], errors=list(errors)))).done
+        calls = [ToolCall(name, each) for each in arguments]
+        assert (await game.reply(Reply(text, calls, errors=list(errors)))).done
         return (await game.outcome()).reward
 
     return score
@@ -71,6 +73,44 @@ async def test_no_call(score, start):
     assert await score(row()) == 1
     assert await score(row(), ROME) == await score(row(), errors=["cut short"]) == await score(row(ROME)) == 0
     assert (await (await start("function_calling", row())).outcome()).reward == 0, "it never replied"
+    assert [await score(row(), text=text) for text in ("", " \n", "Weather?", "Weather? I cannot say.")] == [0, 0, 0, 1]
+    assert await score(row(ROME), ROME, text="") == 1
+
+
+def padded(*rows):
+    """The rows as Arrow gives them back, each object with the keys of all the others in its place."""
+    return pyarrow.Table.from_pylist(list(rows)).to_pylist()
+
+
+@pytest.mark.parametrize("column", ["expected_calls", "expected_answers"])
+async def test_arrows_nulls_are_no_arguments(score, start, column):
+    price = {"name": "price", "parameters": {"type": "object", "properties": {"ticker": {"type": "string"}}}}
+    arguments = [ROME, ROME | {"days": 3, "where": {"lat": 1}}, ROME | {"where": {"lon": 2, "exact": True}}]
+    calls = [{"name": "weather", "arguments": each} for each in arguments]
+    calls.append({"function": {"name": "weather", "arguments": ROME}})
+    calls.append({"name": "price", "arguments": {"ticker": "XYZ"}})
+    tasks = padded(*({"request": "Go.", "tools": [FUNCTION, price], column: [call]} for call in calls))
+    for task, right in zip(tasks, [*arguments, ROME], strict=False):
+        assert (await score(task, right), await score(task, right | {"days": 2})) == (1, 0)
+    for task in tasks:
+        game = await start("function_calling", task)
+        assert "None" not in str((await game.session.solve(0)).calls) and (await game.solve()).reward == 1
+
+
+async def test_arrows_nulls_in_choices_and_in_the_leaderboards_answers(score):
+    optional, either = {"$one_of": ["a"], "$optional": True}, {"$one_of": ["a", "b"]}
+    _, task = padded(row(ROME | {"note": optional}), row(ROME | {"note": either}))
+    assert (await score(task, ROME | {"note": "b"}), await score(task, ROME)) == (1, 0)
+    asked = {"question": "Go.", "function": [FUNCTION]}
+    truths = [{"weather": {"city": ["Rome"]}}, {"weather": {"days": [2]}}, {"price": {"ticker": ["XYZ"]}}]
+    task, *_ = padded(*(asked | {"ground_truth": [truth]} for truth in truths))
+    assert (await score(task, ROME), await score(task, ROME | {"days": 2})) == (1, 0)
+
+
+async def test_a_null_that_the_schema_names_is_an_argument(score):
+    limit = {"type": ["integer", "null"], "default": 10}
+    task = row({"limit": None}, tool={"name": "weather", "parameters": {"properties": {"limit": limit}}})
+    assert (await score(task, {"limit": None}), await score(task, {})) == (1, 0)
 
 
 async def test_each_layout_of_a_row(score):
