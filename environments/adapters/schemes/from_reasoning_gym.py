@@ -71,6 +71,11 @@ def adapt(target: str, options: dict[str, Any]) -> type[FromReasoningGym]:
         raise unknown_id("reasoning-gym data set", target, DATASETS)
     if target == "composite":
         raise UsageError("Mix reasoning-gym's data sets with Tasks.mix or --mix, in place of `composite`.")
+    if target == "game_of_life_halting":
+        raise UsageError(
+            "reasoning-gym's game_of_life_halting cannot be trained on or measured: its scorer takes any answer that "
+            "is not empty for the right one. Choose another data set, such as game_of_life."
+        )
     for name in options.keys() & {"seed", "size"}:
         raise UsageError(f"{name!r} is no option here: the run's `seed` and `tasks` choose the entries.")
     config = read_options(options, {"system": SYSTEM_PROMPTS["default"]}, DATASETS[target][1])

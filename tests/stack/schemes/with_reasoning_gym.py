@@ -15,7 +15,7 @@ from tokengym.environments.adapters.schemes.evaluated_answers import _is_formula
 from tokengym.errors import UsageError
 from tokengym.testing import ScriptedEngine
 
-NAMES = sorted(DATASETS.keys() - {"composite"})
+NAMES = sorted(DATASETS.keys() - {"composite", "game_of_life_halting"})
 
 
 def play(env, index, answer):
@@ -75,9 +75,9 @@ def test_every_data_set(tmp_path):
     print(f"{len(solved)} give their own answer 1, but not {sorted(set(NAMES) - set(solved))}.")
     print(f"Scorers that raise on a wrong answer: {sorted(raising)}")
     # Python reads "It is 1 + 2" as a comparison, for which countdown gives 0.05. Here it is no formula, and gets 0.01.
-    assert unequal == [("countdown", "It is")] * 3 and len(NAMES) == 105 and not (tmp_path / "ran").exists()
-    # The first one's own scorer takes any text for the truth, and the second one's right answer is 0.
-    assert fooled == {"game_of_life_halting": hostile, "polynomial_equations": ["1e-999_999_999"]}
+    assert unequal == [("countdown", "It is")] * 3 and len(NAMES) == 104 and not (tmp_path / "ran").exists()
+    # This entry's right answer is 0.
+    assert fooled == {"polynomial_equations": ["1e-999_999_999"]}
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,7 @@ def test_options_the_solver_workers_and_the_checker():
     [
         ("leg-count", {}, "Did you mean 'leg_counting'"),
         ("composite", {}, "Tasks.mix"),
+        ("game_of_life_halting", {}, "takes any answer"),
         ("chain_sum", {"min_term": 3}, "Did you mean 'min_terms'"),
         ("chain_sum", {"min_terms": 9}, "max_terms must be"),
         ("chain_sum", {"seed": 9}, "the run's `seed`"),
