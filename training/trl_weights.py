@@ -1,7 +1,6 @@
 """Keeps an engine's weights those of a TRL trainer: before each rollout, and when training ends.
 
-TRL's own `save_model` writes them, so a wrapped or sharded model is gathered as it is for a checkpoint. A PEFT model
-goes as its adapter, unmerged.
+A sharded model is gathered whole. A PEFT model goes as its adapter, unmerged.
 """
 
 import secrets
@@ -40,7 +39,7 @@ class WeightSync(TrainerCallback):  # type: ignore[misc]
         trainer, sampler = self._trainer, self._policy._sampler()
         version, is_main = f"step-{trainer.state.global_step}", trainer.accelerator.is_main_process
         (folder,) = broadcast_object_list([self._parent / f"{version}-{secrets.token_hex(4)}"])
-        trainer.save_model(str(folder), _internal_call=True)  # or it would go to the Hub too
+        self._save(folder)
         trainer.accelerator.wait_for_everyone()
         if is_main:
             send = self._policy.load_adapter if is_peft_model(trainer.model) else self._policy.update_weights
@@ -51,3 +50,15 @@ class WeightSync(TrainerCallback):  # type: ignore[misc]
         if not is_main:
             background.run(follow(sampler, state))
         self._step, self._served = trainer.state.global_step, folder
+
+    def _save(self, folder: Path) -> None:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        if not trainer.is_fsdp_enabled:
+            trainer.save_model(str(folder), _internal_call=True)  # or it would go to the Hub too
+            return
+        # Under FSDP, `save_model` writes nothing unless checkpoints are whole, and by default they are sharded.
+        weights = accelerator.get_state_dict(trainer.model)
+        if accelerator.is_main_process:
+            model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+            model.save_pretrained(folder, state_dict=weights)
+            trainer.processing_class.save_pretrained(folder)
