@@ -5,6 +5,9 @@
 # sizes (three words among them) and the model: a tiny one of this architecture, with the real chat template. vLLM
 # serves it with plain torch in place of its Mamba kernels. In float32, no logprob was more than 3e-6 from the trainer's.
 #
+# The trainer needs Mamba's kernels, mamba_ssm and causal_conv1d, or it is much slower. --dry-run says if one is missing.
+# Install them beside its torch with `pip install --no-build-isolation mamba-ssm causal-conv1d`.
+#
 # Full training, on five 80 GB GPUs. Dev mode adds the routes for weight updates, which no key guards, so stay on
 # loopback. A Mamba cache block is longer than a game, so without --prefix-match-unit no turn reuses the one before.
 #   CUDA_VISIBLE_DEVICES=0 VLLM_SERVER_DEV_MODE=1 vllm serve nvidia/NVIDIA-Nemotron-Nano-9B-v2 \
