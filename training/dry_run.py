@@ -1,4 +1,4 @@
-"""Checks what a run depends on, before it takes a GPU: the template, the engine, the weights' route and the memory.
+"""Checks what a run depends on, before it takes a GPU: the reward, template, engine, weight route and memory.
 
 It reads no weights unless the engine is local. It leaves no file, and leaves a server's weights as they are.
 """
@@ -32,6 +32,7 @@ from tokengym.training.memory import estimate
 from tokengym.training.models import add_lora, check_servable, choose_dtype, recompute_activations
 from tokengym.training.processes import shard_count
 from tokengym.training.publishing import MERGING
+from tokengym.training.reward_check import examine_rewards
 from tokengym.training.run_folder import RunFolder
 from tokengym.training.start import demonstrations
 from tokengym.training.untrained import make_model, make_tokenizer
@@ -54,6 +55,7 @@ def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
     tokenizer = load_tokenizer(source) if source else make_tokenizer(partial(games.play, purpose="tokenizer"))
     model = _without_weights(config, tokenizer)
     yield Finding("ok", "config", f"{config.steps} steps of {config.tasks_per_step} groups of {config.group_size}")
+    yield from examine_rewards(config)
 
     options = {name: config.policy[name] for name in _FORMAT_OPTIONS if name in config.policy}
     template = load_template(config.policy.get("chat_template"))
