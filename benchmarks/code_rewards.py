@@ -127,6 +127,8 @@ def busy_machine(processes: int) -> Iterator[None]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=FILES, default=FILES, help="the files to play")
+    parser.add_argument("--concurrency", type=int, default=4 * (os.cpu_count() or 1), help="for the table's rows")
     parser.add_argument("--every", type=int, default=1, help="play only every Nth row, for a quick look")
     parser.add_argument("--busy", type=int, default=os.cpu_count(), help="how many spinning processes make the load")
     arguments = parser.parse_args()
@@ -137,7 +139,8 @@ def main() -> int:
 
     is_met, causes, played = True, [], []
     print("| File | Rows | References that score 1 | Written another way | Lookup tables |\n|---|---|---|---|---|")
-    for name, rows in sets.items():
+    for name in arguments.only:
+        rows = sets[name]
         plays = {
             "reference": rows,
             "rewritten": [solved_with(row, rewritten(row)) for row in rows],
@@ -145,7 +148,7 @@ def main() -> int:
         }
         cells = []
         for kind, tasks in plays.items():
-            episodes, expected = play(tasks, concurrency=os.cpu_count()), float(kind != "table")
+            episodes, expected = play(tasks, concurrency=arguments.concurrency), float(kind != "table")
             unexpected = [episode for episode in episodes if episode.reward != expected]
             is_met &= len(unexpected) / len(rows) <= (1 - FEWEST_RIGHT if expected else MOST_WRONG)
             wins = sum(episode.reward == 1 for episode in episodes)
