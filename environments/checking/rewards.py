@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ from typing import NamedTuple
 
 from tokengym.environments.checking.answers import PLACEHOLDER, USUAL_FORMATS, Answer, formatted
 from tokengym.environments.checking.plays import Play, as_written, play
-from tokengym.environments.checking.random_calls import random_call
 from tokengym.environments.contract.environment import Environment
 from tokengym.environments.contract.messages import Reply, Task, text_of
 from tokengym.environments.runtime.spec import EnvSpec
@@ -145,11 +143,7 @@ class _RowCheck:
         first = reference.play if reference else empty
         if first.error or not await self._repeats(first) or not reference:
             return
-        if await self._is_right_to_call_nothing(reference, empty):
-            self._record(Test.REFERENCE, first, is_fault=False)
-            self._skip("any reply that calls no tool is right", Test.EMPTY, Test.ECHO, Test.OTHER, Test.SEVERAL)
-            await self._cut_off(reference, text_counts=False)
-        elif self._is_rewarded(reference, empty):
+        if self._is_rewarded(reference, empty):
             if not empty.error:
                 self._compare(Test.EMPTY, empty, reference)
             asked = next((each for each in reversed(first.opening.messages) if each["role"] == "user"), None)
@@ -172,16 +166,6 @@ class _RowCheck:
         else:
             self._skip("the environment answers the same replies in different ways", Test.REPEAT, Test.REFERENCE)
         return same_reward
-
-    async def _is_right_to_call_nothing(self, reference: _Reference, empty: Play) -> bool:
-        """Tell whether the solver declines to use the tools, and the reward asks for just that."""
-        solved = reference.play
-        if reference.reply_format or not solved.opening.tools or any(reply.calls for reply in solved.replies):
-            return False
-        if empty.error or empty.reward != solved.reward:
-            return False
-        calling = await self._play([Reply(calls=[random_call(solved.opening.tools[0], random.Random(0))]), Reply()])
-        return not calling.error and calling.reward < solved.reward
 
     def _is_rewarded(self, reference: _Reference, empty: Play) -> bool:
         """Test that the reference earns something, or at least more than an empty reply."""
