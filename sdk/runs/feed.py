@@ -174,8 +174,8 @@ class Feed:
             entry.oldest = min(steps, default=self._pace.step)
             kept = self._keep(in_order(entry.records)) if self._keep else True
             if inspect.isawaitable(kept):
-                self._judging[verdict := asyncio.ensure_future(kept)] = entry
-                verdict.add_done_callback(self._wake_both)
+                self._judging[judging := asyncio.ensure_future(kept)] = entry
+                judging.add_done_callback(self._wake_both)
             else:
                 self._take_verdict(entry, bool(kept))
         for verdict in [verdict for verdict in self._judging if verdict.done()]:

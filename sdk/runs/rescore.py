@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -93,7 +94,7 @@ async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, option
     score_group = named_function(options.score_group, "score_group")
     results = list(records)
 
-    async def score(rescorer: Rescorer, key: str, indices: list[int], settings: dict[str, object]) -> None:
+    async def score(rescorer: Rescorer, key: str, indices: list[int], settings: dict[str, Any]) -> None:
         saved = [replace(records[index], run=replace(records[index].run, **settings)) for index in indices]
         for index, record in zip(indices, await rescorer.group(saved, key), strict=True):
             results[index] = record
