@@ -38,7 +38,7 @@ class CheckSettings(NamedTuple):
     reply_format: str | None = None
     max_steps: int = 30
     doubts: Literal["warning", "fault"] = "fault"
-    """The status of what need not harm a training run: a breach of the contract, or a reward that was not tested."""
+    """The status of what need not harm a training run, such as a breach of the contract or an untested reward."""
 
 
 def examine_environment(
@@ -110,6 +110,8 @@ def _reward_findings(report: Report, settings: CheckSettings) -> Iterator[Findin
         faults = [fault for fault in report.faults if fault.test is test]
         passed, failed = _VERDICTS.get(test, _WRONG_REPLY_VERDICTS)
         is_doubtful = is_guessed and not report.told_apart and test in _NEED_THE_FORMAT
+        if test in (Test.REFERENCE, Test.OTHER) and not report.formats and all(map(_may_be_a_lost_game, faults)):
+            is_doubtful, failed = True, f"{failed} (if solve() can lose, set `solver_can_lose = True`)"
         errors = [fault for fault in faults if fault.shown_by.error]
         if others := [fault for fault in faults if not fault.shown_by.error]:
             text = f"{failed} on {len(others):,} of {_rows(report.tested[test])}:\n{_listed(others)}"
@@ -129,6 +131,11 @@ def _reward_findings(report: Report, settings: CheckSettings) -> Iterator[Findin
     elif is_guessed and not report.told_apart and any(fault.test in _NEED_THE_FORMAT for fault in report.faults):
         advice = "If it reads another format, give `tokengym check` --reply-format, or the environment a solve()."
         yield Finding("warning", "reward", f"It never told one row's answer from another's. {advice}")
+
+
+def _may_be_a_lost_game(fault: Fault) -> bool:
+    """Tell whether the solver took several turns, and so may have been searching for the answer."""
+    return len((fault.compared_with or fault.shown_by).replies) > 1
 
 
 def _listed(faults: list[Fault]) -> str:

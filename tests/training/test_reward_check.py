@@ -5,6 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.processes import ROOT
 from tests.training.toy import CONFIG, TOKENIZER, toy_config
 from tokengym.cli.main import app
 from tokengym.training.reward_check import examine_rewards
@@ -50,3 +51,8 @@ def test_each_part_of_a_mix_is_checked_with_its_own_options():
 
 def test_a_served_environment_is_named_as_untested():
     assert statuses("env=http://127.0.0.1:1") == {("warning", "reward")}
+
+
+def test_a_solver_that_loses_games_does_not_fail_the_dry_run():
+    found = statuses(f"env={ROOT / 'examples' / 'safe.py'}:Safe")
+    assert ("warning", "reference") in found and "fault" not in dict(found)
