@@ -73,9 +73,12 @@ class Process:
         `confined` lists the processes of a sandbox. Without it, memory is not limited.
         """
         loop = asyncio.get_running_loop()
-        clock, reading = Clock(), None
+        clock, pipe = Clock(), self._popen.stdout
+        assert pipe is not None
         try:
-            reading, _ = await loop.connect_read_pipe(lambda: self._output, self._popen.stdout)
+            # uvloop's `connect_read_pipe` closes the descriptor twice, by when another thread may have reused it.
+            os.set_blocking(pipe.fileno(), False)
+            loop.add_reader(pipe.fileno(), self._output.read_from, pipe.fileno())
             while not (await asyncio.wait([self.exited], timeout=WATCH_SECONDS))[0]:
                 processes = confined() if confined else family_of(self._popen.pid)
                 if clock.read(processes) > self._limits.seconds:
@@ -91,10 +94,12 @@ class Process:
                     )
         finally:
             self.stop()
-            watchdog.forget(self._popen.pid)
-            if reading:
-                with contextlib.closing(reading):
-                    await self._drain()
+            try:
+                watchdog.forget(self._popen.pid)
+                await self._drain()
+            finally:
+                loop.remove_reader(pipe.fileno())
+                pipe.close()
         status = self.exited.result()
         return Ran(status if status >= 0 else 128 - status, self._output.kept(), self._stopped)
 
@@ -120,22 +125,26 @@ class Process:
             os.killpg(self._popen.pid, signal.SIGKILL)
 
 
-class _Output(asyncio.Protocol):
+class _Output:
     def __init__(self, limit: int, on_flood: Callable[[], None]) -> None:
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._kept, self._limit, self._left_out, self._on_flood = bytearray(), limit, 0, on_flood
         self._head = (limit + 1) // 2
 
-    def data_received(self, data: bytes) -> None:
+    def read_from(self, pipe: int) -> None:
+        try:
+            data = os.read(pipe, 256 * 1024)
+        except BlockingIOError:
+            return
+        if not data:
+            asyncio.get_running_loop().remove_reader(pipe)
+            self.ended.set_result(None)
         self._kept += data
         if (excess := len(self._kept) - self._limit) > 0:
             del self._kept[self._head : self._head + excess]
             self._left_out += excess
             if self._left_out > _FLOOD_BYTES:
                 self._on_flood()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.ended.set_result(None)
 
     def kept(self) -> bytes:
         gap = f"\n[{self._left_out:,} bytes are left out here]\n".encode() if self._left_out else b""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import secrets
 import signal
@@ -12,10 +13,12 @@ import time
 
 import psutil
 import pytest
+import uvloop
 
 from tests.support.disks import pretend_free_space
 from tests.support.programs import needs_bubblewrap
 from tokengym.environments.sandbox import Bubblewrap, Limits, Unconfined
+from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, UsageError
 
 pytestmark = needs_bubblewrap
@@ -176,6 +179,25 @@ async def test_waiting_for_a_core_does_not_count_as_a_commands_time(kind):
     async with kind() as box:
         ran = await asyncio.gather(computing(60), *(computing(0.2) for _ in range(6)))
     assert [each.stopped for each in ran] == ["time"] + [None] * 6
+
+
+def test_under_uvloop_a_commands_pipe_is_closed_once(monkeypatch):
+    """A second close could hit a descriptor that another thread has just been given."""
+    was_open = []
+
+    class Pipe(io.FileIO):
+        def close(self):
+            if not self.closed:
+                was_open.append(os.path.exists(f"/proc/self/fd/{self.fileno()}"))
+            super().close()
+
+    async def run():
+        with monkeypatch.context() as patch:
+            patch.setattr(io, "open", lambda descriptor, *_: Pipe(descriptor))
+            process = Process(["echo", "hi"], Limits(), env=os.environ)
+        return await process.wait()
+
+    assert uvloop.run(run()).text == "hi\n" and was_open == [True]
 
 
 async def test_memory_that_processes_share_counts_once(box):
