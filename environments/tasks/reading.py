@@ -78,7 +78,9 @@ def iter_tasks(tasks: Iterable[Any]) -> Iterator[TaskRow]:
 
 def _row(place: str, task: Any, header_place: str = "") -> TaskRow:
     try:
-        value = msgspec.json.decode(msgspec.json.encode(task, enc_hook=simpler))
+        value = msgspec.json.decode(msgspec.json.encode(_with_text(task, place), enc_hook=simpler))
+    except UsageError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place} cannot be written as JSON: {error}") from None
     if not isinstance(value, dict | str | int | float):
@@ -112,7 +114,7 @@ def _columns(
 
     def rows(placed: _Placed) -> Iterator[TaskRow]:
         for place, value in placed:
-            yield from rules.completed([_row(place, _with_text(value, place), label)], None)
+            yield from rules.completed([_row(place, value, label)], None)
 
     if take is None:
         return TaskSet(label, lambda: rows(scan() if scan else ()))
@@ -124,7 +126,7 @@ def _columns(
 
 
 def _with_text(value: Any, place: str) -> Any:
-    """Decode the bytes in a data set's row. Older programs write text as bytes, which JSON would hold as base64."""
+    """Decode the bytes in a row. Older programs write text as bytes, which JSON would hold as base64."""
     if isinstance(value, bytes):
         try:
             return value.decode()

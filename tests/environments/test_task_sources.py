@@ -222,7 +222,7 @@ def test_bytes_in_a_data_set_are_text_at_any_depth(tmp_path):
     rows = [{"text": "čaj".encode(), "turns": [{"say": "дом".encode()}], "photo": {"bytes": b"\xff", "path": "a"}}]
     expected = [{"text": "čaj", "turns": [{"say": "дом"}], "photo": {"bytes": "/w==", "path": "a"}}]
     path = parquet(tmp_path / "a.parquet", rows)
-    assert play(path) == play(pd.read_parquet(path)) == expected
+    assert play(path) == play(pd.read_parquet(path)) == play(rows) == expected
 
 
 def test_text_in_a_code_page_is_refused_in_every_large_source(tmp_path, monkeypatch):
@@ -231,7 +231,7 @@ def test_text_in_a_code_page_is_refused_in_every_large_source(tmp_path, monkeypa
     (tmp_path / "a.jsonl").write_bytes(b"".join(b'{"text": "%b"}\n' % cell for cell in cells))
     monkeypatch.setattr(reading, "LAZY_BYTES", 1)
     for source, message in [
-        (pd.DataFrame({"text": cells}), "row 2, 'text': .*not valid UTF-8"),
+        (pd.DataFrame({"text": cells}), "^The DataFrame, row 2, 'text': .*not valid UTF-8"),
         (parquet(tmp_path / "a.parquet", [{"text": cell} for cell in cells]), "row 2, 'text': .*not valid UTF-8"),
         (tmp_path / "string.parquet", "row 2: .*not valid UTF-8"),
         (tmp_path / "a.jsonl", "line 2: .*Save it as UTF-8"),
