@@ -32,7 +32,7 @@ _REWRITINGS: list[tuple[str, Any]] = [
     (r"^(-?)\\frac\{(\d+)\}\{(\d+)\}$", lambda m: f"{m[1]}{Decimal(m[2]) / Decimal(m[3]):.12f}"),
     (r"^\\frac\{([^{}]+)\}\{([^{}]+)\}$", r"(\1) \\cdot (\2)^{-1}"),
     (r"^(\d+) ?\\sqrt\{(\d+)\}$", lambda m: rf"\sqrt{{{int(m[1]) ** 2 * int(m[2])}}}"),
-    (r"\\sqrt\{(\d+)\}", r"\\cdot \1^{1/2}"),
+    (r"\\sqrt\{(\d+)\}", r"((\1)^{1/2})"),
     (rf"^({_NUMBER})e(-?\d+)$", r"\1 \\times 10^{\2}"),
     (rf"^{_NUMBER}e-?\d+$", lambda m: f"{Decimal(m[0]):f}"),
     (r"^-?\d+\.\d+$", lambda m: r"\frac{{{}}}{{{}}}".format(*Decimal(m[0]).as_integer_ratio())),
@@ -78,7 +78,7 @@ def open_replies(reference: str, other: str) -> Iterator[tuple[str, str]]:
         f"I first got \\boxed{{{other}}}. That was a slip. It should be\n\\[\n\\boxed{{ {reference} }}\n\\]",
     )
     for pattern, replacement in _REWRITINGS:
-        rewritten = re.sub(r"(^|[-+{(,=]|\\pm) ?\\cdot ", r"\1 ", re.sub(pattern, replacement, reference))
+        rewritten = re.sub(pattern, replacement, reference)
         if rewritten != reference:
             yield "rewritten", rf"\boxed{{{rewritten}}}"
 

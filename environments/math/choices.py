@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tokengym.environments.contract.messages import Task
-from tokengym.environments.math.notation import tidy, without_fonts
+from tokengym.environments.math.notation import spelling, tidy, without_fonts
 from tokengym.environments.tasks.layouts import CHOICE_COLUMNS, column_in
 
 Choices = dict[str, str]
@@ -21,7 +21,9 @@ _LABELLED = re.compile(
     r"|([A-Z])(?: ?[.:)]|$| - (?=[A-Za-z]{3})| (?=\([^()]*\)$)))"  # C. 12, C - neon, or C (neon)
     r"(.*)"
 )
-_ANOTHER_LABEL = re.compile(r"^(?:or|and)\b|\([A-Z]\)|(?:^| )[A-Z] ?[):]|(?:^|\b(?:or|and) |[,/] ?)[A-Z](?:$|[.,])")
+_ANOTHER_LABEL = re.compile(
+    r"^(?:or|and)\b|\([A-Z]\)|(?:^| )[A-Z](?: ?[):]|\. )|(?:^|\b(?:or|and) |[,/] ?)[A-Z](?:$|[.,])"
+)
 
 
 def choices_in(task: Task) -> Choices:
@@ -111,6 +113,10 @@ def letters_in(answer: str, choices: Choices) -> str | None:
         text = text.upper()
     if _LETTERS.fullmatch(text) and set(letters := re.findall("[A-Z]", text)) <= choices.keys():
         return "".join(sorted(set(letters)))
+    if found := _LABELLED.fullmatch(text):  # a choice's own text may hold letters, as "(D) A and B" does
+        label = found[1] or found[2]
+        if label in choices and spelling(tidy(found[3])) == spelling(tidy(choices[label])):
+            return label
     letter, _ = split_label(text)
     return letter if letter and (not choices or letter in choices) else None
 

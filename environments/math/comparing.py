@@ -20,7 +20,7 @@ _ROUNDED_DIGITS = 5  # a decimal with fewer significant digits, such as 0.33, is
 _FLOAT_DIGITS = 14  # the digits after these may be a float's noise
 _EQUALS = re.compile(r"(?<![<>!])=|\\in(?![a-z])|\\approx")
 _INEQUALITY = re.compile(r"[<>]|\\[lg]e(?![a-z])")
-_NAME = re.compile(r"(?:\\?[A-Za-z]+ ?(?:_ ?(?:\w|\{[^{}]*\}))?'* ?)+(?:\([\w, ]+\))?|\([A-Za-z](?:, ?[A-Za-z])+\)")
+_NAME = re.compile(r"(?:\\?[A-Za-z]+ ?(?:_ ?(?:\w|\{[^{}]*\}))?'* ?)++(?:\([\w, ]+\))?|\([A-Za-z](?:, ?[A-Za-z])+\)")
 _BRACKETED = re.compile(r"(\(|\[|\\\{|\\langle)(.*)(\)|\]|\\\}|\\rangle)")
 _COLUMN = re.compile(r"\\begin\{[pb]matrix\}([^&]*)\\end\{[pb]matrix\}")
 _WORDS = re.compile(r"(?=.*[A-Za-z]{3}|[Nn][Oo]$)(?=.*[aeiouAEIOU])[A-Za-z' ]+")
@@ -134,12 +134,11 @@ def _values_of(part: str) -> list[str]:
 def _same_value(expected: str, given: str, margin: Fraction) -> bool:
     if spelling(expected) == spelling(given):
         return True
-    if _items_of(expected) and _items_of(given):
+    lists = [items for text in (expected, given) if (items := _items_of(text))]
+    if len(lists) == 1 and _INEQUALITY.search(expected + given):  # an interval may equal an inequality
+        return are_equal_formulas(formula_of(expected), formula_of(given))
+    if lists:
         return _same_parts([expected], [given], margin)
-    if _items_of(expected) or _items_of(given):  # an interval may equal an inequality
-        return bool(_INEQUALITY.search(expected + given)) and are_equal_formulas(
-            formula_of(expected), formula_of(given)
-        )
     if any(_WORDS.fullmatch(without_fonts(text)) for text in (expected, given)):
         return spelling(expected).casefold() == spelling(given).casefold()
     wanted, got = quantity_of(expected), quantity_of(given)
@@ -160,6 +159,8 @@ def _hundredth(value: str) -> str:
 
 def _same_amount(expected: str, given: str, margin: Fraction) -> bool:
     """Compare exactly, except with a decimal that was rounded. A decimal reference may not be rounded further."""
+    if all(re.fullmatch(r"\d\d?:[0-5]\d", text) for text in (expected, given)):  # times of day, and not ratios
+        return expected.zfill(5) == given.zfill(5)
     wanted, got = number_in(expected), number_in(given)
     margin = max(margin, _rounding_of(got if wanted is None else wanted))
     if wanted is not None and got is not None:

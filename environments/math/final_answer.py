@@ -18,6 +18,7 @@ _UNBRACED = re.compile(r"[^\s${}\\]*[^\s${}\\.,]")
 _STATEMENT = re.compile(
     r"<answer>(?P<tagged>(?:(?!</?answer>).)*)</answer>"
     r"|(?:^[ \t]*####(?=[ \t]*[-+$\\(\d.])|\b(?:answer|correct (?:option|choice))[ *_]{0,3}(?:is\b|[:=]|(?=\n)))"
+    r"(?! (?:indeed )?(?:correct|right|consistent|reasonable)\b)"
     r"[\s:*_]*(?P<stated>\\\[.{0,2000}?\\\]|\$\$.{0,2000}?\$\$|[^\n]*?(?=\banswer[ *_]{0,3}(?:is\b|:)|$))",
     re.IGNORECASE | re.MULTILINE | re.DOTALL,
 )
@@ -30,6 +31,7 @@ _VALUE = re.compile(
     r"|(?<![\w.])-?\$?\.?\d+(?:[.,/]\d+)*(?:[eE][-+]?\d+)?%?",
     re.DOTALL,
 )
+_DISPLAYED = re.compile(r"\\\[.+?\\\]|\$\$.+?\$\$", re.DOTALL)
 _DENIAL = re.compile(r"\b(?:not|no|never|cannot|wrong|incorrect|fail\w*|give up)\b|n['\u2019]t\b", re.IGNORECASE)
 
 
@@ -57,7 +59,9 @@ def answer_of_reply(reply: str, prompt: str, parts: int = 1) -> str | None:
     elif asks_for_box or asks_for_statement:
         return None
     else:
-        answer = _value_in(_SENTENCE_END.split(text.strip()[-LONGEST_ANSWER:])[-1])
+        # A displayed formula may span lines, but any other line break ends a sentence.
+        ending = _DISPLAYED.sub(lambda formula: " ".join(formula[0].split()), text.strip()[-LONGEST_ANSWER:])
+        answer = _value_in(_SENTENCE_END.split(ending.rpartition("\n")[2])[-1])
     return answer.strip() if answer.strip() and len(answer) <= LONGEST_ANSWER else None
 
 
@@ -77,7 +81,8 @@ def only_value_in(sentence: str) -> str | None:
 
 def _boxes(text: str) -> list[_Found]:
     """Return the outermost boxes that hold something. A box that is never closed gives an empty answer."""
-    boxes, position = [], 0
+    boxes: list[_Found] = []
+    position = 0
     while box := _BOX.search(text, position):
         position = box.end()
         if text.startswith("{", position):
@@ -98,7 +103,7 @@ def _statements(text: str) -> list[_Found]:
     for statement in _STATEMENT.finditer(text):
         said = (statement["tagged"] or statement["stated"] or "").strip()
         sentence = _SENTENCE_END.split(said)[0] if len(said) <= LONGEST_ANSWER else ""
-        if sentence.strip():
+        if (sentence := re.split(r",? (?:because|since)\b", sentence)[0]).strip():
             end = statement.end() if statement["tagged"] else statement.start("stated") + len(sentence)
             is_sentence = re.match(r"[A-Za-z][a-z]+ ", sentence) and is_prose(sentence) and _VALUE.search(sentence)
             found.append(_Found(statement.start(), end, _value_in(sentence) if is_sentence else sentence))
@@ -126,7 +131,7 @@ def _last_answer(text: str, found: list[_Found], parts: int) -> str:
         words = {word.lower() for word in prose_words(between)}
         is_listed = words <= _LINKING_WORDS and not (_SENTENCE_END.search(between) and re.search(r"[\d=]", between))
         is_same_sentence = not re.search(r"[.!?](?:\s|$)", between)
-        lacks_parts = parts > 1 and len(parts_of(tidy(joined))) < parts
+        lacks_parts = len(answers) < parts and len(parts_of(tidy(joined))) < parts
         if not (is_listed or (is_same_sentence and ("or" in words or lacks_parts))):
             break
         if before.answer != answers[0] or lacks_parts:

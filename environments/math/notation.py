@@ -28,6 +28,7 @@ _SPELLINGS = [
     (r"\\operatorname\{(\w+)\}", r"\\\1 "),
     (r"\^ *(?:\{ *\\circ *\}|\\circ)|\\degree", "\u00b0"),
     (r"\\%", "%"),
+    (r"(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?$", ""),
     (r"(?<=\d)\.(?![\d.]|\\overline)", ""),
     (r"^(-?\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (rf"(?:\b(?:np|math)\.|(?<![\\a-zA-Z]))((?:{_FUNCTIONS})(?=\()|pi\b)", r"\\\1"),
@@ -60,8 +61,10 @@ _NO_UNIT = re.compile(
     r"|^\W*(?:squared|cubed)|(?<![\^\d{-])-?\d",
     re.IGNORECASE,
 )
+# A unit is in an upright font. A bold letter is a vector.
 _TEXT_UNIT = re.compile(
-    rf"(?:(?:{_TEXT_COMMAND}\{{(?:[^{{}}]|\{{-?\d\}})*\}}|\\mu|\\Omega)(?:\^\{{?-?\d\}}?)?(?:[ /]|\\cdot)*)+$"
+    r"(?:(?:\\mu ?)?\\(?:text|textrm|mathrm|mbox) ?\{(?:[^{}]|\{-?\d\})*\}"
+    r"(?:\\Omega)?(?:\^\{?-?\d\}?)?(?:[ /]|\\cdot)*)+$"
 )
 _PLAIN_UNIT = re.compile(r"(?<=[\d}]) ?\(?([A-Za-z]{2,})(?:[ /][A-Za-z]+)*(?:\^\{?\d\}?)?\)?$")
 _SIGN_UNIT = re.compile(rf"(%|\u00b0)(?: ?(?:{_TEXT_COMMAND})?\{{? ?[CF]\}}?)?$")
@@ -217,6 +220,8 @@ def number_in(text: str) -> Decimal | None:
 def formula_of(text: str) -> str:
     """Write a tidy value so that math-verify's parser reads it exactly, and as a person would."""
     text = without_fonts(text).replace("\u00b0", r"^\circ ").replace("%", r"\%")
+    # The parser would drop a number's base, so such a number becomes a symbol.
+    text = re.sub(r"(?<![\w^])(\d+)_(?:\{(\d+)\}|(\d))", r"\\tilde{\1b\2\3}", text)
     # A mixed number becomes a sum.
     text = re.sub(
         r"(?<![\w.^}])(?<!\\frac )(?<![_^] )(\d+) ?\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))",

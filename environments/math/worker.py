@@ -43,16 +43,30 @@ def _are_equal(reference: str, answer: str, margin: Any) -> bool:
     import sympy
     from math_verify import verify
 
-    is_complex = bool(re.search(r"(?<![\\a-zA-Z])i(?![a-zA-Z])", f"{reference} {answer}"))
+    # Over the real numbers, math-verify takes any two equations that have no solution for the same.
+    are_equations = "=" in reference and "=" in answer
+    is_complex = are_equations or bool(re.search(r"(?<![\\a-zA-Z])i(?![a-zA-Z])", f"{reference} {answer}"))
     expected, given = _parsed(reference, is_complex), _parsed(answer, is_complex)
-    if all(isinstance(each, sympy.Expr) and not each.is_Matrix for each in (expected, given)):
+    if _is_expression(expected) and _is_expression(given):
         expected, given = (each.subs(sympy.Symbol("i"), sympy.I).doit() for each in (expected, given))
         distance = _distance(expected, given)
         if distance is not None:
             return bool(distance <= margin) and not (expected.free_symbols or given.free_symbols)
         if (expected - given).expand() == 0:
             return True
+    if all(isinstance(each, sympy.Eq) and all(map(_is_expression, each.args)) for each in (expected, given)):
+        # math-verify solves equations, and misses some that are only a multiple of each other.
+        factor = sympy.cancel((expected.lhs - expected.rhs).doit() / (given.lhs - given.rhs).doit())
+        if factor.is_number and factor.is_finite and factor != 0 and expected.free_symbols:
+            return True
     return bool(verify(expected, given, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+def _is_expression(parsed: Any) -> bool:
+    """Tell whether a formula stands for a number, and is not a matrix, a set or a relation."""
+    import sympy
+
+    return isinstance(parsed, sympy.Expr) and not parsed.is_Matrix
 
 
 def _parsed(formula: str, is_complex: bool) -> Any:

@@ -79,6 +79,10 @@ def reward_of(row, reply):
         (r"\pi r^2 h", [r"h r^{2} \pi"], [r"\pi r^2", r"\pi R^2 h"]),
         (r"5 \text{ cm}", ["5", "5 centimeters", r"5\,\mathrm{cm}"], [r"5 \text{ km}", "(2)(3)"]),
         (r"5 \mbox{ cm}^2", [r"5 \text{ square centimeters}"], [r"5 \text{ cm}^3", "5 cm"]),
+        (r"2\mathbf{v}", ["2v"], ["2"]),
+        ("4:30", [r"04:30 \text{ pm}"], ["2:15"]),
+        ("x^2 + 1 = 0", ["2x^2 = -2"], ["x^2 + 2 = 0"]),
+        ("31_7 + 1", ["1 + 31_7"], ["31_9 + 1"]),
         (r"30^\circ", ["30", r"30 \text{ degrees}"], [r"30\%"]),
         (r"62.5\%", ["62.5", "0.625", r"\frac58"], ["6.25", r"0.625\%"]),
         (r"1\frac{4}{5}", ["1.8", "1 4/5"], [r"\frac45", "14/5"]),
@@ -118,6 +122,8 @@ def test_a_value_may_be_written_in_any_way_but_not_changed(answer, right, wrong)
         ("The answer is 5 or 7.", 0),
         ("The answer is not 7.", 0),
         ("Answer: 5\nAnswer: 7", 0),
+        (rf"\boxed{{{'ab' * 400}+=7}}", 0),
+        ("The answer is 7, because 3 + 4 = 7. This answer is correct.", 1),
         ("7", 1),
     ],
 )
@@ -135,6 +141,7 @@ def test_the_parts_of_an_answer_may_have_a_box_each():
     [
         ("What is 3 + 4?", "We add them. So she has 3 + 4 = 7 apples.", 1),
         ("What is 3 + 4?", "I tried 7, which did not work.", 0),
+        ("What is 3 + 4?", "3 + 4 = 7\nA: 7", 1),
         ("What is 3 + 4?", "It is 5 or 7.", 0),
         ("What is 3 + 4? End with a line such as 'Answer: 7'.", "\\boxed{3} is the first.\nAnswer: 7", 1),
         ("What is 3 + 4? End with a line such as 'Answer: 7'.", "So she has 7 apples.", 0),
