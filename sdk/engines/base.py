@@ -122,7 +122,7 @@ class Worker:
     """
 
     async def served_model(self) -> ServedModel | None:
-        """Say what it started from. With None, that is taken to be the model that the engine's health check names."""
+        """Return the checkpoint that it started from. None stands for the model that `Engine.check_health` names."""
         return None
 
     async def pause(self) -> None:

@@ -3,10 +3,9 @@
 import ast
 import contextlib
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +13,11 @@ import torch
 import yaml
 from aiohttp import web
 
-from tests.support.dynamo import dynamo_server
+from tests.support.dynamo import dynamo_python, dynamo_server
 from tests.support.nemo_gym import environ_for, gym_agent, gym_server, in_gym, post, url_of
-from tests.support.nemo_rl import play_wordle
+from tests.support.nemo_rl import nemo_rl_checkout, play_wordle
 from tests.support.processes import ROOT, free_port, running, tokengym
-from tests.support.programs import UV, nemo_gym_python
+from tests.support.programs import UV, nemo_gym_python, python_env
 from tests.support.scripted_engine import GUESSES, ScriptedEngine, call_text, serving, wordle_script
 from tests.support.tokenizers import nemotron_tokenizer
 from tokengym.training.nemo_rl import to_gym_rollout
@@ -37,8 +36,16 @@ def token_wrapper(health):
     return serving(app)
 
 
-@pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def use_pinned_versions(patch):
+    """Runs the Gym and the Dynamo that NeMo RL pins, in place of the newest ones."""
+    gym = nemo_rl_checkout() / "3rdparty/Gym-workspace/Gym"
+    gym_python = python_env("nemo-rl-gym", "-e", str(gym), python=nemo_gym_python().resolve())
+    patch.setattr("tests.support.nemo_gym.nemo_gym_python", lambda: gym_python)
+    patch.setattr("tests.support.dynamo.dynamo_python", partial(dynamo_python, "1.3.0.post1"))
+
+
+@pytest.fixture(scope="module", params=["newest", "pinned"])
+def played(request, tmp_path_factory):
     """A row, Gym's rollout of it and the engine's log. Gym's launcher code starts our servers, from the example."""
     home, tokenizer = tmp_path_factory.mktemp("gym"), nemotron_tokenizer()
     tokenizer.save_pretrained(model := home / "model")
@@ -46,6 +53,8 @@ def played(tmp_path_factory):
     engine = ScriptedEngine(tokenizer, lambda _, request: turns[request.prompt_ids.count(tokenizer.eos_token_id)])
     assert tokengym("nemo-gym", "wordle", "--agent", "simple_agent", "--max-steps", 12, "--out", home).returncode == 0
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        if is_pinned := request.param == "pinned":
+            use_pinned_versions(patch)
         patch.setenv("NEMO_GYM_EXTRA_ROOTS", f"{home}:{EXAMPLE}")
         patch.setenv("TOKENGYM_PYTHON", sys.executable)
         patch.setenv("UV_PYTHON_DOWNLOADS", "never")
@@ -57,7 +66,10 @@ def played(tmp_path_factory):
         given |= {key: str(home / key) for key in ("uv_venv_dir", "results_dir", "cache_dir")}
         given["tokengym_gateway"]["responses_api_models"]["tokengym_gateway"]["port"] = free_port()
         given["uv_cache_dir"] = subprocess.check_output([UV, "cache", "dir"], text=True).strip()
-        config, commands = json.loads(in_gym("plan_all", json.dumps(given), cwd=home).splitlines()[-1])
+        if not is_pinned:
+            del given["tokengym_wordle_environment_server"]
+        plan = "plan_all_pinned" if is_pinned else "plan_all"
+        config, commands = json.loads(in_gym(plan, json.dumps(given), cwd=home).splitlines()[-1])
         for name, route in ("tokengym_gateway", "/health"), ("tokengym_wordle", ""):
             ready, env = url_of(config, name) + route, environ_for(config, name)
             stack.enter_context(running(["bash", "-c", commands[name]], ready, env=env, timeout=1200))
@@ -91,9 +103,7 @@ def test_another_back_end_is_refused_at_the_start():
 @pytest.fixture(scope="module")
 def postprocess():
     """NeMo RL's own method, cut out of its source, since its module needs a GPU stack. There are no images to find."""
-    if not (checkout := os.environ.get("TOKENGYM_TEST_NEMO_RL")):
-        pytest.skip("NeMo RL is not a package: set TOKENGYM_TEST_NEMO_RL to a checkout.")
-    tree = ast.parse(Path(checkout, "nemo_rl/environments/nemo_gym.py").read_text())
+    tree = ast.parse((nemo_rl_checkout() / "nemo_rl/environments/nemo_gym.py").read_text())
     wanted = ("_postprocess_nemo_gym_to_nemo_rl_result", "_detect_invalid_tool_call_and_malformed_thinking")
     parts = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name in wanted]
     parts += [node for node in tree.body if ast.unparse(node).startswith(("DEFAULT_INVALID", "DEFAULT_THINKING"))]

@@ -29,10 +29,12 @@ class Dynamo(NamedTuple):
     """The process; `frontend.log()` is its output."""
 
 
-def dynamo_python():
+def dynamo_python(version="1.6.1"):
     # ai-dynamo's own requirements include a placeholder package that cannot be installed from a mirror.
     needs = ("aiohttp", "kubernetes>=32.0.1,<33", "msgspec", "prometheus-client", "pyzmq", "redis<9", "transformers")
-    return python_env("dynamo", "ai-dynamo-runtime==1.6.1", *needs, "zstandard", no_deps=("ai-dynamo==1.6.1",))
+    return python_env(
+        "dynamo", f"ai-dynamo-runtime=={version}", *needs, "zstandard", no_deps=(f"ai-dynamo=={version}",)
+    )
 
 
 @contextlib.contextmanager

@@ -37,6 +37,32 @@ def plan_all(given):
     print(json.dumps([OmegaConf.to_container(config, resolve=True), commands]))
 
 
+def plan_all_pinned(given):
+    """As `plan_all`, for Gym 0.5. Its own launcher runs, with no Ray, and each command is noted instead of started."""
+    from types import SimpleNamespace
+    from unittest import mock
+
+    from nemo_gym.cli import GlobalConfigDictParserConfig, RunHelper, env
+    from nemo_gym.global_config import get_global_config_dict
+    from omegaconf import OmegaConf
+
+    commands = {}
+
+    def note(command, folder, server_name):
+        commands[server_name] = command
+        return SimpleNamespace(pid=0)
+
+    parsing = GlobalConfigDictParserConfig(initial_global_config_dict=OmegaConf.create(given), skip_load_from_cli=True)
+    with (
+        mock.patch.multiple(env, initialize_ray=mock.Mock(), run_command=note),
+        mock.patch.object(env.HeadServer, "run_webserver", return_value=[mock.Mock()] * 3),
+        mock.patch.object(env.ServerClient, "poll_for_status", return_value="success"),
+        mock.patch.object(RunHelper, "wait_for_spinup"),
+    ):
+        RunHelper().start(parsing)
+    print(json.dumps([OmegaConf.to_container(get_global_config_dict(), resolve=True), commands]))
+
+
 def serve(module, name):
     server = getattr(importlib.import_module(module), name)
     server.ray_enabled = False

@@ -29,5 +29,6 @@ except (OSError, ValueError, KeyError) as error:
 # Gym builds this file a virtual environment of its own. The gateway runs in the one that has tokengym.
 python = os.environ.get("TOKENGYM_PYTHON") or sys.exit("Set TOKENGYM_PYTHON to a Python that has tokengym.")
 engine = ["--engine", "dynamo", "--url", frontend, "--model", config["policy_model_name"]]
-address = ["--host", server["host"], "--port", str(server["port"])]
+# Gym's model server has no way to learn a token that the gateway would make for an address beyond loopback.
+address = ["--host", server["host"], "--port", str(server["port"]), "--no-token"]
 os.execvp(python, [python, "-m", "tokengym", "gateway", *engine, *address, *map(str, server.get("flags", ()))])
