@@ -21,7 +21,7 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the config, template, engine, weight route and memory, and stop.")
+        bool, typer.Option("--dry-run", help="Check the config, reward, template, engine and memory, and stop.")
     ] = False,
 ) -> None:
     """Train a model on an environment with GRPO."""

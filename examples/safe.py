@@ -31,6 +31,7 @@ def hints(guess, code):
 class Safe(ToolEnvironment):
     task: Secret
     blocking = False
+    solver_can_lose = True
 
     def __init__(self):
         self.tries, self.won, self.heard = 0, False, []

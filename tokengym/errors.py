@@ -17,12 +17,13 @@ TokengymError
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 
 class TokengymError(Exception):
-    pass
+    metrics: Mapping[str, float] = {}
+    """Where an episode's reward failed, the metrics that it has all the same."""
 
 
 class UsageError(TokengymError, ValueError):

@@ -171,7 +171,7 @@ class TRLAdapter:
         if self._policy is None or self._sync_weights is False or not self._policy._actor.exact:
             return False
         if isinstance(engine := self._policy._sampler().engine, LocalEngine):
-            if not _is_same_model(engine._source, trainer.model):
+            if not _is_same_model(engine.source, trainer.model):
                 raise UsageError(
                     "This local policy has another model than the trainer's, so its episodes would never come from "
                     f"the trained weights. Give TRLAdapter no policy, and the trainer's model plays. {_WITHOUT_SYNC}"

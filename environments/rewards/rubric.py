@@ -30,7 +30,7 @@ class Rubric:
     - `completions` and `prompts`, as for TRL, where every argument and the result is a list of one. `completion_ids`
       holds the sampled tokens, or on a server only their count.
 
-    For TRL's and verl's functions, reasoning is put back between `<think>` tags.
+    TRL's and verl's functions get the text as the model sampled it.
     """
 
     def __init__(self, /, *parts: Part, **named: Any) -> None:

@@ -83,16 +83,13 @@ class LocalSession:
     async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
         progress = self.progress
         progress.ending = ending or self._likely_ending(transcript)
-        final = self._reward("The final reward", await self._call(self.env.reward, sendable(transcript)))
         try:
-            given = await self._call(self.env.metrics)
-        except EnvError as error:
-            given = error
+            final = self._reward("The final reward", await self._call(self.env.reward, sendable(transcript)))
+        except TokengymError as error:
+            error.metrics, _ = await self._metrics()
+            raise
+        metrics, complaints = await self._metrics()
         total = self._reward("The sum of the rewards", progress.earned + progress.unpaid + final)
-        metrics, complaints = checked_metrics(given, type(self.env).__name__)
-        if progress.scores:
-            parts, more = checked_metrics(progress.scores, type(self.env).__name__)
-            metrics, complaints = parts | metrics, more | complaints
         notes = {name: self._credentials.hide(text) for name, text in progress.notes.items()}
         has_final_reward = type(self.env).reward is not Environment.reward
         return Outcome(total, metrics, notes | complaints, not has_final_reward and is_unscored(progress.ending, total))
@@ -105,6 +102,16 @@ class LocalSession:
             await self._call(self.env.close)
         finally:
             release_thread(self.env)
+
+    async def _metrics(self) -> tuple[dict[str, float], dict[str, str]]:
+        """Return the scores of a rubric's parts with the environment's own metrics, and notes on any that failed."""
+        try:
+            given = await self._call(self.env.metrics)
+        except TokengymError as error:
+            given = error
+        metrics, complaints = checked_metrics(given, type(self.env).__name__)
+        parts, more = checked_metrics(self.progress.scores, type(self.env).__name__)
+        return parts | metrics, more | complaints
 
     async def _call(self, method: Callable[..., Any], *args: Any, returns: type = object) -> Any:
         try:

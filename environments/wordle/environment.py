@@ -33,6 +33,7 @@ class Wordle(ToolEnvironment):
     options: WordleOptions
     state: Board
     blocking = False
+    solver_can_lose = True
     _file_rules = WordRules()
 
     def __init__(self) -> None:

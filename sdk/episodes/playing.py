@@ -130,7 +130,7 @@ async def _scored(blank: Trajectory, episode: Episode, limit: LimitReached | Non
         try:
             add_outcome(record, await env._finish(replay))
         except TokengymError as error:
-            record.replay, record.metrics = replay, getattr(error, "metrics", {}) | record.metrics
+            record.replay, record.metrics = replay, {**error.metrics, **record.metrics}
             fail_scoring(records, str(error))
             return Played(records, error, "".join(traceback.format_exception(error)))
         # The turns of the usual episode are known to say all, and comparing them would slow every one.

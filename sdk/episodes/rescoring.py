@@ -38,7 +38,7 @@ async def score_again(
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
             raise
         failure = error if isinstance(error, TokengymError) else TokengymError(f"{type(error).__name__}: {error}")
-        record.replay, record.metrics = saved.replay, getattr(error, "metrics", {}) | record.metrics
+        record.replay, record.metrics = saved.replay, {**failure.metrics, **record.metrics}
         fail_scoring([record], str(failure))
         return Played([record], failure, "".join(traceback.format_exception(error)))
     finally:

@@ -20,6 +20,8 @@ def rank_unscored_last(group: Sequence[Trajectory]) -> None:
 def costs_of(record: Trajectory) -> set[Scorer]:
     """Return who gave this record a reward below 0."""
     from_agent = record.agent_reward or 0.0
-    from_environment = [(record.reward or 0.0) - from_agent, *(turn.reward for turn in record.turns)]
-    lowest: dict[Scorer, float] = {"agent": from_agent, "environment": min(from_environment)}
+    from_environment = [turn.reward for turn in record.turns]
+    if not record.unscored_by:  # otherwise its total may be one that it was given for ranking last
+        from_environment.append((record.reward or 0.0) - from_agent)
+    lowest: dict[Scorer, float] = {"agent": from_agent, "environment": min(from_environment, default=0.0)}
     return {scorer for scorer, reward in lowest.items() if reward < 0}

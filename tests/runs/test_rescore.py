@@ -14,7 +14,7 @@ from tests.support.scripted_engine import ScriptedEngine as RandomEngine
 from tests.support.served import app_of, served
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
-from tokengym.environments import Reply, ToolCall, ToolEnvironment, make_environment, tool
+from tokengym.environments import Reply, Rubric, ToolCall, ToolEnvironment, make_environment, tool
 from tokengym.testing import ScriptedEngine
 
 ROWS = [{"prompt": f"Question {number}"} for number in range(3)]
@@ -207,3 +207,11 @@ def test_the_command_writes_a_new_file_and_says_what_changed(half_played, tmp_pa
     assert done.returncode == 1 and "4 of 4 rewards changed" in done.stdout and "(2x)" in done.stdout, done.stderr
     assert [episode.reward for episode in sdk.load(tmp_path / "new.jsonl")] == [3] * 4 + [None] * 2
     assert "exists" in tokengym(*arguments).stderr
+
+
+def test_an_episode_whose_judge_failed_keeps_its_other_scores_as_metrics():
+    def judge():
+        raise ConnectionError("The judge is down.")
+
+    (failed,) = sdk.rollout(asking(Rubric(judged=judge, right=lambda: 1)), ScriptedEngine("A").policy(), ROWS[:1])
+    assert (failed.reward, failed.metrics) == (None, {"right": 1})

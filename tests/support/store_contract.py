@@ -102,7 +102,10 @@ class StoreContract:
         for _ in range(2):
             outcome = (await client.post("/envs/scribe/v1/finish", json=session | {"ending": ending})).json()
             assert (outcome["reward"], outcome["metrics"]) == (1.5, {"turns": turns})
-            assert (outcome["notes"]["opened"], json.loads(outcome["notes"]["ending"])) == ("yes", ending)
+            assert (outcome["notes"]["opened"], json.loads(outcome["notes"]["ending"])) == (
+                "yes",
+                ending | {"decoded": []},
+            )
             assert "not nan" in outcome["notes"]["metrics.ratio"]
 
     async def test_two_steps_never_spend_the_same_turn(self, worker, store):

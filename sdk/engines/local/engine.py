@@ -51,7 +51,7 @@ class LocalEngine(Engine):
         if logprob_mode not in ("raw", "processed"):
             raise unknown_name("logprob_mode", logprob_mode, ("raw", "processed"))
         self._logprob_mode = logprob_mode
-        self._source, self._device, self._dtype = model, device, dtype
+        self.source, self._device, self._dtype = model, device, dtype
         self._max_batch, self._cache_tokens = max_batch, cache_tokens
         self._module: Any = None if isinstance(model, str | PathLike) else model
         self._new_runner: Callable[[CausalLM], Runner] | None = None
@@ -67,7 +67,7 @@ class LocalEngine(Engine):
         with self._counting:
             if self._scheduler:
                 self._scheduler.forget()
-            on_change = self._count_change if self._module is self._source else None
+            on_change = self._count_change if self._module is self.source else None
             scheduler = self._scheduler = self._scheduler or Scheduler(
                 model, new_runner, self._max_batch, on_change=on_change, processed=self._logprob_mode == "processed"
             )
@@ -111,14 +111,14 @@ class LocalEngine(Engine):
         from tokengym.sdk.engines.local.probe import choose_runner
 
         with self._loading:
-            if self._module is None and isinstance(self._source, str | PathLike):
-                self._module = load(self._source, self._device, self._dtype)
+            if self._module is None and isinstance(self.source, str | PathLike):
+                self._module = load(self.source, self._device, self._dtype)
             model = CausalLM(self._module)
             self._new_runner = self._new_runner or choose_runner(model, self._cache_tokens, self._max_batch)
             return model, self._new_runner
 
     def _describe(self, model: "CausalLM", max_context: int) -> EngineInfo:
-        name = str(self._source) if isinstance(self._source, str | PathLike) else model.name
+        name = str(self.source) if isinstance(self.source, str | PathLike) else model.name
         # A folder of adapters often has no tokenizer; its base model does.
         has_tokenizer = (Path(name) / "tokenizer_config.json").exists()
         tokenizer = name if name and has_tokenizer else model.name
