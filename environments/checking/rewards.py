@@ -203,6 +203,9 @@ class _RowCheck:
             if not other.play.error and (other.reply_format is None) == (reference.reply_format is None)
         ]
         surely_wrong = _nearest_wrong(reference.answer, usable)
+        number = reference.answer.number
+        if surely_wrong and reference.reply_format and number is not None and number.is_integer() and abs(number) < 100:
+            surely_wrong.append(reference._replace(answer=Answer.of(int(number) + 1)))  # no tolerance allows this
         plays = []
         for other in surely_wrong or _all_different(reference.answer, usable):
             played = await self._play(reference.giving(other))

@@ -15,14 +15,16 @@ from tokengym.errors import TokengymError
 HIDDEN = "***"
 
 _SURE_NAME = re.compile(
-    r"^token$|(^|_)((api|access|auth|secret|private|bearer|client)_?(key|token|secret)s?"
-    r"|password|passwd|passphrase|pwd|credentials?|authorization|auth|cookies?|headers)$"
+    r"^token$|(password|passwd|passphrase)s?(_|$)(?!length|policy|file|field|hint)"
+    r"|(^|_)(api|access|auth|secret|private|bearer|client)_?(key|token|secret)s?(_|$)(?!variable|env|file|name)"
+    r"|(^|_)(pwd|credentials?|authorization|auth|cookies?|headers|(db|database|smtp|redis|user|admin)_pass)$"
 )
-_DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|secret|pass|sig|signature)$")
-_ORDINARY_VALUE = re.compile(r"(?:[^\W\d]|\.){0,24}|\d{1,8}|[<\[].*|.*\s.*", re.DOTALL)
+_DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|secret|pass|sig|signature)s?$")
+_ORDINARY_VALUE = re.compile(r"(?:[^\W\d]|\.){0,24}\d{0,2}|\d{1,8}|\W+|[<\[].*|.*\s.*", re.DOTALL)
 """A word, a short number, a special token or a phrase, as in `secret="crane"` or `eos_token="<|end|>"`."""
 _KNOWN_FORMS = (
     re.compile(r"://[^/\s:@]*:(?!\d+/)(\S+)@"),  # the password in a URL, which a port and a path are not
+    re.compile(r"^[\w.-]+:(\S+)@(?:tcp|unix)\("),  # the password in a Go database address
     re.compile(r"://([^/\s:@]{16,})@"),  # a token in a user's place
     re.compile(r"\bBearer +([\w.~+/=-]*\d[\w.~+/=-]*)"),
     re.compile(r"\b((?:sk-|hf_|gh[pous]_|github_pat_|glpat-|xox[abp]-|nvapi-|AKIA|AIza|eyJ)[\w.-]{16,})"),
@@ -109,7 +111,8 @@ class Credentials:
 def _is_credential(name: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or (isinstance(value, str | Mapping | list) and not value):
         return False
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name.rpartition(".")[2]).lower().strip("_")
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d]+", "_", name.rpartition(".")[2]).lower().strip("_")
     if _SURE_NAME.search(name):
         return True
-    return bool(_DOUBTFUL_NAME.search(name)) and isinstance(value, str) and not _ORDINARY_VALUE.fullmatch(value)
+    texts = [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)]
+    return bool(_DOUBTFUL_NAME.search(name)) and not all(map(_ORDINARY_VALUE.fullmatch, texts))

@@ -70,6 +70,9 @@ class LocalSession:
         step: Step = await self._call(self.env.step, sendable(reply), returns=Step)
         step.reward, step.done = self._reward("The turn reward", step.reward), bool(step.done)
         step = self._playable(self.env.step, step)
+        for index, message in enumerate(step.messages):
+            if isinstance(text := message.get("content"), str) and text.startswith('{"error"'):
+                step.messages[index] = message | {"content": self._credentials.hide(text)}
         progress.turns += 1
         progress.earned += step.reward
         progress.done = step.done

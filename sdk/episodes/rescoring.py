@@ -16,6 +16,10 @@ from tokengym.sdk.records.replay import fail_scoring, keep_replay
 from tokengym.sdk.records.trajectory import Replay, Trajectory, held_segments
 
 
+class ReplayDiffers(EnvError):
+    """The environment no longer says what it said when the episode was played."""
+
+
 async def score_again(
     saved: Trajectory, open_session: Callable[[Task], Session | None], env_timeout: float | None
 ) -> Played:
@@ -64,7 +68,7 @@ async def _replay(session: Session, replay: Replay, timeout: float | None) -> li
         _check_same(f"answer to reply {number}", saved.step.messages, step.messages)
         if step.done != saved.step.done:
             did = "ends the episode" if step.done else "goes on"
-            raise EnvError(f"The episode cannot be replayed: after reply {number} the environment now {did}.")
+            raise ReplayDiffers(f"The episode cannot be replayed: after reply {number} the environment now {did}.")
         saved.step.reward = step.reward
         transcript = [*transcript, saved.reply.to_message(), *step.messages]
     return [*transcript, replay.unsent] if replay.unsent else transcript
@@ -75,7 +79,7 @@ def _check_same(what: str, saved: list[Message], now: list[Message]) -> None:
     if before != after:
         same = next((i for i, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(min(before, after)))
         start = max(same - 40, 0)
-        raise EnvError(
+        raise ReplayDiffers(
             f"The episode cannot be replayed: the environment's {what} had {before[start : start + 120]!r}, "
             f"and now has {after[start : start + 120]!r}."
         )

@@ -1,9 +1,9 @@
-"""Gives a group's episodes the rewards that `score_group` returns. If it fails, none of them keeps a reward."""
+"""Gives a group the rewards that depend on all its episodes: those of cut-off ones, and those of `score_group`."""
 
 import asyncio
 import inspect
 import traceback
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,9 +13,17 @@ from tokengym.sdk.episodes.playing import Played, is_being_cancelled
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.replay import fail_scoring
+from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.unscored import rank_unscored_last
 
 
-async def scored_together(score_group: GroupScorer, group: list[Played]) -> list[Played]:
+async def finish_group(
+    group: list[Played], score_group: GroupScorer | None, earlier: Sequence[Trajectory] = ()
+) -> list[Played]:
+    """Give the episodes their final rewards. If `score_group` fails, none keeps one. `earlier` are already saved."""
+    rank_unscored_last([*earlier, *(record for played in group for record in played.records)])
+    if score_group is None:
+        return group
     episodes = Batch(played.records[-1] for played in group if not played.failure)
     try:
         if episodes:

@@ -5,6 +5,7 @@ packages are left alone. A value that cannot be copied, such as a lock or a mode
 """
 
 import enum
+import functools
 import importlib.abc
 import importlib.machinery
 import io
@@ -20,13 +21,14 @@ from typing import Any, NamedTuple
 from tokengym.errors import SetupError
 from tokengym.sdk.runs.shipping import Pickler
 
-_MOST_BYTES = 4 * 2**20
+_MOST_BYTES = 32 * 2**20
 _DEEPEST = 3
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _NEVER_COPIED = (
     *("random.", "numpy.random.", "itertools."),  # every worker would repeat the same numbers
     *("torch.", "transformers.", "tokenizers.", "datasets.", "ray.", "tokengym.sdk.", "tokengym.testing."),
 )
+_CACHED_FUNCTION: Any = type(functools.cache(len))
 _ADVICE = "Set it when its module is imported, make it in a function with functools.cache, or play without workers."
 
 Path = tuple[str, ...]
@@ -57,6 +59,7 @@ class ModuleFollower(importlib.abc.MetaPathFinder):
         self._wanted: dict[str, ModuleState] = {}
         self._held: dict[str, dict[Path, Value]] = {}
         """What each module was last set to. What episodes changed since then, such as a cache, is kept."""
+        self._has_changed = False
         self._replaced: dict[tuple[str, Path, Value], object] = {}
         """The functions and classes that were replaced. They are pickled by name, so no pickle can bring one back."""
 
@@ -66,6 +69,11 @@ class ModuleFollower(importlib.abc.MetaPathFinder):
             sys.meta_path.insert(0, self)
         for name in wanted.keys() & sys.modules.keys():
             self._update(sys.modules[name])
+        for name in wanted.keys() & sys.modules.keys() if self._has_changed else ():
+            for value in list(vars(sys.modules[name]).values()):
+                if isinstance(value, _CACHED_FUNCTION):  # it may hold results that came from the old values
+                    value.cache_clear()
+        self._has_changed = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name not in self._wanted:
@@ -95,6 +103,7 @@ class ModuleFollower(importlib.abc.MetaPathFinder):
             if value != own and not (own and _names_own_place(own, module, wanted.file)):
                 self._set(module, path, value, own)
                 held[path] = value
+                self._has_changed = True
 
     def _set(self, module: ModuleType, path: Path, value: Value, own: Value | None) -> None:
         name = ".".join((module.__name__, *path))
@@ -143,7 +152,7 @@ def _walk(path: Path, owner: object, module: str) -> Iterator[tuple[Path, Value]
     """Yield the values in `owner`, and look inside those that a copy does not carry whole."""
     for name, value in _members(owner).items():
         pickled = _pickled(value)
-        size = f" of {len(value)}" if isinstance(value, list | tuple | set | frozenset) else ""
+        size = f" of {len(value)}" if isinstance(value, list | tuple | set | frozenset | dict) else ""
         yield (*path, name), Value(pickled, f"a {type(value).__name__}{size}")
         is_defined_here = isinstance(value, type | FunctionType) and value.__module__ == module
         is_users_object = _is_users(type(value).__module__, sys.modules.get(type(value).__module__))

@@ -15,9 +15,8 @@ from tokengym.sdk.episodes.rescoring import pay_turns
 from tokengym.sdk.options import GroupScorer, RolloutOptions, function_name, named_function
 from tokengym.sdk.records.replay import fail_scoring, replay_of
 from tokengym.sdk.records.trajectory import Replay, Trajectory
-from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
-from tokengym.sdk.runs.group_scores import scored_together
+from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.scheduler import first_failure
 from tokengym.sdk.runs.sources import NO_ENVIRONMENT, EnvLike, Sources, WithOwnAgent
 
@@ -34,17 +33,11 @@ class Rescorer:
         self._executor, self._score_group = executor, score_group
         self._room = asyncio.Semaphore(concurrency)
 
-    async def group(self, records: Sequence[Trajectory], env: str) -> list[Trajectory]:
-        """Return new records for a whole group, in the same order. `env` is its environment's key in `Sources`."""
-        episodes = by_episode(records)
+    async def group(self, records: Sequence[Trajectory], env: str) -> list[Played]:
+        """Return new records for each episode of a whole group. `env` is its environment's key in `Sources`."""
         async with first_failure() as scoring:
-            tasks = [scoring.create_task(self.episode(episode, env)) for episode in episodes]
-        group = [task.result() for task in tasks]
-        if self._score_group:
-            group = await scored_together(self._score_group, group)
-        scored = {(record.sample, record.seat): record for played in group for record in played.records}
-        rank_unscored_last(list(scored.values()))
-        return [scored[record.sample, record.seat] for record in records]
+            tasks = [scoring.create_task(self.episode(episode, env)) for episode in by_episode(records)]
+        return await finish_group([task.result() for task in tasks], self._score_group)
 
     async def episode(self, records: Sequence[Trajectory], env: str) -> Played:
         """Return new records for one episode's seats, the main one's last. One whose play failed stays an error."""
@@ -57,6 +50,13 @@ class Rescorer:
             return Played(copies, UsageError(_AGENTS_PART_UNKNOWN))
         if main.env == NO_ENVIRONMENT and not main.replay:
             replay = Replay(replay.ending, agent_metrics=main.metrics, agent_notes=main.notes)
+        if (
+            main.run.score_group
+            and main.run.agent
+            and main.agent_reward is None
+            and replay.ending.stop_reason != "done"
+        ):
+            main.unscored_by = ("agent",)  # `score_group` had scored it since
         async with self._room:
             played = await self._executor.play(replace(main, replay=replay), env)
         main = played.records[-1]
@@ -96,8 +96,11 @@ async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, option
 
     async def score(rescorer: Rescorer, key: str, indices: list[int], settings: dict[str, Any]) -> None:
         saved = [replace(records[index], run=replace(records[index].run, **settings)) for index in indices]
-        for index, record in zip(indices, await rescorer.group(saved, key), strict=True):
-            results[index] = record
+        scored = {
+            (each.sample, each.seat): each for played in await rescorer.group(saved, key) for each in played.records
+        }
+        for index in indices:
+            results[index] = scored[records[index].sample, records[index].seat]
 
     for run_id in dict.fromkeys(run_id for run_id, _ in groups):  # each run may have had options of its own
         own = [indices for (owner, _), indices in groups.items() if owner == run_id]

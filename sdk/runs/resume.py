@@ -1,23 +1,29 @@
 """Continues a file's run, so that it ends with each episode exactly once. A changed run is refused, untouched.
 
-An episode that was played and could not be scored, as when a judge was down, is scored again and not sampled again.
+The saved episodes of a group that lacks rewards are scored again. So one whose judge was down is not sampled again,
+and the group's rewards all come from one reward function.
 """
 
 import asyncio
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.episode import Players
+from tokengym.sdk.episodes.playing import Played
+from tokengym.sdk.episodes.rescoring import ReplayDiffers
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import Line, Output
+from tokengym.sdk.records.replay import replay_of
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
-from tokengym.sdk.records.unscored import rank_unscored_last
+from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.rescore import Rescorer, by_episode
 
 _EPISODES_COMPARED = 16
@@ -34,34 +40,30 @@ class Resumed(NamedTuple):
     played: set[tuple[int, int]]
     """The (group, sample) pairs that the file now has."""
     unfinished: dict[int, list[Trajectory]]
-    """The records of each group that has episodes left to play."""
+    """The records of each group that lacked rewards. Those that still could not be scored are errors."""
 
 
 async def resume(
     output: Output, run_id: str, players: Players, tasks: Sequence[SavedTask], rescorer: Rescorer
 ) -> Resumed:
-    """Leave in the file the episodes that have a reward, and say which those are."""
-    settings = players[None].settings
-    lines = _whole_episodes(output, run_id, players, tasks)
-    scored = {episode for episode, seats in lines.items() if seats[-1][1].stop_reason != "error"}
+    """Leave in the file the episodes that need not be sampled again, and say which those are."""
+    settings, lines = players[None].settings, _whole_episodes(output, run_id, players, tasks)
+    scored = {episode: seats for episode, seats in sorted(lines.items()) if seats[-1][1].stop_reason != "error"}
     sizes = Counter(group for group, _ in scored)
-    await _check_rewards(output, [lines[episode] for episode in sorted(scored)], sizes, tasks, rescorer)
+    await _check_rewards(output, _to_compare(scored, sizes, settings), tasks, rescorer)
 
-    saved: dict[int, list[Trajectory]] = {}
+    places: dict[int, list[range]] = {}
     for (group, _), seats in lines.items():
-        if sizes[group] != settings.group_size:
-            saved.setdefault(group, []).extend(output.read(place) for place, _ in seats)
-    groups = await asyncio.gather(*(_mended(records, tasks[n].env, rescorer) for n, records in saved.items()))
-    kept = [record for records in groups for record in records]
-    whole = [episode for episode in scored if episode[0] not in saved]
-    places = [place for episode in whole for place, _ in lines[episode]]
-    unchanged = {id(record) for records in saved.values() for record in records}
-    for record in kept:
-        if id(record) in unchanged:
-            places += [place for place, line in lines[record.group, record.sample] if line.seat == record.seat]
-    output.keep_only(sorted(places, key=lambda place: place.start), [r for r in kept if id(r) not in unchanged])
-    played = {*whole, *((record.group, record.sample) for record in kept)}
-    return Resumed(played, dict(zip(saved, groups, strict=True)))
+        places.setdefault(group, []).extend(place for place, _ in seats)
+    saved = {group: list(map(output.read, places[group])) for group in places if sizes[group] != settings.group_size}
+    mended = await asyncio.gather(*(_mended(records, tasks[group].env, rescorer) for group, records in saved.items()))
+    unfinished, changed = dict(zip(saved, mended, strict=True)), []
+    for group, records in unfinished.items():  # a line that stays as it is costs no room on the disk
+        places[group] = [place for place, old in zip(places[group], saved[group], strict=True) if old in records]
+        changed += [record for record in records if record not in saved[group]]
+    output.keep_only(sorted(itertools.chain(*places.values()), key=lambda place: place.start), changed)
+    played = {episode for episode in scored if episode[0] not in saved}
+    return Resumed(played | {(record.group, record.sample) for record in itertools.chain(*mended)}, unfinished)
 
 
 _Seats = list[tuple[range, Line]]
@@ -92,46 +94,62 @@ def _whole_episodes(
 
 
 async def _mended(records: list[Trajectory], env: str | None, rescorer: Rescorer) -> list[Trajectory]:
-    """Return what to keep of a group that lacks rewards, after scoring again the episodes that can be."""
-    run, episodes = records[-1].run, by_episode(records)
-    if run.score_group:  # its rewards mean something only beside each other
-        if env is None or len(episodes) < (run.group_size or 1):
-            return []
-        records = await rescorer.group([record for episode in episodes for record in episode], env)
-        return records if all(record.reward is not None for record in records) else []
+    """Return what to keep of a group that lacks rewards: the episodes that were played to their end, scored again."""
+    run, episodes = records[-1].run, [episode for episode in by_episode(records) if replay_of(episode[-1])]
+    if env is None:
+        group = [Played(episode) for episode in episodes if episode[-1].reward is not None]
+    elif run.score_group:
+        is_whole = len(episodes) == run.group_size
+        group = await rescorer.group(list(itertools.chain(*episodes)), env) if is_whole else []
+    else:
+        group = await asyncio.gather(*(_scored_again(episode, env, rescorer) for episode in episodes))
+    group = [played for played in group if not isinstance(played.failure, ReplayDiffers)]
+    if len(group) != run.group_size:  # some rewards depend on the episodes that are still to come
+        group = [p for p in group if not (run.score_group or any(record.unscored_by for record in p.records))]
+    elif not run.score_group:
+        group = await finish_group([Played(list(map(replace, played.records))) for played in group], None)
+    return [record for played in group for record in played.records]
 
-    async def mend(episode: list[Trajectory]) -> list[Trajectory]:
-        if episode[-1].reward is None and env is not None:
-            episode = (await rescorer.episode(episode, env)).records
-        return [] if episode[-1].reward is None else episode
 
-    episodes = [episode for episode in await asyncio.gather(*map(mend, episodes)) if episode]
-    if len(episodes) < (run.group_size or 1):  # an unscored episode's reward depends on those still to come
-        return [record for episode in episodes if not any(r.unscored_by for r in episode) for record in episode]
-    kept = [msgspec.structs.replace(record) for episode in episodes for record in episode]
-    rank_unscored_last(kept)
-    return kept
+async def _scored_again(episode: list[Trajectory], env: str, rescorer: Rescorer) -> Played:
+    """Score an episode again. An outage now does not take away the reward that it had."""
+    played = await rescorer.episode(episode, env)
+    is_outage = played.failure and not isinstance(played.failure, ReplayDiffers)
+    return Played(episode) if is_outage and episode[-1].reward is not None else played
+
+
+def _to_compare(scored: Mapping[tuple[int, int], _Seats], sizes: Counter[int], run: RunSettings) -> list[list[range]]:
+    """Choose saved episodes with as many different rewards as can be. Under `score_group`, choose whole groups."""
+    if run.score_group:
+        whole = [group for group, size in sizes.items() if size == run.group_size]
+        chosen = whole[: max(_EPISODES_COMPARED // (run.group_size or 1), 1)]
+        return [[seats[-1][0] for (group, _), seats in scored.items() if group == number] for number in chosen]
+    seen: Counter[float | None] = Counter()
+    ranked = []
+    for place, line in (seats[-1] for seats in scored.values()):
+        seen[line.reward] += 1
+        ranked.append((seen[line.reward], place))
+    return [[place] for _, place in sorted(ranked, key=lambda pair: pair[0])[:_EPISODES_COMPARED]]
 
 
 async def _check_rewards(
-    output: Output, scored: list[_Seats], sizes: Counter[int], tasks: Sequence[SavedTask], rescorer: Rescorer
+    output: Output, chosen: list[list[range]], tasks: Sequence[SavedTask], rescorer: Rescorer
 ) -> None:
     """Refuse if the reward function has changed, which shows when some saved episodes are scored again."""
-    chosen = _varied([seats[-1] for seats in scored], sizes)
-    saved = [
-        (record, env)
-        for record in map(output.read, chosen)
-        if (env := tasks[record.group].env) is not None and not (record.run.score_group or record.unscored_by)
+    groups = [
+        (records, env)
+        for records in ([output.read(place) for place in places] for places in chosen)
+        if (env := tasks[records[0].group].env) is not None and not records[0].unscored_by
     ]
 
-    async def rewards(episodes: list[tuple[Trajectory, str]]) -> list[float | None]:
-        played = await asyncio.gather(*(rescorer.episode([record], env) for record, env in episodes))
-        return [each.records[-1].reward for each in played]
+    async def rewards() -> list[float | None]:
+        scored = await asyncio.gather(*(rescorer.group(records, env) for records, env in groups))
+        return [played.records[-1].reward for group in scored for played in group]
 
-    now = await rewards(saved)
-    changed = [(record, new) for (record, _), new in zip(saved, now, strict=True) if _differ(record.reward, new)]
+    saved, now = [record for records, _ in groups for record in records], await rewards()
+    changed = [(record, new) for record, new in zip(saved, now, strict=True) if _differ(record.reward, new)]
     for _ in range(_REPEATS if changed else 0):
-        if any(map(_differ, now, await rewards(saved))):
+        if any(map(_differ, now, await rewards())):
             return  # the reward varies by itself, as a judge's does
     for record, new in changed:
         raise UsageError(
@@ -140,22 +158,12 @@ async def _check_rewards(
         )
 
 
-def _varied(lines: list[tuple[range, Line]], sizes: Counter[int]) -> list[range]:
-    """Choose episodes with as many different rewards as can be, and first those of groups that will grow."""
-    seen: Counter[float | None] = Counter()
-    ranked = []
-    for place, line in sorted(lines, key=lambda pair: sizes[pair[1].group]):
-        seen[line.reward] += 1
-        ranked.append((seen[line.reward], place))
-    return [place for _, place in sorted(ranked, key=lambda pair: pair[0])[:_EPISODES_COMPARED]]
-
-
 def _differ(one: float | None, other: float | None) -> bool:
     return one is not None and other is not None and not math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-9)
 
 
 def _changes(old: RunSettings, new: RunSettings) -> str:
-    old = msgspec.structs.replace(old, env_options=Credentials(old.env_options).options)  # older files hold them
+    old = replace(old, env_options=Credentials(old.env_options).options)  # older files hold them
     return "; ".join(
         f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
         for name in new.__struct_fields__
@@ -164,12 +172,11 @@ def _changes(old: RunSettings, new: RunSettings) -> str:
     )
 
 
-def continue_stream(output: Output, seed: int, handed_out: set[int]) -> None:
+def continue_stream(output: Output, run_id: str, handed_out: set[int]) -> None:
     """Leave in a stream's file the groups that its state had handed out. The others are about to be played again."""
-    places, run_ids = [], set()
+    places = []
     for place, line in output.episodes():
-        run_ids.add(line.main_run_id)
-        if line.run.seed != seed or len(run_ids) > 1:
+        if line.main_run_id != run_id:
             raise UsageError(f"{output.path} is not the file of the stream that `state` is from. Give another `out`.")
         if line.group in handed_out:
             places.append(place)

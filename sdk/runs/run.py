@@ -5,6 +5,7 @@ The cheap checks come first: options, output file, environment and tasks, and on
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -47,6 +48,7 @@ class Run:
         self._asked = {seat: policy._settings(options) for seat, policy in self._policies.items()}
         self._output: Output | None = None
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
+        self.run_id = secrets.token_hex(6)
         self.played: set[tuple[int, int]] = set()
         """The (group, sample) pairs that a resumed file has already."""
         self._unfinished: dict[int, list[Trajectory]] = {}
@@ -61,10 +63,11 @@ class Run:
         """Hand over each record as it is made. A stream sets the `pace`, and may call `write` itself."""
         options = self._options
         output = self._checked(Output(options.out)) if options.out else None
-        earlier = next((line for _, line in output.episodes()), None) if output and self._continues_file else None
-        seeds = options.seed, earlier and self.handed_out is None and earlier.run.seed, self.seed
-        seed = next(seed for seed in seeds if type(seed) is int)
-        run_id = earlier.main_run_id if earlier else secrets.token_hex(6)
+        resumes = options.resume and self.handed_out is None
+        earlier = next((line for _, line in output.episodes()), None) if output and resumes else None
+        seeds = options.seed, earlier and earlier.run.seed, self.seed
+        seed = next(seed for seed in seeds if isinstance(seed, int))
+        run_id = earlier.main_run_id if earlier else self.run_id
         tasks = await TaskList(self._sources, options.split, seed).read(self._tasks, lazily=pace is not None)
 
         async with contextlib.AsyncExitStack() as stack:
@@ -82,7 +85,7 @@ class Run:
                 if not self._continues_file:
                     self._checked(output).keep_only([])  # again, since a model may have taken minutes to load
                 elif self.handed_out is not None:
-                    continue_stream(output, seed, self.handed_out)
+                    continue_stream(output, run_id, self.handed_out)
             self.episode_count = tasks.count and tasks.count * options.group_size
             calls = stack.enter_context(contextlib.closing(CallWatch()))
             turns = stack.enter_context(contextlib.closing(TurnWatch()))
@@ -100,10 +103,13 @@ class Run:
             executor: Executor = OnThisLoop(job, self._sources)
             if options.ray or options.workers:
                 executor = await stack.enter_async_context(on_workers(job, await _hire(options, tasks.count)))
-            if output and options.resume and self.handed_out is None:
+            if output and resumes:
                 saved = [await self._saved_task(assignment) async for assignment in tasks]
                 rescorer = Rescorer(executor, self._score_group, options.concurrency)
                 self.played, self._unfinished = await resume(output, run_id, players, saved, rescorer)
+                for record in itertools.chain(*self._unfinished.values()):
+                    if record.reward is None:  # it could not be scored this time either
+                        on_record(record)
             scheduler = Scheduler(job, self._sources, run_id, self._score_group, deliver)
             await scheduler.play(executor, pace(self._groups(tasks)) if pace else self._groups(tasks))
 

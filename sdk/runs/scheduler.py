@@ -13,9 +13,8 @@ from tokengym.errors import EngineUnavailable, EnvUnavailable, SetupError, Templ
 from tokengym.sdk.episodes.playing import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.executor import Executor, Job
-from tokengym.sdk.runs.group_scores import scored_together
+from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.process_limits import affordable_concurrency
 from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.seeds import derive_seed, task_id
@@ -101,12 +100,10 @@ class Scheduler:
         ended[record.sample] = played
         ready = [] if self._waits_for_group(played) else [played]
         if len(ended) == len(group.samples):
-            waiting = [ended[sample] for sample in group.samples if self._waits_for_group(ended[sample])]
-            if waiting and self._score_group:
-                waiting = await scored_together(self._score_group, waiting)
+            waiting = [sample for sample in group.samples if self._waits_for_group(ended[sample])]
             if waiting:
-                rank_unscored_last([*group.earlier, *(record for each in ended.values() for record in each.records)])
-            ready += waiting
+                whole = await finish_group([ended[s] for s in group.samples], self._score_group, group.earlier)
+                ready += [each for each in whole if each.records[-1].sample in waiting]
         if ready:
             self._deliver([record for played in ready for record in played.records])
         for played in ready:

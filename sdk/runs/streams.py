@@ -20,6 +20,7 @@ from tokengym.sdk.weights.gate import Gate
 
 class _Place(msgspec.Struct, kw_only=True):
     seed: int
+    run_id: str = ""
     drawn: int = 0
     """How many tasks have been taken."""
     last_task: str = ""
@@ -38,6 +39,7 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         if options.seed not in (None, place.seed):
             raise UsageError(f"`state` is of a stream with the seed {place.seed}, not {options.seed}.")
         run.seed, gate.step = place.seed, max(gate.step, place.weight_step)
+        run.run_id = place.run_id or run.run_id
         if options.state is not None:
             run.handed_out = set(range(place.drawn)) - set(place.pending)
         self._progress = progress = _Progress(place, run, write_late=options.max_staleness is not None)
@@ -92,7 +94,9 @@ class _Progress:
 
     def place(self) -> _Place:
         drawn, last_task, pending = self._now
-        return _Place(seed=self._restored.seed, drawn=drawn, last_task=last_task, pending=sorted(pending))
+        return _Place(
+            seed=self._restored.seed, run_id=self._run.run_id, drawn=drawn, last_task=last_task, pending=sorted(pending)
+        )
 
     async def remaining(self, groups: AsyncIterator[Group]) -> AsyncIterator[Group]:
         restored, again, count = self._restored, [], 0

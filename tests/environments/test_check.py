@@ -87,6 +87,10 @@ PLANTED = {
     "pays the question": (lambda completion, answer: completion == answer or "+" in completion, "prompt echoed"),
     "pays any box": (lambda completion: bool(re.fullmatch(r"\\boxed\{\d+\}", completion)), "wrong answer"),
     "matches a suffix": (lambda completion, answer: completion.endswith(answer), "wrong answer"),
+    "allows one too many": (
+        lambda completion, answer: completion.isdigit() and abs(int(completion) - int(answer)) <= 1,
+        "wrong answer",
+    ),
     "pays a list": (lambda completion, answer: answer in re.findall(r"\d+", completion), "several answers"),
     "remembers": (flaky(), "played twice"),
     "raises on garbage": (lambda completion, answer: int(completion) == int(answer), "empty reply"),

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tokengym import sdk
-from tokengym.environments import ToolEnvironment
+from tokengym.environments import ToolCall, ToolEnvironment, ToolError, tool
 from tokengym.environments.runtime.credentials import Credentials
 from tokengym.testing import ScriptedEngine
 
@@ -25,6 +25,11 @@ class Leaky(ToolEnvironment):
     def prompt(self):
         return "Go."
 
+    @tool
+    def query(self) -> str:
+        """Ask the database."""
+        raise ToolError(f"Cannot reach {self.options.database}.")
+
     def reward(self, transcript):
         if self.task["fails"]:
             raise ConnectionError(f"Cannot reach {self.options.database} with {self.options.judge_api_key}.")
@@ -34,7 +39,9 @@ class Leaky(ToolEnvironment):
 
 def play(out, options, **more):
     tasks = [{"fails": False}, {"fails": True}]
-    return sdk.rollout(Leaky, ScriptedEngine("Hi.").policy(), tasks, env_options=options, out=out, **more)
+    return sdk.rollout(
+        Leaky, ScriptedEngine([ToolCall("query"), "Hi."]).policy(), tasks, env_options=options, out=out, **more
+    )
 
 
 def test_the_environment_gets_its_credentials_and_nothing_else_does(tmp_path, caplog):
@@ -75,6 +82,13 @@ def test_a_wrong_option_does_not_show_its_credential():
         {"command": ["server", "--api-key", KEY]},
         {"command": f"server --token={KEY}"},
         {"search_key": KEY},
+        {"PGPASSWORD": KEY},
+        {"password2": KEY},
+        {"api_key_judge": KEY},
+        {"judge_api_key_2": KEY},
+        {"judge_keys": [KEY]},
+        {"db_pass": KEY},
+        {"dsn": f"app:{KEY}@tcp(db)/app"},
     ],
 )
 def test_a_credential_is_known_by_its_name_or_its_form(options):
@@ -85,7 +99,9 @@ def test_a_credential_is_known_by_its_name_or_its_form(options):
 def test_ordinary_options_are_kept():
     options = {
         "secret": "crane",
-        "answer_key": "solution",
+        "answer_key": "solution1",
+        "stop_token": "###",
+        "password_length": 8,
         "max_tokens": 5,
         "eos_token": "<|end|>",
         "url": "http://a:80/b@c",

@@ -43,6 +43,14 @@ def test_an_episode_that_nobody_scored_never_ranks_above_one_that_was(given, exp
     assert sorted(episode.reward for episode in sdk.load(tmp_path / "run.jsonl")) == sorted(expected)
 
 
+def test_that_holds_under_a_group_score_and_when_it_is_applied_again():
+    def ranks(episodes):
+        return [sum(episode.reward > other.reward for other in episodes) for episode in episodes]
+
+    batch = play([None, -2, -1], score_group=ranks)
+    assert [e.reward for e in batch] == [e.reward for e in sdk.rescore(batch, None, score_group=ranks)] == [0, 0, 2]
+
+
 def test_that_holds_for_a_group_that_was_resumed(tmp_path):
     out = tmp_path / "run.jsonl"
     play([-2, -1, -1], out=out)

@@ -9,7 +9,7 @@ import pytest
 from tokengym import sdk
 
 SCORING = """
-import dataclasses, random, threading
+import dataclasses, functools, random, threading
 
 WEIGHT, TABLE, CLIENT, RNG = 1, {"a": 1}, None, random.Random()
 MIXED = {"lock": threading.Lock(), "a": 1}
@@ -25,11 +25,13 @@ class Config:
 CONFIG = Config()
 
 def part(): return 1
+@functools.cache
+def cached(): return WEIGHT
 def default(table=TABLE): return table["a"]
 
 async def agent(episode):
     import lazy_scoring
-    values = WEIGHT, TABLE["a"], default(), MIXED["a"], Rules().bonus, CONFIG.scale, part(), lazy_scoring.WEIGHT
+    values = cached(), TABLE["a"], default(), MIXED["a"], Rules().bonus, CONFIG.scale, part(), lazy_scoring.WEIGHT
     return float("".join(map(str, values)))
 """
 
@@ -59,6 +61,7 @@ def test_values_set_at_run_time_give_the_same_reward_in_a_worker(modules, monkey
     monkeypatch.setattr(lazy, "WEIGHT", 8)
     assert reward(scoring, 1) == reward(scoring, None) == 23345678
     monkeypatch.undo()
+    scoring.cached.cache_clear()
     assert reward(scoring, 1) == reward(scoring, None) == 11111111
 
 

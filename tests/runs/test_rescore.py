@@ -194,7 +194,7 @@ def test_resuming_with_another_reward_is_refused_until_the_file_is_scored_again(
 
 def test_a_reward_that_varies_by_itself_does_not_stop_a_resume(half_played):
     rng = random.Random(0)
-    assert [episode.reward for episode in resumed(half_played, lambda: rng.random())][:6] == [1] * 6
+    assert [episode.reward for episode in resumed(half_played, lambda: rng.random())].count(1) == 4
 
 
 def test_the_command_writes_a_new_file_and_says_what_changed(half_played, tmp_path):
@@ -215,3 +215,31 @@ def test_an_episode_whose_judge_failed_keeps_its_other_scores_as_metrics():
 
     (failed,) = sdk.rollout(asking(Rubric(judged=judge, right=lambda: 1)), ScriptedEngine("A").policy(), ROWS[:1])
     assert (failed.reward, failed.metrics) == (None, {"right": 1})
+
+
+def test_resuming_while_the_judge_is_still_down_loses_nothing(tmp_path):
+    def judge():
+        raise ConnectionError("The judge is down.")
+
+    engine, options = ScriptedEngine("An answer."), {"group_size": 2, "out": tmp_path / "run.jsonl"}
+    first = sdk.rollout(asking(judge), engine.policy(), ROWS, **options)
+    assert list(sdk.rollout(asking(judge), engine.policy(), ROWS, resume=True, **options)) == list(first)
+    assert [e.reward for e in sdk.rollout(asking(lambda: 1), engine.policy(), ROWS, resume=True, **options)] == [1] * 6
+    assert len(engine.log) == 6
+
+
+def test_no_group_mixes_two_rewards_even_where_the_change_cannot_be_seen(half_played):
+    env = make_environment(prompt="Now: {prompt}", reward=lambda: 5, name="asking")
+    batch = sdk.rollout(env, ScriptedEngine("A").policy(), ROWS, group_size=4, out=half_played, resume=True)
+    assert [{episode.reward for episode in group} for group in batch.groups] == [{1}, {5}, {5}]
+
+
+def test_resuming_with_another_group_score_is_refused(tmp_path):
+    def play(weight, **options):
+        options |= {"group_size": 2, "out": tmp_path / "run.jsonl", "score_group": lambda group: [0, weight]}
+        return sdk.rollout(asking(lambda: 1), ScriptedEngine("A").policy(), ROWS, **options)
+
+    play(1)
+    assert len(play(1, resume=True)) == 6
+    with pytest.raises(sdk.UsageError, match="had 1, and now gets 2"):
+        play(2, resume=True)

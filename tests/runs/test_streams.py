@@ -265,7 +265,7 @@ def test_a_restored_stream_goes_on_in_its_file(tmp_path, options):
 
 def test_a_restored_stream_leaves_another_runs_file_alone(tmp_path):
     policy, out = testing.ScriptedEngine("I give up.").policy(), tmp_path / "other.jsonl"
-    sdk.rollout("wordle", policy, 2, seed=1, out=out)
+    sdk.rollout("wordle", policy, 2, seed=2, out=out)
     before = out.read_bytes()
     with pytest.raises(sdk.UsageError, match="not the file of the stream"):
         next(sdk.stream("wordle", policy, 2, state=sdk.stream("wordle", policy, 2, seed=2).state_dict(), out=out))
