@@ -35,10 +35,12 @@ def comparison_with(reference: str, name: str, inputs: list[list[Any]], atol: fl
 
 
 def mended(test: str) -> str:
-    """Correct two faults of the suites that EvalPlus publishes in a `test` column.
+    """Correct three faults of the suites that EvalPlus publishes in a `test` column.
 
     Three of MBPP+ work out whether an answer is right and never assert it, so that any code passes. One of HumanEval+
-    has its arguments the wrong way round, so that no code passes.
+    has its arguments the wrong way round, so that no code passes. All take an empty list for a list of floats, so
+    that None or any number passes for it, which EvalPlus's own evaluator does not allow.
     """
     test = re.sub(r"(?m)^ +exact_match = exp == \(out is not None\)\n(?=\n)", r"\g<0>    assert exact_match\n", test)
+    test = re.sub(r"return (all\(isinstance\(i, float\) for i in x\))", r"return bool(x) and \1", test)
     return test.replace("assert _poly(*candidate(*inp), inp) <=", "assert abs(_poly(*inp, candidate(*inp))) <=")

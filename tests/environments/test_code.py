@@ -123,6 +123,14 @@ async def test_every_column_of_tests_counts_so_the_reference_wins_and_a_table_do
     assert (reference.reward, reference.notes, table.reward) == (1, {}, 0)
 
 
+@pytest.mark.parametrize(("answer", "reward"), [("[]", 1), ("None", 0)])
+async def test_only_an_empty_list_passes_for_one_in_evalplus_suites(answer, reward, play):
+    test = "def has_tolerance(x):\n    return all(isinstance(i, float) for i in x)\n"
+    test += "assert has_tolerance([0.5])\nassert double([]) == [] or has_tolerance([])"
+    code = f"def double(n): return 2 * n if n else {answer}"
+    assert (await play(SMALL_MBPP | {"test": test}, {"solution.py": code})).reward == reward
+
+
 async def test_a_table_of_the_visible_cases_earns_no_share_of_a_suite(play):
     assert (await play(COLUMNS["test beside test_list"], {"solution.py": TABLE}, reward="partial")).reward == 0
 
