@@ -21,7 +21,7 @@ def check_packing(model: Any) -> None:
     """Raise a UsageError unless the model gives a packed row the same logprobs whatever rows lie beside it."""
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"`model` must be the torch module that you train, not a {type(model).__name__}.")
-    core = next((module for module in model.modules() if hasattr(module, "get_input_embeddings")), None)
+    core: Any = next((module for module in model.modules() if hasattr(module, "get_input_embeddings")), None)
     if core is None:
         raise UsageError(f"`model` must be a transformers language model, and {type(model).__name__} holds none.")
     rng, vocabulary = random.Random(0), min(core.config.get_text_config().vocab_size, _LOW_IDS)
