@@ -59,7 +59,8 @@ def played(request, tmp_path_factory):
         patch.setenv("TOKENGYM_PYTHON", sys.executable)
         patch.setenv("UV_PYTHON_DOWNLOADS", "never")
         patch.setenv("PATH", f"{nemo_gym_python().resolve().parent}:{UV.parent}", prepend=":")
-        dynamo = stack.enter_context(dynamo_server(tokenizer, engine, model=str(model)))
+        loopback = {"DYN_TCP_RESPONSE_STREAM_HOST": "lo"} if is_pinned else {}  # Dynamo 1.3 takes an interface
+        dynamo = stack.enter_context(dynamo_server(tokenizer, engine, model=str(model), env=loopback))
         wrapper = stack.enter_context(token_wrapper({"status": "ok", "dynamo_frontend_base_url": f"{dynamo.url}/v1"}))
         given = yaml.safe_load((EXAMPLE / "grpo_wordle.yaml").read_text())["env"]["nemo_gym"]
         given |= {"policy_base_url": [f"{wrapper}/v1"], "policy_model_name": str(model), "policy_api_key": "none"}

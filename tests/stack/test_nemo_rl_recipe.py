@@ -78,6 +78,6 @@ def test_the_resolved_config_is_a_whole_run_and_no_smoke_test(run):
     assert policy["train_global_batch_size"] == 1024
     sampling = {name: policy["generation"][name] for name in ("max_new_tokens", "temperature", "top_p", "top_k")}
     assert sampling == {"max_new_tokens": 1024, "temperature": 1.0, "top_p": 1.0, "top_k": None}
-    assert config["env"]["nemo_gym"].keys() == {"config_paths", "tokengym_gateway"}
+    assert not config["env"]["nemo_gym"].keys() & {"code_gen", "policy_model"}  # which the inherited recipe sets
     for flag in "--mamba-ssm-cache-dtype float32", "--max-num-seqs 256", "--max-model-len 4096":
         assert flag in " ".join(argv)

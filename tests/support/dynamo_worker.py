@@ -4,6 +4,7 @@ Usage: python -I dynamo_worker.py TEST_URL TOKENIZER_FOLDER MODEL_NAME CONTEXT_L
 """
 
 import asyncio
+import inspect
 import json
 import sys
 
@@ -40,7 +41,8 @@ async def main(test_url, folder, name, context_length):
     config.context_length = int(context_length)
     budget = {"combined_limit": int(context_length), "reject_prompt_overflow": True, "reject_total_overflow": True}
     config.set_engine_specific("token_budget", json.dumps(budget))
-    registry = RLRouteRegistry(runtime, world_size=1)
+    takes_size = "world_size" in inspect.signature(RLRouteRegistry).parameters  # Dynamo 1.3's does not
+    registry = RLRouteRegistry(runtime, **({"world_size": 1} if takes_size else {}))
     register_rl_routes(runtime, registry, {route: relay(f"/engine/{route}") for route in ROUTES}, enable_dispatch=True)
     endpoint = runtime.endpoint("dynamo.backend.generate")
     await register_model(

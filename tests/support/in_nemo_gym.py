@@ -57,7 +57,7 @@ def plan_all_pinned(given):
         mock.patch.multiple(env, initialize_ray=mock.Mock(), run_command=note),
         mock.patch.object(env.HeadServer, "run_webserver", return_value=[mock.Mock()] * 3),
         mock.patch.object(env.ServerClient, "poll_for_status", return_value="success"),
-        mock.patch.object(RunHelper, "wait_for_spinup"),
+        mock.patch.multiple(RunHelper, wait_for_spinup=mock.Mock(), wait_for_model_endpoints=mock.Mock()),
     ):
         RunHelper().start(parsing)
     print(json.dumps([OmegaConf.to_container(get_global_config_dict(), resolve=True), commands]))
