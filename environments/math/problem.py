@@ -54,6 +54,8 @@ def reference_in(task: Task) -> Reference:
     if choices := choices_in(task):
         if isinstance(given, str):
             given = answer_of_solution(given) or given
+        if isinstance(given, int) and given in _as_list(column_in(task, CHOICE_COLUMNS)):
+            given = str(given)  # among choices that are numbers themselves, it may be no index
         return Reference(right_letters(given, choices, _counts_from_one(task)), choices)
     answer = _final_answer(given, is_solution=given is column_in(task, ("solution",)))
     if len(answer) > LONGEST_ANSWER or not tidy(answer):
@@ -101,3 +103,7 @@ def _counts_from_one(task: Task) -> bool:
     if isinstance(given, list):
         return isinstance(given[0], dict) and str(given[0].get("label")) == "1"
     return isinstance(given, dict) and "1" in map(str, given.get("label", given))
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

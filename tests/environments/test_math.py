@@ -235,3 +235,9 @@ def test_a_missing_extra_is_named_before_any_episode(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(UsageError, match=r'pip install "\.\[math\]"'):
         sdk.rollout("math", sdk.Policy.solver())
+
+
+def test_a_number_among_choices_that_are_numbers_is_never_guessed_to_be_an_index():
+    row = {"question": "What is 1 + 1?", "choices": [1, 2, 3, 4], "answer": 2}
+    with pytest.raises(sdk.UsageError, match="may be the text of choice B or the index of choice C"):
+        sdk.rollout("math", sdk.Policy.solver(), [row])
