@@ -83,12 +83,14 @@ def played(request, tmp_path_factory):
         return row, post(f"{agent}/run", row), engine.log
 
 
-def test_gym_finds_the_frontend_with_no_address_given_and_gets_exact_tokens(played):
+def test_gym_finds_the_frontend_with_no_address_given_and_gets_exact_tokens(played, request):
     _, rollout, log = played
+    # With the pinned versions, a 64-bit logprob can come back changed in its last bit.
+    rounding = 1e-15 if request.node.callspec.params["played"] == "pinned" else 0
     items = [item for item in rollout["response"]["output"] if item.get("generation_token_ids")]
     assert (rollout["won"], len(items)) == (1, 7)
     assert [(i["prompt_token_ids"], i["generation_token_ids"], i["generation_log_probs"]) for i in items] == [
-        (sent.prompt_ids, got.token_ids, got.logprobs) for sent, got in log
+        (sent.prompt_ids, got.token_ids, pytest.approx(got.logprobs, rel=rounding, abs=0)) for sent, got in log
     ]
     assert nemotron_tokenizer().decode(items[0]["prompt_token_ids"]).endswith("<think></think>")
 

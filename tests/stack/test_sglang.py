@@ -146,6 +146,18 @@ def test_a_wrong_admin_key_changes_nothing(url, folders):
     assert gap(sdk.rollout(Chat, policy, **PLAY), {"first": load(folders[0])}) < 1e-3
 
 
+def test_a_partial_folder_is_refused_after_an_update_has_renamed_the_model(url, folders, tmp_path):
+    policy = sdk.Policy.sglang(url)
+    policy.update_weights(folders[1], version="second")
+    (worker,) = background.run(policy._sampler().engine.list_workers())
+    assert background.run(worker.served_model()).source == folders[0]
+    model = load(folders[0])
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "1.mlp" not in k})
+    with pytest.raises(sdk.UsageError, match="only part of the served model"):
+        sdk.Policy.sglang(url).update_weights(tmp_path)
+    assert gap(sdk.rollout(Chat, policy, **PLAY), {"second": load(folders[1])}) < 1e-3
+
+
 def test_another_process_sees_a_pause(url):
     engine = sdk.Policy.sglang(url)._sampler().engine
     with sdk.Policy.sglang(url).paused():
