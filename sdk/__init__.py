@@ -19,7 +19,7 @@ from tokengym.errors import (
 from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
 from tokengym.sdk.apis.command import Command
 from tokengym.sdk.apis.endpoint import Endpoint
-from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request, Sampling, WeightSpan, Worker
+from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request, Sampling, ServedModel, WeightSpan, Worker
 from tokengym.sdk.episodes.environment import EpisodeEnv
 from tokengym.sdk.episodes.episode import Episode
 from tokengym.sdk.episodes.seat import Seat
@@ -63,6 +63,7 @@ __all__ = [
     "Sampling",
     "Seat",
     "Segment",
+    "ServedModel",
     "SetupError",
     "Span",
     "Stream",
