@@ -71,6 +71,8 @@ class Sampler:
             _log.warning("This rollout is waiting for a weight update. Inside `policy.paused()`, it would never start.")
             await self.gate.wait()
         async with self.engine.running() as info:
+            if info.tokenizer and self.engine.name != "local":
+                self.gate.checker.note_folder(info.tokenizer)
             yield info
 
     async def generate(self, request: Request) -> Generation:

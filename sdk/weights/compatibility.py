@@ -10,6 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from tokengym.errors import UsageError
@@ -18,7 +19,11 @@ from tokengym.sdk.weights.checkpoint import Checkpoint, Tensor, read_served
 
 _PLAIN_TYPES = {"F64", "F32", "BF16", "F16"}
 """An engine casts any of these to the type that it computes in."""
-_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
+_ARCHITECTURE = (
+    *("num_hidden_layers", "hidden_size", "vocab_size", "model_type", "rope_theta"),
+    *("num_attention_heads", "num_key_value_heads", "num_experts_per_tok"),
+)
+"""An engine keeps the served model's values for these, whatever a new folder's config says."""
 _HEAD = "lm_head.weight"
 _SYNONYMS = (
     (re.compile(r"^(model\.language_model|language_model\.model|backbone)\."), "model."),
@@ -39,6 +44,12 @@ class WeightChecker:
 
     def __init__(self) -> None:
         self._known: dict[ServedModel, Checkpoint] = {}
+        self._first_seen: dict[str, Checkpoint | None] = {}
+
+    def note_folder(self, source: str) -> None:
+        """Read a served folder when play begins, since a trainer may later save its new weights over it."""
+        if (path := os.path.realpath(source)) not in self._first_seen:
+            self._first_seen[path] = read_served(source) if any(Path(source).glob("*.safetensors")) else None
 
     def check(self, new: Checkpoint, served: ServedModel) -> None:
         """Raise UsageError unless a worker that serves this model can take the new weights whole."""
@@ -65,6 +76,8 @@ class WeightChecker:
 
     def _read(self, served: ServedModel, new: Checkpoint) -> Checkpoint | None:
         source = served.source
+        if source and (first_seen := self._first_seen.get(os.path.realpath(source))):
+            return self._known.setdefault(served, first_seen)
         # A folder that was saved over the served one no longer shows what the worker loaded.
         if source and os.path.realpath(source) != os.path.realpath(new.name):
             is_current = served in self._known and not os.path.isdir(source)
@@ -89,7 +102,7 @@ def _check_quantized_alike(new: Checkpoint, is_server_quantized: bool) -> None:
 
 
 def _check_configs(new: Checkpoint, original: Checkpoint) -> None:
-    for key in _SIZES:
+    for key in _ARCHITECTURE:
         ours, theirs = _setting(new, key), _setting(original, key)
         if ours and theirs and ours != theirs:
             raise _another_model(new, original, f"its {key} is {ours}, not {theirs}")
@@ -215,7 +228,10 @@ def _quantization_method(checkpoint: Checkpoint) -> str | None:
 def _setting(checkpoint: Checkpoint, key: str) -> Any:
     """Return a value of the config. A multimodal model keeps its language model's values in a section."""
     config = checkpoint.config
-    return config.get(key, (config.get("text_config") or config.get("llm_config") or {}).get(key))
+    text = config.get("text_config") or config.get("llm_config") or config
+    if key in ("model_type", "rope_theta"):  # the whole model has a type of its own, and newer configs nest the other
+        return text.get(key) or (text.get("rope_parameters") or {}).get(key)
+    return config.get(key, text.get(key))
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

@@ -104,6 +104,9 @@ def assert_loaded(folder, worker):
     ("change", "config", "cause"),
     [
         (without("layers.1."), {"num_hidden_layers": 1}, "num_hidden_layers is 1, not 2"),
+        (unchanged, {"model_type": "granite"}, "model_type is granite, not llama"),
+        (unchanged, {"rope_theta": 5e5}, "rope_theta is 500000"),
+        (unchanged, {"num_attention_heads": 1}, "num_attention_heads is 1"),
         (without("layers.1."), {}, "only part.*layers.1.input_layernorm.weight and 8 more"),
         (without(DOWN), {}, f"only part.*lacks {DOWN}"),
         (without(HEAD), {"tie_word_embeddings": True}, f"lacks {HEAD}"),
@@ -257,3 +260,14 @@ def test_the_served_model_is_remembered_once_its_files_are_gone(was_readable, co
         with pytest.raises(sdk.UsageError, match="num_hidden_layers is 1, not 2"):
             policy.update_weights(copy("second", without("layers.1."), {"num_hidden_layers": 1}))
     assert ("was not compared" in caplog.text) != was_readable
+
+
+def test_a_smaller_model_that_was_saved_over_the_served_folder_is_refused(copy):
+    served = copy("served")
+    with policy_of(vllm(served)) as policy:
+        hazard_tokenizer().save_pretrained(served)
+        sdk.rollout("wordle", policy, max_steps=1)
+        tiny_model(64, num_hidden_layers=1).save_pretrained(served)
+        with pytest.raises(sdk.UsageError, match="num_hidden_layers is 1, not 2"):
+            policy.update_weights(served)
+        policy.update_weights(copy("right"))

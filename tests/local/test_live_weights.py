@@ -100,3 +100,12 @@ def test_a_stream_refuses_a_step_that_it_was_not_told_of():
     fused_step(model)
     with pytest.raises(sdk.UsageError, match=r"policy\.paused"):
         list(groups)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+async def test_a_write_that_changes_no_value_is_no_change():
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    engine = LocalEngine(peft.get_peft_model(tiny_model(97, "qwen3_moe", **experts), config).eval())
+    assert len((await engine.generate(sdk.Request(prompt_ids=PROMPT, max_tokens=4))).token_ids) == 4
+    assert engine.weight_changes == 0

@@ -20,25 +20,29 @@ class WeightsWatch:
         self._tensors: list[Tensor] = []
         self._samples: list[list[Tensor]] = []
         self._adapted: list[Any] = []
-        self._glimpse: tuple[list[Any], list[Tensor]] = [], []
+        self._glimpse: tuple[list[Any], list[Any], list[Tensor]] = [], [], []
 
     def has_changed(self, thorough: bool) -> bool:
         """Since the last call. A glance sees a write to a whole tensor, and is nearly free.
 
         A `thorough` look sees a write to a single weight too, and costs about one token's forward pass.
         """
-        marks, samples = self._glance()
-        changed = marks != self._glimpse[0] or _differ(samples, self._glimpse[1])
-        if changed or thorough:
+        writes, adapters, samples = self._glance()
+        changed = adapters != self._glimpse[1] or _differ(samples, self._glimpse[2])
+        # A write need not change a value: peft writes to stacked experts in every forward pass.
+        if changed or thorough or writes != self._glimpse[0]:
             before = self._checksums
             self._read()
             changed |= _differ(before, self._checksums)
         return changed
 
-    def _glance(self) -> tuple[list[Any], list[Tensor]]:
-        marks: list[Any] = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]
-        marks += [(layer.disable_adapters, *layer.active_adapters, *layer.scaling.values()) for layer in self._adapted]
-        return marks, [torch.cat(views) for views in self._samples]
+    def _glance(self) -> tuple[list[Any], list[Any], list[Tensor]]:
+        """Return the marks that writes leave on the tensors, the state of the adapters, and a sample of the values."""
+        writes = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]
+        adapters = [
+            (layer.disable_adapters, *layer.active_adapters, *layer.scaling.values()) for layer in self._adapted
+        ]
+        return writes, adapters, [torch.cat(views) for views in self._samples]
 
     def _read(self) -> None:
         modules = list(self._module.modules())
