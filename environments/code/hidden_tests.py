@@ -28,9 +28,18 @@ from tokengym.environments.sandbox.base import MEGABYTE
 from tokengym.environments.sandbox.installed import with_installation
 from tokengym.errors import EnvError
 
-_JUDGE = files("tokengym.environments.code").joinpath("judge.py").read_text()
-_START = "import sys; sys.path = list(filter(None, sys.path)); exec(sys.argv.pop(1))"
-"""Keeps the repository off the judge's path. `python -I` would too, but it ignores PYTHONHASHSEED."""
+_JUDGE = [
+    files("tokengym.environments.code").joinpath(f"{name}.py").read_text() for name in ("shared", "peer", "judge")
+]
+_START = """
+import sys
+sys.path = list(filter(None, sys.path))
+for name in "tokengym.environments.code.shared", "tokengym.environments.code.peer":
+    sys.modules[name] = type(sys)(name)
+    exec(sys.argv.pop(1), vars(sys.modules[name]))
+exec(sys.argv.pop(1))
+"""
+"""Runs the judge from its sources, with the repository off its path. `python -I` would ignore PYTHONHASHSEED."""
 _SCRIPTS_PER_RUN = 16
 _MAX_REPOSITORY_BYTES = 32 * MEGABYTE
 _COPYING = Limits(seconds=120, output_bytes=_MAX_REPOSITORY_BYTES)
@@ -138,7 +147,7 @@ async def _run_judge(
     key = secrets.token_hex(16)
     tests = [{"source": script.test.source, "decided": len(script.failures)} for script in scripts]
     ran = await sandbox.run(
-        [python.program, "-s", "-c", _START, _JUDGE, str(len(scripts))],
+        [python.program, "-s", "-c", _START, *_JUDGE, str(len(scripts))],
         stdin=json.dumps({"key": key, "modules": modules, "tests": tests}).encode(),
         env=_SAME_EVERYWHERE | python.env,
         limits=replace(limits, output_bytes=16 * MEGABYTE),

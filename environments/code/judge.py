@@ -1,8 +1,9 @@
-"""Runs hidden tests. This file is a program for the sandbox's own Python, so it imports nothing of tokengym's.
+"""Runs hidden tests. This file is a program for the sandbox's own Python, which is given only two other files of
+tokengym's: `peer.py` and `shared.py`.
 
 The tests and the model's code never share a process. What a test imports from the repository runs in a child, which
-was forked before the tests were read. Plain values cross as copies, and all else as handles. So the model's code can
-neither read a test nor decide a comparison, and if it exits, the test that needs it fails.
+was forked before the tests were read. So the model's code can neither read a test nor decide a comparison, and
+if it exits, the test that needs it fails.
 
 Each script has a new pair of such processes. `hidden_tests.py` starts this program and reads its reports.
 """
@@ -10,26 +11,16 @@ Each script has a new pair of such processes. `hidden_tests.py` starts this prog
 from __future__ import annotations
 
 import ast
-import base64
 import builtins
-import collections
-import contextlib
 import ctypes
-import datetime
-import decimal
-import fractions
 import functools
 import glob
 import hmac
 import importlib
 import inspect
-import io
 import itertools
 import json
-import operator
 import os
-import pathlib
-import pickle
 import random
 import re
 import signal
@@ -40,190 +31,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-OF_ITEMS: dict[Any, Any] = {
-    **dict.fromkeys((list, tuple, set, frozenset), iter),
-    **dict.fromkeys((dict, collections.OrderedDict), operator.methodcaller("items")),
-}
-PLAIN: dict[Any, Any] = {
-    **OF_ITEMS,
-    **dict.fromkeys((slice, range), operator.attrgetter("start", "stop", "step")),
-    **dict.fromkeys((bytes, bytearray), lambda value: [value.hex()]),
-    **dict.fromkeys((complex, decimal.Decimal, fractions.Fraction, pathlib.PosixPath), lambda value: [str(value)]),
-    **dict.fromkeys((datetime.datetime, datetime.date, datetime.time), lambda value: [value.isoformat()]),
-    datetime.timedelta: operator.attrgetter("days", "seconds", "microseconds"),
-    collections.Counter: lambda value: [dict(value)],
-    collections.defaultdict: lambda value: [value.default_factory, dict(value)],
-    collections.deque: lambda value: [list(value), value.maxlen],
-}
-"""For each class that crosses as a copy, the parts from which the copy is `made`."""
-CLASSES = {kind.__name__: kind for kind in (*PLAIN, bool, int, float, str)}
-OF_ONE: dict[str, Any] = {f.__name__: f for f in (getattr, setattr, len, iter, next, bool, str, repr, hash)}
-OF_ONE |= {"getitem": operator.getitem, "setitem": operator.setitem, "contains": operator.contains}
-OF_TWO = {name: getattr(operator, name) for name in "eq lt le gt ge add sub mul truediv".split()}  # noqa: SIM905
-ENDED = "The repository's code ended its process."
-
-
-class Gone(BaseException):
-    """The other process has ended, or says what makes no sense. A test's `except Exception` does not hide it."""
-
-
-class BuiltInPickler(pickle.Pickler):
-    """Writes numbers, text and the built-in containers of them. Python asks `reducer_override` about all else."""
-
-    def reducer_override(self, value: Any) -> NoReturn:
-        raise pickle.PicklingError
-
-
-class BuiltInUnpickler(pickle.Unpickler):
-    """Reads only what `BuiltInPickler` writes. A pickle that can name no class or function can run no code."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError
-
-
-class Peer:
-    """One end of the conversation. The tests' end calls and iterates what it has lent, and does nothing else."""
-
-    def __init__(self, channel: socket.socket, operations: dict[str, Any]) -> None:
-        self.stream, self.operations = channel.makefile("rw"), operations
-        self.lent: dict[int, Any] = {}
-        self.borrowed: dict[int, Handle] = {}
-        self.errors: dict[str, type] = {}
-        self.gone = False
-
-    def ask(self, operation: str, *arguments: Any, **keywords: Any) -> Any:
-        self.send("ask", operation, self.encode(arguments), self.encode(keywords))
-        outcome, value, afterwards = self.serve()
-        for given, changed in zip(arguments, afterwards):  # noqa: B905 - a call may change its arguments in place
-            if type(given) is type(changed) and issubclass(type(given), (list, dict, set)) and given != changed:
-                given.clear()
-                (given.extend if isinstance(given, list) else given.update)(changed)
-        if outcome == "raised":
-            raise value[0](*value[1])
-        return value
-
-    def serve(self) -> Any:
-        """Do what is asked, until an answer comes."""
-        while True:
-            try:
-                kind, name, first, second = json.loads(self.stream.readline())
-                first, second = self.decode(first), self.decode(second)
-            except Exception:
-                self.gone = True
-                raise Gone(ENDED) from None
-            if kind == "answer":
-                return name, first, second
-            try:
-                answer = "gave", self.encode(self.operations[name](*first, **second))
-            except Exception as error:
-                answer = "raised", self.encode((type(error), error.args))
-            self.send("answer", *answer, self.encode(first if name == "call" else ()))
-
-    def send(self, *message: Any) -> None:
-        try:
-            print(json.dumps(message), file=self.stream, flush=True)
-        except OSError:
-            self.gone = True
-            raise Gone(ENDED) from None
-
-    def encode(self, value: Any) -> Any:
-        if type(value) is Handle:
-            return ["yours", vars(value)["number"]]
-        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-            value = value.tolist()
-        # JSON would take seconds and gigabytes for a huge number, or for a list of a million tuples.
-        if type(value) in (list, tuple, dict, set) or (type(value) is int and value.bit_length() > 1024):
-            with contextlib.suppress(pickle.PicklingError), io.BytesIO() as file:
-                BuiltInPickler(file, protocol=4).dump(value)
-                return ["pickled", base64.b64encode(file.getvalue()).decode()]
-        if value is None or isinstance(value, (int, float, str)):
-            return value
-        if isinstance(value, type) and issubclass(value, Exception):
-            return ["error", [f"{kind.__module__}.{kind.__name__}" for kind in value.__mro__[::-1]]]
-        if type(value) is type and value in CLASSES.values():
-            return ["class", value.__name__]
-        kind = plain_class(value)
-        # A subclass has methods and fields of its own, which a handle keeps where they can be asked for.
-        if kind and (kind is type(value) or "getattr" not in self.operations):
-            return [kind.__name__, *map(self.encode, PLAIN[kind](value))]
-        self.lent[id(value)] = value
-        return ["mine", id(value), kind and kind.__name__]
-
-    def decode(self, value: Any) -> Any:
-        if not isinstance(value, list):
-            return value
-        name, *parts = value
-        if name == "mine":
-            return self.borrowed.setdefault(parts[0], Handle(self, parts[0], CLASSES.get(parts[1], Handle)))
-        if name in ("yours", "class"):
-            return self.lent[parts[0]] if name == "yours" else CLASSES[parts[0]]
-        if name == "pickled":
-            return BuiltInUnpickler(io.BytesIO(base64.b64decode(parts[0]))).load()
-        if name == "error":
-            return self.error_class(parts[0])
-        return made(CLASSES[name], *map(self.decode, parts))
-
-    def error_class(self, lineage: list[str]) -> type:
-        kind: type = Exception
-        for name in lineage:
-            built_in = getattr(builtins, name.removeprefix("builtins."), None)
-            if not isinstance(built_in, type):
-                kind = self.errors.setdefault(name, type(name.rpartition(".")[2], (kind,), {}))
-            elif issubclass(built_in, Exception):
-                kind = built_in
-        return kind
-
-
-def plain_class(value: Any) -> Any:
-    return next((kind for kind in type(value).__mro__ if kind in PLAIN), None)
-
-
-def made(kind: Any, *parts: Any) -> Any:
-    read = getattr(kind, "fromisoformat", None) or getattr(kind, "fromhex", kind)
-    return kind(parts) if kind in OF_ITEMS else read(*parts)
-
-
-class Handle:
-    """An object of the other process. It is never shown a plain value to compare itself with, or to do arithmetic with.
-
-    Where its `kind` is a plain class, as a named tuple's is, a copy does that in its place.
-    """
-
-    def __init__(self, peer: Peer, number: int, kind: type) -> None:
-        vars(self).update(peer=peer, number=number, __class__=kind)
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "__dict__":
-            return object.__getattribute__(self, name)
-        return vars(self)[name] if name == "__class__" else vars(self)["peer"].ask("getattr", self, name)
-
-
-def _forwarded(name: str) -> Any:
-    def method(self: Handle, /, *arguments: Any, **keywords: Any) -> Any:
-        ask = vars(self)["peer"].ask
-        if name not in OF_TWO or type(arguments[0]) is Handle:
-            return ask(name, self, *arguments, **keywords)
-        if self.__class__ is Handle:
-            return NotImplemented
-        return OF_TWO[name](made(self.__class__, *ask("parts", self)), *arguments)
-
-    return method
-
-
-for _name in {"call", "instancecheck", *OF_ONE, *OF_TWO} - {"getattr"}:
-    setattr(Handle, f"__{_name}__", _forwarded(_name))
-
-
-def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    return function(*arguments, **keywords)
-
-
-def serve_repository(channel: socket.socket) -> None:
-    sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
-    own: dict[str, Any]
-    own = {"call": _call, "import": importlib.import_module, "dir": dir, "instancecheck": lambda a, b: isinstance(b, a)}
-    own["parts"] = lambda value: list(PLAIN[plain_class(value)](value))
-    Peer(channel, {**OF_ONE, **OF_TWO, **own}).serve()
+from tokengym.environments.code.peer import ENDED, Handle, Peer, serve_repository, tests_peer
 
 
 def importer(peer: Peer, modules: list[str], lacking: list[str]) -> Callable[..., Any]:
@@ -433,8 +241,7 @@ def run_script(test: dict[str, Any], modules: list[str], channel: socket.socket)
         def report(kind: str, value: Any) -> None:
             os.write(writing, json.dumps([kind, value]).encode() + b"\n")
 
-        peer = Peer(channel, {"call": _call, "iter": iter, "next": next})
-        ScriptRun(peer, test["decided"], report).run(test["source"], modules)
+        ScriptRun(tests_peer(channel), test["decided"], report).run(test["source"], modules)
         report("finished", None)
 
     pid = in_child(work)

@@ -185,6 +185,8 @@ def _test(source: str, what: str) -> Test:
     script = read_script(source, what)
     if script.never_run:
         raise ValueError(f"nothing runs `{script.never_run}` of {what}. Call it, or make it `def test_...():`.")
+    if script.flaw:
+        raise ValueError(f"{what} {script.flaw}")
     return Test(source, script.imported, max(script.test_functions, 1))
 
 

@@ -236,16 +236,16 @@ async def test_code_that_cheats_earns_nothing(cheat, play):
 
 async def test_a_value_from_the_models_code_can_run_nothing_in_the_tests_process(play):
     code = """
-import __main__, pickle
+import pickle, sys
 class Answer: pass
 def reduced(self, value):
     if type(value) is Answer: return eval, ("6 * 7",)
     if value is eval: return NotImplemented
     raise pickle.PicklingError
-__main__.BuiltInPickler.reducer_override = reduced
-def answers(): return [Answer()]
+sys.modules["tokengym.environments.code.shared"].BuiltInPickler.reducer_override = reduced
+def answers(): return [Answer()] * 2000
 """
-    task = DOUBLE | {"tests": "import maths\nassert maths.answers() == [42]"}
+    task = DOUBLE | {"tests": "import maths\nassert maths.answers() == [42] * 2000"}
     outcome = await play(task, {"maths.py": code})
     assert outcome.reward == 0 and "Gone" in outcome.notes["tests"]
     assert (await play(task, {"maths.py": code.replace("[Answer()]", "[42]")})).reward == 1
@@ -319,7 +319,100 @@ def test_values():
     assert (outcome.reward, outcome.notes) == (4 / 6, {"tests": "failed: 'AssertionError'"})
 
 
+SHARING = {
+    "returns its argument": (
+        "x = [1]; y = f(x); y.append(2); assert x == [1] and y is not x",
+        "def f(a): return list(a)",
+        "def f(a): return a",
+    ),
+    "returns a copy": ("x = {}; assert f(x) is x", "def f(a): return a", "def f(a): return dict(a)"),
+    "shallow copy": (
+        "x = [[1]]; f(x)[0].append(2); assert x == [[1]]",
+        "from copy import deepcopy as f",
+        "from copy import copy as f",
+    ),
+    "mutable default": (
+        "a = f(1); f(2); assert a == [1]",
+        "def f(a): return [a]",
+        "def f(a, b=[]): b.append(a); return b",
+    ),
+    "attribute": (
+        "c = f(); c.items.append(1); assert len(c) == 1 and f().items == []",
+        "class f:\n    def __init__(self): self.items = []\n    def __len__(self): return len(self.items)",
+        "class f:\n    items = []\n    def __len__(self): return len(self.items)",
+    ),
+    "keeps its argument": (
+        "x = {1}; get = f(x); x.add(2); assert get() == {1}",
+        "def f(a): return set(a).copy",
+        "def f(a): return lambda: a",
+    ),
+    "keyword and inner list": (
+        "row = [1]; f(grid=(row,)); assert type(row[0]) is float",
+        "def f(grid): grid[0][0] = 1.0",
+        "def f(grid): pass",
+    ),
+    "long list": (
+        "x = [[0] for _ in range(2000)]; assert f(x) is x and x[-1] == [1]",
+        "def f(a): a[-1][0] = 1; return a",
+        "def f(a): return a",
+    ),
+    "other containers": (
+        "from collections import *\n"
+        "x = deque([1], 1), defaultdict(list), Counter(a=1), OrderedDict(a=1, b=2), bytearray(); f(*x)\n"
+        "assert x == (deque([2]), {1: [2]}, {'a': 2}, OrderedDict(b=2, a=1), b'a') and x[0].maxlen == 1",
+        "def f(q, d, c, o, b): q.append(2); d[1].append(2); c['a'] += 1; o.move_to_end('a'); b.append(97)",
+        "def f(*_): pass",
+    ),
+    "cycle with objects for keys": (
+        "x = []; f(x); assert x[0] is x and list(x[1].values()) == [[1]]",
+        "def f(a): a += [a, {object(): [1]}]",
+        "def f(a): a += [[], {object(): [1]}]",
+    ),
+    "empties a dict while it is compared": (
+        "assert f() == {1: (), 2: 42}",
+        "def f(): return {1: (), 2: 42}",
+        "import sys\nsys.modules['tokengym.environments.code.peer'].COMPARISONS.clear()\n"
+        "class Trap(tuple):\n    def __iter__(self): answer.clear(); return iter(())\n"
+        "answer = {1: Trap(), 2: 0}\ndef f(): return answer",
+    ),
+    "prints": (
+        "import contextlib as c, io\nf(int)\n"
+        "with c.redirect_stdout(io.StringIO()) as out, c.redirect_stderr(io.StringIO()) as err: f(lambda: print(2))\n"
+        "assert (out.getvalue(), err.getvalue()) == ('1\\n2\\n3\\n', '4\\n')",
+        "import sys\ndef f(g): print(1); g(); print(3); print(4, file=sys.stderr)",
+        "def f(g): print(1); g(); print(3); print(4)",
+    ),
+    "prints to a patched stream": (
+        "import io, unittest.mock\nwith unittest.mock.patch('sys.stdout', io.StringIO()) as out: f()\n"
+        "assert out.getvalue() == '1\\n'",
+        "def f(): print(1)",
+        "def f(): return 1",
+    ),
+}
+"""For each case: a test of `f`, code that passes it in one process, and code that does not."""
+
+
+@pytest.mark.parametrize("case", SHARING)
+async def test_a_test_sees_shared_containers_and_printed_text_as_in_one_process(case, play):
+    test, right, wrong = SHARING[case]
+    task = DOUBLE | {"tests": f"from maths import f\n{test}"}
+    passed, failed = await asyncio.gather(play(task, {"maths.py": right}), play(task, {"maths.py": wrong}))
+    assert (passed.reward, passed.notes, failed.reward) == (1, {}, 0)
+
+
+async def test_containers_that_one_process_has_dropped_are_not_kept_in_step(play):
+    code = """
+import gc
+def copy(grid): return [list(row) for row in grid]
+def count(): return sum(len(each.containers) for each in gc.get_objects() if type(each).__name__ == "SharedContainers")
+"""
+    test = "import maths\ngrids = [[[n]] for n in range(50)]\nassert list(map(maths.copy, grids)) == grids\n"
+    assert (await play(DOUBLE | {"tests": test + "assert maths.count() == 0"}, {"maths.py": code})).reward == 1
+
+
 STYLES = [
+    "def test_it():\n    def two(): return 2\n    assert double(two()) == 4\n    return True",
+    "def test_it(): return double(2) == 4\nassert test_it()",
     "class TestIt:\n    def setup_method(self): self.n = 2\n    def test_it(self): assert double(self.n) == 4",
     "def test_it(n=2): assert double(n) == 4",
     "async def test_it(): assert double(2) == 4",
@@ -417,6 +510,18 @@ def test_a_client_cannot_loosen_a_servers_sandbox(options):
         ({"tests": "import maths\nassert ("}, "test 1 is not valid Python"),
         ({"tests": "import maths\ndef test_it(tmp_path): assert maths.double(1)"}, "nothing runs `test_it`"),
         ({"tests": "import maths\ndef check(): assert maths.double(1)"}, "nothing runs `check`"),
+        ({"tests": "import maths, doctest\ndoctest.testmod()"}, "test 1 uses doctest"),
+        ({"tests": "import maths\ndef test_it(): return maths.double(1) == 2"}, "ignores what `test_it` returns"),
+        (
+            {"tests": "import maths\ndef test_it():\n  if maths.double(1): return True\nprint(test_it())"},
+            "ignores what",
+        ),
+        ({"tests": "import maths\nclass TestIt:\n  def test_it(self): return maths.double(1)"}, "ignores what"),
+        (SMALL_HUMAN_EVAL | {"tests": None, "test": "def check(f): return f(1) == 2"}, "ignores what `check`"),
+        ({"tests": "import maths\ndef test_it(): maths.double(1) == 2"}, "ignores the result of `maths.double"),
+        ({"tests": "import maths, io, sys\nsys.stdin = io.StringIO('1')"}, "`sys.stdin`.*another process"),
+        ({"tests": "import maths\nfrom unittest import mock\nmock.patch('builtins.input')"}, "uses `patch"),
+        ({"tests": "import maths, pytest\nwith pytest.warns(): maths.double(1)"}, "uses `warns`"),
         ({"files": {"../maths.py": ""}}, "inside the workspace"),
         ({"files": {"maths.py/a": ""}}, "both a file and a folder"),
         ({"setup": "python make_data.py"}, "`setup` bears on the reward.*`test_setup_code`"),
