@@ -23,7 +23,6 @@ from tokengym.sdk.records.trajectory import FORMAT, Trajectory, held_segments
 S = TypeVar("S", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
 GZIP_START = b"\x1f\x8b"
-_LEFT_OUT_IF_UNUSED = ("agent_reward", "unscored_by", "replay")
 
 _encoder = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
 
@@ -74,8 +73,7 @@ def encode(record: msgspec.Struct) -> bytes:
     """An episode's line, or a part of an episode as its line would hold it."""
     if isinstance(record, Trajectory):  # so that what is no segment fails here, and not when the file is read
         rows = [Segment(row.token_ids, row.loss_mask, row.logprobs) for row in held_segments(record)]
-        unused = {name: msgspec.UNSET for name in _LEFT_OUT_IF_UNUSED if getattr(record, name) in (None, ())}
-        record = msgspec.structs.replace(record, segments=rows, **unused)
+        record = msgspec.structs.replace(record, segments=rows)
     try:
         return _encoder.encode(record) + b"\n"
     except UnicodeError:  # half a surrogate pair in an environment's text must not cost the episode
