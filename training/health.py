@@ -1,7 +1,8 @@
 """Judges a run by its lines of metrics: whether a step may be kept, and whether the whole run came to anything."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tokengym.errors import TokengymError
@@ -20,6 +21,15 @@ def check_finite(step: int, figures: Line) -> None:
             raise TokengymError(f"The run diverged at step {step}: {name} is {value}. Try a lower learning_rate.")
 
 
+def best_step(lines: Sequence[Line], saved: Collection[int]) -> int:
+    """Return the step with the best validation, among the `saved` ones and the start. A tie goes to the earliest."""
+    validations = [line for line in _validations(lines) if line["step"] in (0, *saved)]
+    if not validations:
+        return 0
+    name = _reward_name(validations[-1])
+    return int(max(validations, key=lambda line: line.get(name, -math.inf))["step"])
+
+
 def validation_before_collapse(lines: Sequence[Line]) -> Line | None:
     """Return the best validation if the latest has collapsed: it is clearly lower, and has lost most of any gain."""
     validations = _validations(lines)
@@ -33,14 +43,15 @@ def validation_before_collapse(lines: Sequence[Line]) -> Line | None:
     return best if can_tell and has_lost_most and _is_above(best, last, name, _CLEAR_LOSS) else None
 
 
-def what_went_wrong(lines: Sequence[Line]) -> str | None:
+def what_went_wrong(lines: Sequence[Line], best_checkpoint: Path | None = None) -> str | None:
     """Return why a run that took all its steps has failed, or None if it has not."""
     validations = _validations(lines)
     if best := validation_before_collapse(lines):
         last, name = validations[-1], _reward_name(validations[-1])
+        kept = f"The best checkpoint is {best_checkpoint}" if best_checkpoint else "No checkpoint beats the start"
         return (
             f"The run diverged: its validation {name} fell from {best[name]:.3g} at step {best['step']} to "
-            f"{last[name]:.3g} at step {last['step']}. Use an earlier checkpoint than the final model, and try a lower "
+            f"{last[name]:.3g} at step {last['step']}. {kept}. Do not use the final model, and try a lower "
             "learning_rate or a kl_coefficient."
         )
     steps = [line for line in lines if line["phase"] == "train"]

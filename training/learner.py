@@ -4,7 +4,7 @@ A loss is a sum over trained tokens, divided by their number in the whole batch.
 the batch is cut into micro-batches, processes or segments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,8 +120,13 @@ class Learner:
         if checkpoint:
             torch.save(saved, checkpoint / _OPTIMIZER)
 
-    def grpo_step(self, experience: Experience, learning_rate: float) -> dict[str, float | None]:
-        """Take `updates_per_step` updates. The figures are those of the first."""
+    def grpo_step(
+        self, experience: Experience, learning_rate: float, before_update: Callable[[float], None] = lambda gap: None
+    ) -> dict[str, float | None]:
+        """Take `updates_per_step` updates. The figures are those of the first.
+
+        `before_update` gets the mean logprob gap. If it raises, the weights and the optimizer's state are unchanged.
+        """
         config, device = self.config, self.accelerator.device
         tokens = int(experience.loss_mask.sum())
         if not tokens:
@@ -148,8 +153,12 @@ class Learner:
                 if update == 0:
                     sums += torch.stack([loss, kl, gaps.abs().sum(), capped]).detach()
                     worst_gap = torch.maximum(worst_gap, gaps.abs().max())
-            norms.append(self._update(learning_rate, idle))
-        mean_loss, mean_kl, mean_gap, capped_share = (self.accelerator.reduce(sums, "sum") / tokens).tolist()
+            # Shards need every process in each pass, so the idle passes come before the processes add up their sums.
+            self._run_idle(idle)
+            if update == 0:
+                mean_loss, mean_kl, mean_gap, capped_share = (self.accelerator.reduce(sums, "sum") / tokens).tolist()
+                before_update(mean_gap)
+            norms.append(self._update(learning_rate))
         return {
             "loss": mean_loss,
             "kl": mean_kl if config.kl_coefficient else None,
@@ -168,7 +177,8 @@ class Learner:
             loss = -self._predict(self.model, batch).logprobs().sum() / tokens
             self._backward(loss)
             total += loss.detach()
-        self._update(learning_rate, idle)
+        self._run_idle(idle)
+        self._update(learning_rate)
         return float(self.accelerator.reduce(total, "sum"))
 
     def _anchor(self, ours: torch.Tensor, gaps: torch.Tensor, advantages: torch.Tensor) -> _Anchor:
@@ -217,9 +227,11 @@ class Learner:
         with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return predict(model, batch)
 
-    def _update(self, learning_rate: float, idle: list[MicroBatch]) -> float:
+    def _run_idle(self, idle: list[MicroBatch]) -> None:
         for batch in idle:
             self._backward(0 * self._predict(self.model, batch).logprobs().sum())
+
+    def _update(self, learning_rate: float) -> float:
         by_hand = self.accelerator.use_distributed and not self._is_sharded
         # Summed by hand, because DDP needs every process to run as many micro-batches as the others.
         for parameter in self.parameters:

@@ -2,11 +2,12 @@
 
 A step depends on the config, its own number and the last checkpoint's contents alone, so a resumed run goes on exactly.
 Under `max_staleness` it depends on timing too, and a resumed run neither repeats a task nor skips one.
-Ctrl-C, SIGTERM and an outage all save the last complete step before they end the run.
+Ctrl-C, SIGTERM, an outage and an engine with other weights all save the last complete step before they end the run.
 """
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -27,7 +28,7 @@ from tokengym.training import health
 from tokengym.training.config import Config
 from tokengym.training.games import Games, make_policy
 from tokengym.training.learner import Experience, Learner
-from tokengym.training.logprob_gap import GapLimit, measure_gap
+from tokengym.training.logprob_gap import GapLimit, engine_is_float32, measure_gap
 from tokengym.training.models import save_merged
 from tokengym.training.monitor import Monitor, staleness, summarize
 from tokengym.training.processes import from_main, on_any_process, shard_count, start_accelerator, writing_on_main
@@ -61,7 +62,8 @@ def train(config: Config, out: Path, *, resume: bool = False) -> str | None:
         source = prepare_start(config, games, folder, monitor, accelerator)
         _Run(config, source, games, folder, monitor, accelerator).run(url)
     accelerator.end_training()
-    return health.what_went_wrong(monitor.lines)
+    best = health.best_step(monitor.lines, folder.checkpoint_steps())
+    return health.what_went_wrong(monitor.lines, folder.checkpoint(best) if best else None)
 
 
 def learning_rate_at(config: Config, step: int) -> float:
@@ -83,11 +85,6 @@ class _Run:
         checkpoint = folder.checkpoint(self.done) if self.done else None
         self.tokenizer = load_tokenizer(config.tokenizer or source)
         self.learner = Learner.load(source, config, accelerator, checkpoint)
-        self.gap_limit = GapLimit(
-            config,
-            is_float32=self.learner.dtype == torch.float32,
-            has_experts=any(hasattr(module, "experts") for module in self.learner.model.modules()),
-        )
         self.signals = Signals()
         self.stream: Stream | None = None
         self.place: dict[str, Any] | None = None
@@ -99,6 +96,7 @@ class _Run:
         config, is_main = self.config, self.accelerator.is_main_process
         with self.signals.deferred(), ExitStack() as stack:
             self.connect(from_main(self.accelerator, lambda: url))
+            self.choose_gap_limit()
             stack.enter_context(self.saving_on_stop())
             if is_main:
                 self.monitor.begin("GRPO", self.done, config.steps)
@@ -146,6 +144,16 @@ class _Run:
         else:
             self.policy = make_policy(config, model, self.tokenizer, None)
 
+    def choose_gap_limit(self) -> None:
+        config, learner = self.config, self.learner
+        is_float32 = learner.dtype == torch.float32 and from_main(self.accelerator, partial(engine_is_float32, config))
+        has_experts = any(hasattr(module, "experts") for module in learner.model.modules())
+        self.gap_limit = GapLimit(config, is_float32=is_float32, has_experts=has_experts, say=self.monitor.say)
+        # A resumed run keeps its limit, or it would accept the very server that stopped it.
+        for line in self.monitor.lines:
+            if line.get("logprob_gap") is not None and not line.get("max_staleness"):
+                self.gap_limit.settle(line["logprob_gap"])
+
     def saved_place(self) -> dict[str, Any] | None:
         if not self.done:
             return None
@@ -160,13 +168,17 @@ class _Run:
         if on_any_process(self.signals.received):
             raise KeyboardInterrupt
         figures, experience = from_main(self.accelerator, partial(self.play, step))
-        # From here until the checks have passed, the weights are not to be saved or published.
-        self.has_unsaved_step = False
+
+        def before_update(gap: float) -> None:
+            # Old tokens are further away because of the updates since. A gap that is not finite is a divergence.
+            if not figures.get("max_staleness") and math.isfinite(gap):
+                from_main(self.accelerator, partial(self.gap_limit.check, step, gap))
+            # From here until the checks have passed, the weights are not to be saved or published.
+            self.has_unsaved_step = False
+
         learning_rate = learning_rate_at(config, step)
-        figures |= self.learner.grpo_step(experience, learning_rate) | {"learning_rate": learning_rate}
+        figures |= self.learner.grpo_step(experience, learning_rate, before_update) | {"learning_rate": learning_rate}
         health.check_finite(step, figures)
-        if not figures.get("max_staleness"):  # old tokens are further away because of the updates since
-            from_main(self.accelerator, partial(self.gap_limit.check, step, figures["logprob_gap"]))
         from_main(self.accelerator, partial(self.monitor.log, "train", step, figures))
         self.done, self.has_unsaved_step = step, True
 
@@ -177,8 +189,14 @@ class _Run:
         finally:
             self.place = self.stream.state_dict() if self.stream else None
         self.validate_if_due()
-        if step % config.checkpoint_every == 0 or step == config.steps:
+        if step % config.checkpoint_every == 0 or step == config.steps or from_main(self.accelerator, self.is_best):
             self.save_checkpoint()
+
+    def is_best(self) -> bool:
+        """Tell whether step `done` has a better validation than the start and every checkpoint."""
+        if not self.monitor.has_logged("validation", self.done):
+            return False
+        return self.done == health.best_step(self.monitor.lines, [*self.folder.checkpoint_steps(), self.done])
 
     def publish(self) -> None:
         if isinstance(publisher := self.publisher, Publisher):
@@ -241,7 +259,7 @@ class _Run:
         from_main(self.accelerator, lambda: self.remove_old_checkpoints() if prune else None)
 
     def remove_old_checkpoints(self) -> None:
-        """Keep the newest ones, and while validation has collapsed also the oldest, which may be the last good one."""
-        first = 1 if health.validation_before_collapse(self.monitor.lines) else 0
-        for step in self.folder.checkpoint_steps()[first : -self.config.keep_checkpoints]:
+        """Keep the newest ones, and the one with the best validation."""
+        steps = self.folder.checkpoint_steps()
+        for step in set(steps[: -self.config.keep_checkpoints]) - {health.best_step(self.monitor.lines, steps)}:
             self.folder.remove(self.folder.checkpoint(step))

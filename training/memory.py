@@ -42,7 +42,8 @@ def estimate(model: Any, config: Config, dtype: torch.dtype, shards: int) -> Nee
     of_layers = max(kept) + len(layers) * text.hidden_size * _FLOAT if config.gradient_checkpointing else sum(kept)
     activations = max(config.micro_batch_tokens, config.max_context or 0) * (of_layers + 4 * _FLOAT * text.vocab_size)
 
-    checkpoints = (config.keep_checkpoints + 1) * trained * 3 * _FLOAT
+    # Beside the newest checkpoints, there are the best validation's and the one that is being written.
+    checkpoints = (config.keep_checkpoints + 2) * trained * 3 * _FLOAT
     served = 0 if config.engine == "local" else 2 * trained * (_FLOAT if config.lora else size)
     return Needs(weights, activations, checkpoints + served + total * _FLOAT)
 

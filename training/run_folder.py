@@ -15,6 +15,7 @@ import msgspec
 from tokengym.environments.runtime.credentials import HIDDEN, Credentials
 from tokengym.errors import TokengymError, UsageError
 from tokengym.training.config import Config, flatten
+from tokengym.training.fingerprints import fingerprints
 
 FORMAT = 1
 _FREE_ON_RESUME = (
@@ -31,6 +32,8 @@ _PROBE_BYTES = 1 << 20
 class _Manifest(msgspec.Struct):
     format: int
     settings: dict[str, Any] = {}
+    fingerprints: dict[str, str] = {}
+    """The hashes of the files that settings name. A run of the first release has none."""
 
 
 class RunFolder:
@@ -52,18 +55,27 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"Cannot use {self.path} as a run's folder: {error.strerror}.") from None
         with held:
-            self.check_free(config, resume)
+            manifest = self._new_manifest(config, resume)
             with self.writing(self._manifest) as file:
-                file.write_bytes(msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT, lasting_settings(config)))))
+                file.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
             yield
 
     def check_free(self, config: Config, resume: bool) -> None:
+        self._new_manifest(config, resume)
+
+    def _new_manifest(self, config: Config, resume: bool) -> _Manifest:
+        """Return what `run.json` is to hold, or raise if the folder holds a run that this one may not go on with."""
+        new = _Manifest(FORMAT, lasting_settings(config), fingerprints(dict(flatten(msgspec.to_builtins(config)))))
         outputs = (self.metrics, self.curve, self.tensorboard, self.samples, self.start, self.model, self.served)
         if found := [path.name for path in (*outputs, self._checkpoints) if path.exists()]:
             if not (resume and self._manifest.exists()):
                 advice = "Add --resume to go on with that run, or give" if self._manifest.exists() else "Give"
                 raise UsageError(f"{self.path} already holds {found[0]}. {advice} another --out.")
-            self._check_same(config)
+            old = self._read_manifest()
+            self._check_same(old, new)
+            # A launch that cannot find a file must not make the run forget what the file held.
+            new.fingerprints = old.fingerprints | new.fingerprints
+        return new
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step}"
@@ -121,20 +133,31 @@ class RunFolder:
             shutil.rmtree(self._scratch, ignore_errors=True)
             shutil.rmtree(folder.rename(self._scratch))
 
-    def _check_same(self, config: Config) -> None:
+    def _read_manifest(self) -> _Manifest:
         try:
             manifest = msgspec.json.decode(self._manifest.read_bytes(), type=_Manifest)
         except msgspec.MsgspecError as error:
             raise UsageError(f"Cannot read {self._manifest}: {error}.") from None
         if manifest.format > FORMAT:
             raise UsageError(f"{self.path} is in format {manifest.format}, which needs a newer tokengym.")
+        return manifest
+
+    def _check_same(self, old: _Manifest, new: _Manifest) -> None:
         # A key that a later release added is missing from the run, which had that key's default.
         defaults = lasting_settings(Config(env="any", model=""))
-        then, now = _lasting(manifest.settings), lasting_settings(config)
+        then, now = _lasting(old.settings), new.settings
+        hashed = old.fingerprints.keys() & new.fingerprints.keys()
+        # Files that are the same may have any name, but a `#` chooses one sheet of a workbook.
+        renamable = {key for key in hashed if "#" not in f"{then.get(key)}{now.get(key)}"}
         changes = [
             f"{key} was {before!r}, not {after!r}"
-            for key in sorted(then.keys() | now.keys())
+            for key in sorted((then.keys() | now.keys()) - renamable)
             if (before := then.get(key, defaults.get(key))) != (after := now.get(key, defaults.get(key)))
+        ]
+        changes += [
+            f"{key} has other contents than when the run began"
+            for key in sorted(hashed)
+            if old.fingerprints[key] != new.fingerprints[key]
         ]
         if changes:
             raise UsageError(f"Cannot resume {self.path} with other settings: {'; '.join(changes)}.")

@@ -26,7 +26,7 @@ def test_sigterm_to_the_launcher_saves_the_last_step(tmp_path):
         process.wait(120)
         last = metrics(tmp_path, "train")[-1]["step"]
         assert f"Interrupted. Step {last} is saved" in process.log()
-    assert RunFolder(tmp_path).checkpoint_steps() == [last]
+    assert RunFolder(tmp_path).checkpoint_steps()[-1] == last
 
 
 class BreaksDown(Letters):

@@ -19,6 +19,7 @@ from tokengym import sdk
 from tokengym.environments.wordle import Wordle
 from tokengym.training.config import load_config
 from tokengym.training.learner import Experience
+from tokengym.training.logprob_gap import engine_is_float32
 from tokengym.training.loop import train
 
 NEMOTRON_RECIPE = ROOT / "examples" / "grpo_wordle_nemotron_nano_v2_9b.yaml"
@@ -42,6 +43,7 @@ def test_the_logprob_gap_stays_small_after_each_update_of_vllm(served, case, tmp
         overrides = [f"url={url}", *(["lora.rank=4", "temperature=0.7"] if case == "lora-tempered" else [])]
     config = toy_config(*common, *overrides)
     train(config, tmp_path)
+    assert engine_is_float32(config)
     lines = metrics(tmp_path, "train")
     print("largest logprob gap at each step:", [line["max_logprob_gap"] for line in lines])
     assert len(lines) == 4

@@ -78,8 +78,10 @@ def test_each_fault_is_named(server, overrides, broken, words, tmp_path):
     assert re.search(words, said) and code == 1, said
 
 
-@pytest.mark.parametrize(("overrides", "shards", "gigabytes"), [([], 1, 178), ([], 4, 52), (["lora.rank=32"], 1, 19)])
-def test_the_memory_of_the_9b_recipe(overrides, shards, gigabytes):
+@pytest.mark.parametrize(
+    ("overrides", "shards", "gigabytes", "disk"), [([], 1, 178, 498), ([], 4, 52, 498), (["lora.rank=32"], 1, 19, 39)]
+)
+def test_the_memory_of_the_9b_recipe(overrides, shards, gigabytes, disk):
     config = load_config(ROOT / "examples" / "grpo_wordle_nemotron_nano_v2_9b.yaml", overrides)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("nemotron_h", **NANO_9B))
@@ -87,6 +89,7 @@ def test_the_memory_of_the_9b_recipe(overrides, shards, gigabytes):
         model = add_lora(model, config.lora) if config.lora else model
     print(needs := estimate(model, config, torch.bfloat16, shards))
     assert needs.weights / 1e9 == pytest.approx(gigabytes, abs=1)
+    assert needs.disk / 1e9 == pytest.approx(disk, abs=0.5)
 
 
 def test_lora_covers_a_hybrid_models_projections_but_for_those_of_the_fused_kernel():

@@ -190,6 +190,55 @@ def test_a_run_that_stored_a_key_resumes_with_another(tmp_path):
         RunFolder(out).check_free(toy_config("env_options.secret=slate"), resume=True)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "file"),
+    [
+        ("model", "data", "data/model-00002-of-00002.safetensors"),
+        ("model", "data", "data/config.json"),
+        ("tokenizer", "data", "data/tokenizer.json"),
+        ("policy.chat_template", "chat.jinja", "chat.jinja"),
+        ("task_file", "tasks.jsonl", "tasks.jsonl"),
+        ("task_file", "tasks.xlsx#easy", "tasks.xlsx"),
+        ("mix.hard.task_file", "data", "data/train.parquet"),
+        ("validation.tasks", "tasks.jsonl", "tasks.jsonl"),
+    ],
+)
+def test_files_may_move_before_a_resume_but_not_change(tmp_path, key, value, file):
+    def config(place):
+        return toy_config("untrained=null", "model=org/name", f"{key}={tmp_path / place / value}")
+
+    (tmp_path / "old" / "data").mkdir(parents=True)
+    (tmp_path / "old" / file).write_text("first")
+    with (folder := RunFolder(tmp_path / "old" / "run")).claimed(config("old"), resume=False):
+        folder.metrics.touch()
+    folder = RunFolder((tmp_path / "old").rename(tmp_path / "new") / "run")
+    (tmp_path / "new" / "data" / "README.md").write_text("A model card.")
+    for place in "new", "missing":
+        with folder.claimed(config(place), resume=True):
+            pass
+    (tmp_path / "new" / file).write_text("other")
+    with pytest.raises(UsageError, match=f"{key} has other contents"):
+        folder.check_free(config("new"), resume=True)
+
+
+def test_a_large_model_may_be_renamed_and_a_change_deep_inside_it_is_found(tmp_path):
+    def config(name):
+        return toy_config("untrained=null", f"model={tmp_path / name}")
+
+    (tmp_path / "old").mkdir()
+    with (tmp_path / "old" / "model.safetensors").open("wb") as file:
+        file.truncate(2**28)
+    with (folder := RunFolder(tmp_path / "run")).claimed(config("old"), resume=False):
+        folder.metrics.touch()
+    renamed = (tmp_path / "old").rename(tmp_path / "new")
+    folder.check_free(config("new"), resume=True)
+    with (renamed / "model.safetensors").open("rb+") as file:
+        file.seek(200_000_001)
+        file.write(b"x" * 2**16)
+    with pytest.raises(UsageError, match="model has other contents"):
+        folder.check_free(config("new"), resume=True)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     out = shutil.copytree(RELEASED_RUN, tmp_path / "run")
     (out / "run.json").write_text('{"format": 2}')

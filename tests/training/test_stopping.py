@@ -11,8 +11,10 @@ import time
 
 import pytest
 import torch
+from aiohttp import web
 from safetensors.torch import save_file
 
+from tests.support.scripted_fleet import serving
 from tests.training.toy import CONFIG, TOKENIZER, Letters, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.cli.main import main
@@ -20,6 +22,7 @@ from tokengym.errors import EngineUnavailable, TokengymError
 from tokengym.training import loop
 from tokengym.training.games import Games
 from tokengym.training.learner import Learner
+from tokengym.training.logprob_gap import GapLimit, engine_is_float32
 from tokengym.training.monitor import summarize
 from tokengym.training.run_folder import RunFolder
 
@@ -186,11 +189,21 @@ def validating(monkeypatch, *means):
     monkeypatch.setattr(Games, "validate", shifted)
 
 
-@pytest.mark.parametrize(("last", "code", "kept"), [(0, 1, [1, 4]), (10, 0, [4])])
-def test_a_run_whose_validation_collapsed_fails_unless_it_recovers(command, tmp_path, monkeypatch, last, code, kept):
-    validating(monkeypatch, 5, 10, 0, 0, last)
-    found, said = command("validation.every=1", "checkpoint_every=1", "keep_checkpoints=1")
-    assert found == code and ("error: The run diverged" in said) == bool(code)
+@pytest.mark.parametrize(
+    ("means", "every", "kept", "advice"),
+    [
+        ((5, 10, 20, 0, 0), 50, [2, 4], "step-2. Do not use the final model"),
+        ((5, 10, 20, 0, 0), 1, [2, 4], "step-2. Do not use the final model"),
+        ((20, 10, 0, 0, 0), 1, [4], "No checkpoint beats the start"),
+        ((5, 10, 0, 0, 20), 1, [4], None),
+    ],
+)
+def test_a_run_whose_validation_collapsed_fails_and_keeps_its_best_checkpoint(
+    command, tmp_path, monkeypatch, means, every, kept, advice
+):
+    validating(monkeypatch, *means)
+    code, said = command("validation.every=1", f"checkpoint_every={every}", "keep_checkpoints=1")
+    assert code == bool(advice) == ("error: The run diverged" in said) and (advice or "") in said
     assert RunFolder(tmp_path).checkpoint_steps() == kept and (tmp_path / "model").exists()
 
 
@@ -206,7 +219,7 @@ def test_a_run_that_mostly_trained_nothing_fails_unless_it_improved(command, tmp
     validating(monkeypatch, 0, gain, gain)
     found, said = command()
     assert found == code and ("trained no token in 4 of its 4 steps" in said) == bool(code)
-    assert RunFolder(tmp_path).checkpoint_steps() == [4]
+    assert RunFolder(tmp_path).checkpoint_steps() == ([3, 4] if gain else [4])
 
 
 def test_chance_alone_is_not_taken_for_a_collapse():
@@ -275,12 +288,49 @@ def test_episodes_that_were_cut_off_do_not_raise_the_validation_reward(undisturb
     assert {episode.agent_reward for episode in batch} == {-2, None} and summarize(batch)["reward"] == -2
 
 
-def test_an_engine_that_misses_an_update_stops_the_run_before_that_step_is_saved(undisturbed, tmp_path, monkeypatch):
+def test_an_engine_that_misses_an_update_stops_the_run_and_the_last_good_step_is_saved(
+    undisturbed, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(TokengymError, match=r"At step 2 the .* other weights"):
+        patch.setattr(loop, "make_policy", lambda *_: sdk.Policy.local(undisturbed / "start"))
+        run(tmp_path, *QUICK)
+    assert RunFolder(tmp_path).checkpoint_steps() == [1]
+    assert_resumes_exactly(tmp_path, undisturbed)
+
+
+def test_a_resumed_run_keeps_the_limit_that_its_first_gap_set(undisturbed, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "make_policy", lambda *_: sdk.Policy.local(undisturbed / "start"))
-    with pytest.raises(TokengymError, match=r"At step 2 the engine's logprobs .* other weights"):
-        run(tmp_path / "stale", *QUICK, "checkpoint_every=1")
-    assert RunFolder(tmp_path / "stale").checkpoint_steps() == [1]
-    run(tmp_path / "stale", *QUICK, "logprob_gap_limit=5", resume=True)
+    monkeypatch.setattr(loop, "engine_is_float32", lambda _: None)
+    for resume in False, True:
+        with pytest.raises(TokengymError, match=r"At step 2 .* the limit is 0\.01,"):
+            run(tmp_path, *QUICK, resume=resume)
+    run(tmp_path, *QUICK, "logprob_gap_limit=5", resume=True)
+
+
+def vllm_info(dtype, cache="auto", **more):
+    return {"vllm_config": {"model_config": {"dtype": dtype} | more, "cache_config": {"cache_dtype": cache}}}
+
+
+@pytest.mark.parametrize(
+    ("engine", "info", "expected"),
+    [
+        ("vllm", vllm_info("torch.float32"), True),
+        ("vllm", vllm_info("torch.bfloat16"), False),
+        ("vllm", vllm_info("torch.float32", cache="fp8"), False),
+        ("vllm", vllm_info("torch.float32", quantization="fp8"), False),
+        ("vllm", None, None),
+        ("sglang", {"dtype": "float32", "kv_cache_dtype": "auto"}, True),
+        ("sglang", {"dtype": "auto"}, None),
+    ],
+)
+def test_a_server_is_asked_which_type_it_computes_in(engine, info, expected):
+    async def answer(_):
+        return web.json_response(info, status=200 if info else 404)
+
+    app = web.Application()
+    app.router.add_get("/server_info", answer)
+    with serving(app) as url:
+        assert engine_is_float32(toy_config(f"engine={engine}", f"url={url}")) is expected
 
 
 def test_a_run_that_plays_while_it_learns_finds_other_weights_at_its_next_validation(
@@ -297,17 +347,18 @@ def test_a_run_that_plays_while_it_learns_finds_other_weights_at_its_next_valida
 @pytest.mark.parametrize(
     ("is_float32", "has_experts", "allowed", "refused"),
     [
-        (True, False, [1e-6, 1e-3], 0.02),
-        (True, False, [0.01, 0.06], 0.15),
+        (True, False, [], 0.02),
+        (None, False, [1e-6, 1e-3], 0.02),
+        (None, False, [0.04, 0.06], 0.15),
         (False, False, [1e-6, 0.06], 0.15),
         (False, True, [0.06, 0.15], 0.3),
     ],
 )
 def test_the_limit_on_the_gap_allows_for_bfloat16_and_for_experts(is_float32, has_experts, allowed, refused):
-    from tokengym.training.logprob_gap import GapLimit
-
-    limit = GapLimit(toy_config(), is_float32=is_float32, has_experts=has_experts)
+    warnings = []
+    limit = GapLimit(toy_config(), is_float32=is_float32, has_experts=has_experts, say=warnings.append)
     for gap in allowed:
         limit.check(1, gap)
     with pytest.raises(TokengymError, match="other weights"):
         limit.check(2, refused)
+    assert len(warnings) == (is_float32 is None and allowed[0] > 0.01)
