@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.figures import Figure, Row, times_less
 from tests.support.programs import SMALL_MODEL
-from tokengym.sdk.engines.base import Request
 from tokengym.sdk.engines.local import LocalEngine
+from tokengym.sdk.types import Request
 
 EPISODES, TURNS = 32, 6
 OPENING_TOKENS, SAMPLED_TOKENS, RESULT_TOKENS = 64, 10, 20

@@ -16,8 +16,8 @@ from benchmarks.workload import call_text, tokenizer_folder, word_pools
 from tests.support.programs import python_env
 from tokengym.environments.runtime.registry import load
 from tokengym.sdk import background
-from tokengym.sdk.models.tokenizer_loading import load_tokenizer
-from tokengym.sdk.tokens import ChatFormat, Tape
+from tokengym.sdk.policies.tokenizer_loading import load_tokenizer
+from tokengym.sdk.tokens import ChatFormat, Renderer, RenderState
 
 HISTORIES = {"1k": 1_000, "8k": 8_000, "32k": 32_000}
 TURNS = 200
@@ -32,34 +32,36 @@ def new_turn(tokenizer) -> tuple[list[int], list[dict]]:
     return tokenizer.encode(call_text(guess) + "<|im_end|>"), [message]
 
 
-def seconds_to_extend(tape: Tape, sampled: list[int], messages: list[dict]) -> float:
+def extended(
+    renderer: Renderer, state: RenderState, sampled: list[int], messages: list[dict]
+) -> tuple[RenderState, float]:
+    """Return the next state, and the seconds that it took without the parsing."""
     started = time.perf_counter()
-    tape.add_sampled(sampled)
+    state = renderer.add_sampled(state, sampled)
     spent = time.perf_counter() - started
-    tape.end_turn()
+    state, _ = renderer.parse(state)
     started = time.perf_counter()
-    tape.add_messages(messages)
-    return spent + time.perf_counter() - started
+    state = renderer.extend(state, messages)
+    return state, spent + time.perf_counter() - started
 
 
 def measure() -> Iterator[Row]:
     python = python_env("renderers", "renderers==0.1.12", "httpx", "transformers")
     tokenizer = load_tokenizer(tokenizer_folder())
     opening = background.run(load("wordle").open({"custom_target": "chump"}).start())
-    tape = ChatFormat(tokenizer).open(opening.messages, opening.tools)
+    renderer = Renderer(ChatFormat(tokenizer))
+    state = renderer.open(opening.messages, opening.tools)
     cases, ours = [], []
     for length in HISTORIES.values():
-        while len(tape.prompt_ids) < length:
-            seconds_to_extend(tape, *new_turn(tokenizer))
+        while state.prompt.length < length:
+            state, _ = extended(renderer, state, *new_turn(tokenizer))
         for _ in range(ROUNDS):
             turns, spent, added = [new_turn(tokenizer) for _ in range(TURNS)], 0.0, []
             for turn in turns:
-                branch = tape.fork()
-                branch.prompt_ids.append(0)  # a list that grew has spare room, and a fresh copy has none
-                branch.prompt_ids.pop()
-                spent += seconds_to_extend(branch, *turn)
-                added.append(branch.prompt_ids[len(tape.prompt_ids) :])
-            cases.append({"prompt": list(tape.prompt_ids), "tools": opening.tools, "turns": turns})
+                branch, seconds = extended(renderer, state, *turn)
+                spent += seconds
+                added.append(branch.prompt.ids(state.prompt.length))
+            cases.append({"prompt": state.prompt.ids(), "tools": opening.tools, "turns": turns})
             ours.append({"seconds": spent / TURNS, "added": added})
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "cases.json")).write_text(json.dumps(cases))

@@ -49,7 +49,7 @@ def _conclude(findings: "list[Finding]") -> None:
 
 def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") -> "ChatFormat | None":
     from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
-    from tokengym.sdk.models.tokenizer_loading import load_light_tokenizer, load_template
+    from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer, load_template
 
     template = load_template(flags.chat_template)
     if source is None and template:
@@ -71,17 +71,18 @@ def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") 
 async def _check_server(flags: PolicyFlags, findings: "list[Finding]") -> None:
     from tokengym.sdk.doctor.server import examine_server
     from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.models.token_actor import TokenActor
+    from tokengym.sdk.policies.token import TokenCompleter
+    from tokengym.sdk.policy import completer_of
 
-    actor = flags.build()._actor
-    assert isinstance(actor, TokenActor)
+    completer = completer_of(flags.build())
+    assert isinstance(completer, TokenCompleter)
     try:
-        async with actor.sampler.engine.running() as info:
+        async with completer.sampler.engine.running() as info:
             _report(
                 Finding("ok", "server", f"serves {info.model}, context {info.max_context or 'not stated'}"), findings
             )
-            if chat_format := _check_template(flags, actor._load_tokenizer(info), findings):
-                async for finding in examine_server(actor.sampler, info, chat_format):
+            if chat_format := _check_template(flags, completer.load_tokenizer(info), findings):
+                async for finding in examine_server(completer.sampler, info, chat_format):
                     _report(finding, findings)
     except EngineError as error:
         _report(Finding("fault", "server", str(error)), findings)

@@ -16,23 +16,21 @@ from tokengym.errors import (
     TokengymError,
     UsageError,
 )
+from tokengym.sdk.agents.command import Command
+from tokengym.sdk.agents.episode import Context, Episode, EpisodeEnv, SampledTurn, Seat
 from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
-from tokengym.sdk.apis.command import Command
 from tokengym.sdk.apis.endpoint import Endpoint
-from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, Request, Sampling, WeightSpan, Worker
-from tokengym.sdk.episodes.environment import EpisodeEnv
-from tokengym.sdk.episodes.episode import Episode
-from tokengym.sdk.episodes.seat import Seat
-from tokengym.sdk.episodes.tree import Context, SampledTurn
+from tokengym.sdk.engines.base import Engine, EngineInfo, Worker
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
 from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.files import load
-from tokengym.sdk.records.trajectory import RunSettings, Segment, Span, Trajectory, Turn
+from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn
 from tokengym.sdk.routers import RouterConfig, run_router
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import Tasks
+from tokengym.sdk.types import Generation, Request, Sampling, Span, WeightSpan
 from tokengym.sdk.verify import Verification, verify
 
 __all__ = [

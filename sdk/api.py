@@ -18,7 +18,7 @@ from tokengym.sdk.options import (
     StreamOptions,
     read_options,
 )
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.files import load
 from tokengym.sdk.records.trajectory import Trajectory
@@ -74,8 +74,8 @@ def astream(
     """`stream`, on the caller's event loop."""
     options = read_options(StreamOptions, keywords)
     run = Run(env, policy, tasks, options)
-    if policy._actor.exact or options.max_staleness is not None:
-        return AsyncStream(run, options, policy._sampler().gate, policy._sampler().engine)
+    if completer_of(policy).exact or options.max_staleness is not None:
+        return AsyncStream(run, options, sampler_of(policy).gate, sampler_of(policy).engine)
     return AsyncStream(run, options, Gate(), None)
 
 

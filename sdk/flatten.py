@@ -8,7 +8,7 @@ from typing import Any, overload
 from msgspec.structs import replace
 
 from tokengym.errors import TemplateError, UsageError
-from tokengym.sdk.models.tokenizer_loading import load_light_tokenizer, load_template
+from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer, load_template
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory

@@ -10,11 +10,11 @@ from msgspec import Meta, Struct
 
 from tokengym.environments.runtime.registry import import_named
 from tokengym.errors import UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
+from tokengym.sdk.types import Sampling
 
 if TYPE_CHECKING:
-    from tokengym.sdk.episodes.episode import Agent
+    from tokengym.sdk.agents.episode import Agent
     from tokengym.sdk.policy import Policy
     from tokengym.sdk.records.batch import Batch
 

@@ -3,7 +3,6 @@
 Making a policy checks its options and does no other work; the first rollout connects and loads.
 """
 
-import contextlib
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -14,20 +13,20 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Message, Reply
-from tokengym.errors import UsageError, require_extra
-from tokengym.sdk.engines.base import Engine, Generation, Request
+from tokengym.errors import LimitReached, UsageError, require_extra
+from tokengym.sdk import spawned
+from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.sglang import SglangEngine
 from tokengym.sdk.engines.vllm import VllmEngine
-from tokengym.sdk.episodes import spawned
-from tokengym.sdk.episodes.tree import Context, Tree
-from tokengym.sdk.models.base import Actor, SolverActor
-from tokengym.sdk.models.sampler import Sampler
-from tokengym.sdk.models.token_actor import TokenActor
-from tokengym.sdk.models.tokenizer_loading import load_template
 from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds, read_options
+from tokengym.sdk.policies.base import Completer, SolverCompleter
+from tokengym.sdk.policies.sampler import Sampler
+from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policies.tokenizer_loading import load_template
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.tokens.tool_syntax import named_format
+from tokengym.sdk.types import Generation, Query, Request
 from tokengym.sdk.weights.update import Update
 
 if TYPE_CHECKING:
@@ -73,14 +72,14 @@ class TokenOptions(HostedOptions, kw_only=True):
 
 
 class Policy:
-    _actor: Actor
+    _completer: Completer
     _defaults: SamplingOptions
 
     def __init__(self, engine: Any, *, model: str | None = None, **keywords: Unpack[TokenKeywords]) -> None:
         """Play through anyone's engine: an object with `async def generate(request) -> Generation`."""
         options = read_options(TokenOptions, keywords)
         named_format(options.tool_format)
-        actor = TokenActor(
+        completer = TokenCompleter(
             Sampler(_as_engine(engine), timeout=options.timeout, retries=options.retries),
             model,
             options.tokenizer,
@@ -91,7 +90,7 @@ class Policy:
             options.thinking_budget,
             options.routed_experts,
         )
-        self._use(actor, options)
+        self._use(completer, options)
 
     @classmethod
     def vllm(
@@ -169,12 +168,12 @@ class Policy:
     ) -> Self:
         """A hosted chat model, to evaluate. Its records hold messages, and no tokens."""
         options = read_options(HostedOptions, keywords)
-        from tokengym.sdk.models.hosted import HostedActor
+        from tokengym.sdk.policies.hosted import HostedCompleter
 
-        actor = HostedActor(
+        completer = HostedCompleter(
             url, model=model, api_key=api_key, headers=headers, timeout=options.timeout, retries=options.retries
         )
-        return cls.__new__(cls)._use(actor, options)
+        return cls.__new__(cls)._use(completer, options)
 
     @classmethod
     def local(
@@ -201,19 +200,26 @@ class Policy:
     @classmethod
     def solver(cls) -> Self:
         """The environment's reference player. Its records hold messages, and no tokens."""
-        return cls.__new__(cls)._use(SolverActor(), SamplingOptions())
+        return cls.__new__(cls)._use(SolverCompleter(), SamplingOptions())
 
     @property
     def weight_step(self) -> int:
         """How many weight updates this policy has made. Each span of a record has the step that sampled it."""
-        return self._sampler().gate.step
+        return sampler_of(self).gate.step
 
     async def chat(self, messages: Sequence[Message], **sampling: Unpack[SamplingKeywords]) -> Reply:
         """One reply outside any episode, such as a judge's verdict. Nothing is recorded."""
+        completer, session, query = self._completer, secrets.token_hex(16), Query.of(None, messages, [])
         with spawned.UNOWNED:
-            async with self._actor.running(self._settings(read_options(SamplingOptions, sampling))) as settings:
-                with contextlib.closing(tree := Tree(self._actor, settings, secrets.token_hex(16))):
-                    return (await tree.grow(Context(tree, None, messages, []), settings, secrets.randbits(63))).reply
+            settings = await completer.settings_for_call(settings_of(self, read_options(SamplingOptions, sampling)))
+            try:
+                completion = await completer.complete(query, settings, secrets.randbits(63), session)
+            except LimitReached as limit:
+                limit.episode_key = session  # so that an agent which asked is not taken to have run into its own
+                raise
+            finally:
+                completer.release(session)
+        return replace(completion.reply, cut_off=bool(completion.cut_off))
 
     def update_weights(
         self,
@@ -228,7 +234,7 @@ class Policy:
         `version` defaults to the folder's name. `check=False` is for a folder that only the workers can see.
         `timeout` bounds each step on each worker, and each wait for a rollout's worker process or a turn in flight.
         """
-        update = Update(self._sampler(), version, timeout)
+        update = Update(sampler_of(self), version, timeout)
         update.run(update.from_folder(path, check))
 
     async def aupdate_weights(
@@ -240,7 +246,7 @@ class Policy:
         timeout: float | None = 600.0,
     ) -> None:
         """The async twin of `update_weights`."""
-        await Update(self._sampler(), version, timeout).from_folder(path, check)
+        await Update(sampler_of(self), version, timeout).from_folder(path, check)
 
     def load_adapter(
         self,
@@ -255,7 +261,7 @@ class Policy:
         It returns once the turns on the last adapter have ended, and that one is unloaded. Keep the folder as it is
         until the next call returns, since a worker may read it again. The arguments are those of `update_weights`.
         """
-        update = Update(self._sampler(), version, timeout)
+        update = Update(sampler_of(self), version, timeout)
         update.run(update.from_adapter(path, check))
 
     async def aload_adapter(
@@ -267,34 +273,42 @@ class Policy:
         timeout: float | None = 600.0,
     ) -> None:
         """The async twin of `load_adapter`."""
-        await Update(self._sampler(), version, timeout).from_adapter(path, check)
+        await Update(sampler_of(self), version, timeout).from_adapter(path, check)
 
     def paused(
         self, *, version: str | int | None = None, timeout: float | None = 600.0
     ) -> AbstractContextManager[None]:
         """Wrap your own transfer of weights. If the block raises, the workers stay paused, and the error says so."""
-        return Update(self._sampler(), version, timeout).paused()
+        return Update(sampler_of(self), version, timeout).paused()
 
     def apaused(
         self, *, version: str | int | None = None, timeout: float | None = 600.0
     ) -> AbstractAsyncContextManager[None]:
         """The async twin of `paused`."""
-        return Update(self._sampler(), version, timeout).apaused()
+        return Update(sampler_of(self), version, timeout).apaused()
 
-    def _sampler(self) -> Sampler:
-        if not isinstance(self._actor, TokenActor):
-            raise UsageError("A solver or a hosted model has no weights to update.")
-        return self._actor.sampler
-
-    def _use(self, actor: Actor, defaults: SamplingOptions) -> Self:
-        self._actor, self._defaults = actor, defaults
-        self._settings(SamplingOptions())
+    def _use(self, completer: Completer, defaults: SamplingOptions) -> Self:
+        self._completer, self._defaults = completer, defaults
+        settings_of(self, SamplingOptions())
         return self
 
-    def _settings(self, call: SamplingOptions) -> RunSettings:
-        """The policy's sampling values, under those of one call."""
-        settings = self._defaults.over(RunSettings())
-        return call.over(replace(settings, max_context=call.max_context or settings.max_context))
+
+def completer_of(policy: Policy) -> Completer:
+    """Return what answers a policy's queries."""
+    return policy._completer
+
+
+def sampler_of(policy: Policy) -> Sampler:
+    """Return what talks to a policy's engine, or refuse a policy that has none."""
+    if not isinstance(completer := completer_of(policy), TokenCompleter):
+        raise UsageError("A solver or a hosted model has no weights to update.")
+    return completer.sampler
+
+
+def settings_of(policy: Policy, call: SamplingOptions) -> RunSettings:
+    """Return the policy's sampling values, with those of one call over them."""
+    settings = policy._defaults.over(RunSettings())
+    return call.over(replace(settings, max_context=call.max_context or settings.max_context))
 
 
 class _DuckEngine(Engine):

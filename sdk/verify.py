@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from tokengym.errors import UsageError, require_extra
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.engines.local.engine import check_model
 from tokengym.sdk.records.files import load
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory
+from tokengym.sdk.types import Sampling
 
 if TYPE_CHECKING:
     import torch

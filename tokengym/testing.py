@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from tokengym.environments import ToolCall
 from tokengym.sdk import ContextOverflow, Engine, EngineInfo, Generation, Policy, Request, Trajectory
-from tokengym.sdk.models.tokenizer_loading import load_template
+from tokengym.sdk.policies.tokenizer_loading import load_template
 from tokengym.sdk.policy import TokenKeywords
 from tokengym.sdk.tokens import ChatFormat
 

@@ -22,7 +22,8 @@ from tokengym.sdk import background
 from tokengym.sdk.doctor.server import examine_server
 from tokengym.sdk.doctor.template import Finding, examine_template
 from tokengym.sdk.engines.base import NoAdapters
-from tokengym.sdk.models.tokenizer_loading import load_template, load_tokenizer
+from tokengym.sdk.policies.tokenizer_loading import load_template, load_tokenizer
+from tokengym.sdk.policy import sampler_of
 from tokengym.sdk.runs.watches import UNTRAINED, is_untrained
 from tokengym.sdk.tokens import ChatFormat
 from tokengym.training.config import Config
@@ -99,7 +100,7 @@ def _without_weights(config: Config, tokenizer: Any) -> Any:
 
 
 async def _server(config: Config, policy: sdk.Policy, chat_format: ChatFormat) -> list[Finding]:
-    sampler = policy._sampler()
+    sampler = sampler_of(policy)
     async with sampler.running() as info:
         findings = [Finding("ok", "engine", f"serves {info.model}, context {info.max_context or 'not stated'}")]
         if config.model and config.model not in (info.model, info.tokenizer):
@@ -147,7 +148,7 @@ def _weight_route(config: Config, policy: sdk.Policy, model: Any, scratch: Path,
 
 
 async def _unload(policy: sdk.Policy) -> None:
-    sampler = policy._sampler()
+    sampler = sampler_of(policy)
     assert sampler.adapter is not None
     for worker in await sampler.engine.list_workers():
         await worker.unload_adapter(sampler.adapter.name)

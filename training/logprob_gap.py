@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tokengym.errors import TokengymError
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.types import Sampling
 from tokengym.training.config import Config
 from tokengym.training.learner import Learner
 from tokengym.training.logprobs import predict

@@ -19,7 +19,7 @@ from rich.console import Console
 
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.models.tokenizer_loading import load_tokenizer
+from tokengym.sdk.policies.tokenizer_loading import load_tokenizer
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.routers import run_router
 from tokengym.sdk.runs.streams import Stream

@@ -13,6 +13,7 @@ import torch
 from tokengym import sdk
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import NoAdapters
+from tokengym.sdk.policy import sampler_of
 from tokengym.training.learner import Learner
 from tokengym.training.models import save_merged, save_trained
 from tokengym.training.processes import from_main, writing_on_main
@@ -82,5 +83,5 @@ class Publisher:
             async with sampler.running():
                 return await sampler.generate(sdk.Request(prompt_ids=[1, 2, 3], max_tokens=1))
 
-        sampler = self._policy._sampler()
+        sampler = sampler_of(self._policy)
         return any(span.version not in (None, "default") for span in background.run(sample()).weight_versions)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tokengym import sdk
 from tokengym.errors import unknown_name
-from tokengym.sdk.models.tokenizer_loading import load_tokenizer
+from tokengym.sdk.policies.tokenizer_loading import load_tokenizer
 from tokengym.sdk.records.trajectory import Segment
 from tokengym.training.config import Config, WarmStart
 from tokengym.training.games import Games

@@ -20,7 +20,7 @@ from tokengym.errors import TokengymError, UsageError, require_extra
 from tokengym.sdk.api import rollout
 from tokengym.sdk.engines.local import LocalEngine
 from tokengym.sdk.options import RolloutOptions, read_options
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
@@ -168,9 +168,9 @@ class TRLAdapter:
 
     def _needs_weights(self, trainer: Any) -> bool:
         """Tell whether we must send the trainer's weights to the policy. Refuse a policy that could never get them."""
-        if self._policy is None or self._sync_weights is False or not self._policy._actor.exact:
+        if self._policy is None or self._sync_weights is False or not completer_of(self._policy).exact:
             return False
-        if isinstance(engine := self._policy._sampler().engine, LocalEngine):
+        if isinstance(engine := sampler_of(self._policy).engine, LocalEngine):
             if not _is_same_model(engine._source, trainer.model):
                 raise UsageError(
                     "This local policy has another model than the trainer's, so its episodes would never come from "

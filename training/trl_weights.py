@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list, is_peft_model
 from transformers import TrainerCallback
 
 from tokengym.sdk import background
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policy import Policy, sampler_of
 from tokengym.sdk.weights.copies import follow, state_of
 
 
@@ -37,7 +37,7 @@ class WeightSync(TrainerCallback):  # type: ignore[misc]
         self._send()  # whatever the step, since `load_best_model_at_end` changes the weights and not the step
 
     def _send(self) -> None:
-        trainer, sampler = self._trainer, self._policy._sampler()
+        trainer, sampler = self._trainer, sampler_of(self._policy)
         version, is_main = f"step-{trainer.state.global_step}", trainer.accelerator.is_main_process
         (folder,) = broadcast_object_list([self._parent / f"{version}-{secrets.token_hex(4)}"])
         trainer.save_model(str(folder), _internal_call=True)  # or it would go to the Hub too

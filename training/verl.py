@@ -21,6 +21,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 from tokengym import sdk
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, EnvError, TokengymError, UsageError
 from tokengym.sdk.options import RolloutOptions, read_options
+from tokengym.sdk.policy import completer_of
 from tokengym.sdk.records.rows import experts_of
 from tokengym.sdk.records.trajectory import Scorer
 from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
@@ -157,7 +158,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     async def _new_policy(self) -> sdk.Policy:
         engine = _Servers(self.server_manager, self.rollout_config)
         policy = sdk.Policy(engine, **{"tokenizer": self.tokenizer} | self._policy_options)
-        async with policy._actor.running(sdk.RunSettings()):
+        async with completer_of(policy).running(sdk.RunSettings()):
             return policy
 
     def _outputs(self, episode: sdk.Trajectory, with_logprobs: bool, now: int) -> list[Any]:

@@ -159,7 +159,7 @@ async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: in
         opening = _through_json("The opening", await session.start())
         _check_opening(opening)
         planned = script(opening.tools, random.Random(0))[:max_steps] if script else None
-        transcript, replies, steps = opening._transcript, [], []
+        transcript, replies, steps = opening.transcript, [], []
         for turn in range(max_steps if planned is None else len(planned)):
             session = _moved(spec, task, session) if moving else session
             reply = await session.solve(turn) if planned is None else copy.deepcopy(planned[turn])
@@ -195,7 +195,7 @@ def _through_json(what: str, value: Any) -> Any:
 
 def _check_opening(opening: Opening) -> None:
     _check_messages("The opening", opening.messages, ("system", "user", "assistant", "tool"))
-    if not opening._transcript or opening.messages[-1].get("tool_calls"):
+    if not opening.transcript or opening.messages[-1].get("tool_calls"):
         raise EnvError("The opening must end with a message for the model to answer.")
     names = set()
     for tool in opening.tools:

@@ -52,7 +52,7 @@ async def play(spec: EnvSpec, task: Task, replies: Sequence[Reply] | None, max_s
 
 
 async def _play_out(session: LocalSession, played: Play, replies: Sequence[Reply] | None, max_steps: int) -> Outcome:
-    transcript = played.opening._transcript
+    transcript = played.opening.transcript
     stop_reason: Literal["done", "max_steps", "length"] = "max_steps"
     for turn in range(max_steps):
         # One seed serves every task, so that a solver's replies differ only where the tasks do.

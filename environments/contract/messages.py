@@ -32,8 +32,8 @@ class Opening(Struct, omit_defaults=True):
     """Whether a reply that reaches `max_tokens` goes to `step`, with `cut_off` set, and does not end the episode."""
 
     @property
-    def _transcript(self) -> list[Message]:
-        """A last message from the assistant is a prefill, which comes back as the beginning of the first reply."""
+    def transcript(self) -> list[Message]:
+        """The messages that a transcript begins with. They leave out a prefill, since the first reply holds that."""
         return self.messages[: -1 if self.messages and self.messages[-1].get("role") == "assistant" else None]
 
 

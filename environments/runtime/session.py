@@ -59,7 +59,7 @@ class LocalSession:
         opening = self._playable(self.env.start, await self._call(self.env.start, returns=Opening))
         messages = opening.messages if not self._messages or self._shows_row(opening) else self._messages
         opening = Opening(messages, opening.tools if self._tools is None else self._tools, opening.steps_on_cut_off)
-        self.progress.opened_with = len(opening._transcript)
+        self.progress.opened_with = len(opening.transcript)
         return opening
 
     async def step(self, reply: Reply) -> Step:

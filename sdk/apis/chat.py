@@ -168,7 +168,9 @@ class ChatCompletions(Codec):
         reply["usage"] = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         if cached is not None:
             reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
-        return with_token_fields(reply, [said.turn for said in turns], self.request, self.token_fields)
+        return with_token_fields(
+            reply, [said.turn for said in turns], self.request, self.token_fields, turns[0].completer
+        )
 
     def events(self, reply: Json) -> bytes:
         """The token fields come once, in the chunk that finishes a choice."""
@@ -235,6 +237,6 @@ def _choice(index: int, said: Said) -> Json:
     message, errors = said.message, said.turn.reply.errors
     has_calls = "tool_calls" in message
     message["content"] = message["content"] or (None if has_calls else "")
-    finish_reason = "length" if said.turn.finish_reason == "length" else "tool_calls" if has_calls else "stop"
+    finish_reason = "length" if said.turn.completion.cut_off else "tool_calls" if has_calls else "stop"
     choice = {"index": index, "id": said.id, "message": message, "logprobs": None, "finish_reason": finish_reason}
     return choice | {"tool_call_errors": errors} if errors else choice

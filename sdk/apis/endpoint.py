@@ -5,22 +5,21 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Reply, Tool, ToolCall, text_of
 from tokengym.errors import LimitReached, UsageError
+from tokengym.sdk import spawned
 from tokengym.sdk.apis import matching
 from tokengym.sdk.apis.matching import Said
 from tokengym.sdk.apis.session import ApiSession, Placed
-from tokengym.sdk.episodes import spawned
+from tokengym.sdk.episodes.environment import EnvDriver
+from tokengym.sdk.episodes.tree import Tree
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.records.trajectory import RunSettings
-
-if TYPE_CHECKING:
-    from tokengym.sdk.episodes.seat import Seat
 
 
 class Endpoint(Struct, frozen=True):
@@ -52,14 +51,14 @@ class Endpoint(Struct, frozen=True):
 class EndpointSession(ApiSession):
     """It is served while it is entered."""
 
-    def __init__(self, seat: "Seat", fixed: SamplingOptions) -> None:
+    def __init__(self, tree: Tree, env: EnvDriver | None, fixed: SamplingOptions) -> None:
         from tokengym.sdk.apis.listener import listener
 
-        seat._check_in_play()
-        super().__init__(seat._tree)
+        tree.check_in_play()
+        super().__init__(tree)
         self.key, self.loop = f"tg-{secrets.token_hex(24)}", asyncio.get_running_loop()
         self._began, self._requests = spawned.now(), itertools.count()
-        self._seat, self._fixed, self._listener, self._id = seat, fixed, listener(), secrets.token_hex(8)
+        self._env, self._fixed, self._listener, self._id = env, fixed, listener(), secrets.token_hex(8)
         url = f"{self._listener.url}/episodes/{self._id}"
         self.endpoint = Endpoint(f"{url}/v1", url, f"{url}/mcp?key={self.key}", self.key)
         self.refusal = ""
@@ -78,61 +77,63 @@ class EndpointSession(ApiSession):
         self.close()
         tree, played = self.tree, self.played()
         unseen = {said.turn for said in self.turns} - {said.turn for said in played}
-        tree.turns = [turn for turn in tree.turns if turn not in unseen]
+        tree.nodes = [turn for turn in tree.nodes if turn not in unseen]
         self.final = matching.main_turn(played)
-        self._seat._asides |= {said.turn for said in played if said is not self.final}
+        for said in played:
+            said.turn.is_aside = said is not self.final
         await spawned.cancel(self._running_tools)
 
     def cause_of_failure(self) -> Exception | None:
         """The agent has an exception or an exit status of its own for what it was told. The record needs the cause."""
         if outage := next(iter(self.tree.outages.values()), None):
             return outage
-        limit, last = self.tree.limit, max(self.turns, key=lambda said: said.turn._call, default=None)
-        if limit and limit[0] > (last.turn._call if last else 0):
-            return limit[1]
-        if last and last.turn._cut:
-            return LimitReached("The agent gave up after a reply that was cut off.", last.turn._cut)
+        limit, last = self.tree.limit, max(self.turns, key=lambda said: said.turn.call, default=None)
+        if limit and limit.call > (last.turn.call if last else 0):
+            return limit.error
+        if last and last.turn.completion.cut_off:
+            return LimitReached("The agent gave up after a reply that was cut off.", last.turn.completion.cut_off)
         return None
 
     async def submit_final(self) -> None:
         """Hand the final reply to an environment that is not done, less any calls that the agent has run itself."""
-        env, final = self._seat._env, self.final
-        if env is None or env._done or final is None or (self.tree.limit and self.tree.limit[0] > final.turn._call):
+        env, final = self._env, self.final
+        if env is None or env.is_done or final is None or (self.tree.limit and self.tree.limit.call > final.turn.call):
             return
         reply, offered = final.turn.reply, {tool["function"]["name"] for tool in await self.list_tools()}
         are_pending = final is not self._caller and all(call.name in offered for call in reply.calls)
         await env.step(reply if are_pending else Reply(reply.content, cut_off=reply.cut_off))
 
     async def list_tools(self) -> list[Tool]:
-        return (await self._seat._env.start()).tools if self._seat._env else []
+        return (await self._env.start()).tools if self._env else []
 
     async def call_tool(self, call: ToolCall) -> str:
-        if self._seat._env is None:
+        if self._env is None:
             raise UsageError("This episode has no environment, so it has no tools.")
         if self.closed:
             raise UsageError("This endpoint is closed.")
         self._caller = caller = next((said for said in reversed(self.turns) if said.turn.reply.calls), None)
-        self._running_tools.add(running := asyncio.ensure_future(self._seat._env.step(Reply(calls=[call]))))
+        self._running_tools.add(running := asyncio.ensure_future(self._env.step(Reply(calls=[call]))))
         running.add_done_callback(self._running_tools.discard)
         await asyncio.wait([running])
         if running.cancelled():
             raise UsageError("The endpoint was closed before this call ended.")
         step = running.result()
         if caller:
-            caller.turn._record.reward += step.reward
+            caller.turn.reward += step.reward
         return "\n\n".join(text_of(message.get("content")) for message in step.messages)
 
     def _sampling(self, request: Placed) -> tuple[RunSettings, list[int]]:
         """A harness asks for as many tokens as its maker's model allows, so the run's limit stands."""
-        self._seat._check_in_play()
+        self.tree.check_in_play()
         ask, run = request.codec.ask, self.tree.settings
         asked = ask.sampling.over(run)
         settings = replace(asked, max_tokens=min(filter(None, (asked.max_tokens, run.max_tokens)), default=None))
-        is_compared = (run.group_size or 1) > 1 and self._seat._name not in run.seats
+        is_compared = (run.group_size or 1) > 1 and self.tree.name not in run.seats
         if is_compared and _is_greedy(ask.sampling):  # a group's episodes would be alike, and teach nothing
             settings = replace(settings, sampling=run.sampling)
         options, times = (ask.sampling, ask.forced_call), itertools.islice(self._requests, ask.choices)
-        seeds = [self._seat._seed_for(request.context, options, False, (*self._began, time)) for time in times]
+        parent = request.parent_turn
+        seeds = [self.tree.seed_for(parent, request.query, options, False, (*self._began, time)) for time in times]
         return self._fixed.over(settings), seeds
 
 
@@ -142,8 +143,8 @@ def _is_greedy(asked: SamplingOptions) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def serving(seat: "Seat", fixed: SamplingOptions) -> AsyncIterator[Endpoint]:
-    async with EndpointSession(seat, fixed) as session:
+async def serving(tree: Tree, env: EnvDriver | None, fixed: SamplingOptions) -> AsyncIterator[Endpoint]:
+    async with EndpointSession(tree, env, fixed) as session:
         try:
             yield session.endpoint
         except Exception as error:

@@ -2,21 +2,21 @@
 
 import base64
 import hashlib
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokengym.environments.contract.messages import Message
 from tokengym.sdk.apis.history import History, Mark, call_ids
 from tokengym.sdk.apis.request import Ask
-from tokengym.sdk.episodes.tree import SampledTurn
+from tokengym.sdk.episodes.tree import Node
+from tokengym.sdk.policies.base import Completer
 
 
 @dataclass(eq=False, slots=True)
 class Said:
     """A turn, as its agent knows it."""
 
-    turn: SampledTurn
+    turn: Node
     id: str
     parent: "Said | None"
     start: int
@@ -26,6 +26,7 @@ class Said:
     marks: list[Mark]
     tools_mark: int
     ask: Ask
+    completer: Completer
     shown_ids: Sequence[str] = ()
     """Its calls' IDs as a template may show them to the model, which are those of any rollout."""
     delivered: int = 0
@@ -40,7 +41,7 @@ class Said:
     def message(self) -> Message:
         """The reply, less what the agent had written of it."""
         message = dict(self.messages[-1])
-        for name, begun in (self.turn._context._prefill or {}).items():
+        for name, begun in (self.turn.query.prefill or {}).items():
             if name in ("content", "reasoning_content") and name in message:
                 text = message[name].lstrip()
                 message[name] = text.removeprefix(begun.lstrip() if text.startswith(begun.lstrip()) else begun.strip())
@@ -65,9 +66,9 @@ def find(turns: list[Said], history: History) -> list[Said]:
 
 def likeness(said: Said, history: History, generated: list[int]) -> tuple[int, ...]:
     """Which of several turns that read alike the agent's message is. `generated` are the IDs that came back with it."""
-    tokens, index = said.turn._tokens, said.end - 1
+    tokens, index = said.turn.completion.tokens, said.end - 1
     return (
-        bool(generated and tokens and array("I", b"".join(tokens.added))[-len(generated) :].tolist() == generated),
+        bool(generated and tokens and tokens.ids(max(tokens.length - len(generated), 0)) == generated),
         call_ids(history.messages[index]) == call_ids(said.messages[-1]),
         history.marks[index] == said.marks[-1],
         said.delivered,
@@ -100,7 +101,7 @@ def main_turn(turns: list[Said]) -> Said | None:
     One that began and ended during another is never the main one. Of the rest, it has most turns, then tools.
     """
     conversations = _conversations(turns)
-    times = [[said.turn._call for said in conversation] for conversation in conversations]
+    times = [[said.turn.call for said in conversation] for conversation in conversations]
     spans = [(min(calls), max(calls)) for calls in times]
     outermost = [
         conversation

@@ -134,9 +134,9 @@ class Messages(Codec):
         if message["content"] or not turn.reply.calls:
             content.append({"type": "text", "text": message["content"]})
         content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in turn.reply.calls]
-        stop_reason = "tool_use" if turn.reply.calls else "stop_sequence" if turn._record.stop else "end_turn"
-        if turn._cut:
-            stop_reason = "max_tokens" if turn._cut == "length" else "model_context_window_exceeded"
+        stop_reason = "tool_use" if turn.reply.calls else "stop_sequence" if turn.completion.stop else "end_turn"
+        if turn.completion.cut_off:
+            stop_reason = "max_tokens" if turn.completion.cut_off == "length" else "model_context_window_exceeded"
         return {
             "id": f"msg_{said.id}",
             "type": "message",
@@ -144,7 +144,7 @@ class Messages(Codec):
             "model": model,
             "content": content,
             "stop_reason": stop_reason,
-            "stop_sequence": turn._record.stop if stop_reason == "stop_sequence" else None,
+            "stop_sequence": turn.completion.stop if stop_reason == "stop_sequence" else None,
             "usage": {
                 "input_tokens": prompt - (cached or 0),
                 "cache_read_input_tokens": cached or 0,

@@ -14,8 +14,8 @@ from tokengym.environments.contract.messages import Message, Tool, as_text
 from tokengym.errors import UsageError
 from tokengym.sdk.apis.errors import OVERFLOW, ApiError, invalid, log, unsupported
 from tokengym.sdk.apis.history import shared_length
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.options import SamplingOptions
+from tokengym.sdk.types import Sampling
 from tokengym.serving.guards import check_nesting
 
 if TYPE_CHECKING:

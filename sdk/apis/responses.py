@@ -135,7 +135,7 @@ class Responses(Codec):
     def reply(self, turns: list[Said], model: str) -> Json:
         (said,) = turns
         prompt, generated, cached = usage_of([said.turn])
-        cut_off = said.turn.finish_reason == "length"
+        cut_off = bool(said.turn.completion.cut_off)
         return self._response(f"resp_{said.id}", model) | {
             "status": "incomplete" if cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,

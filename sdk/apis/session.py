@@ -18,10 +18,11 @@ from tokengym.sdk.apis.errors import ApiError, invalid, unsupported
 from tokengym.sdk.apis.history import THINK, History, call_ids
 from tokengym.sdk.apis.matching import Said
 from tokengym.sdk.apis.request import Ask, Codec, Json, Reader
-from tokengym.sdk.episodes.tree import Context, SampledTurn, Tree
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.episodes.tree import Node, Tree
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import Query
 
 Prefix = Literal["new", "continued", "edited", "replayed", "given"]
 """Where a reply's prompt came from."""
@@ -45,7 +46,7 @@ class Placed:
     codec: Codec
     history: History
     parent: Said | None
-    context: Context
+    query: Query
     key: int
     """The same for a request that repeats this one."""
     prefix: Prefix
@@ -53,6 +54,10 @@ class Placed:
     """Where the history was edited, in words."""
     lost_at: int | None = None
     """The first message that differs, unless this is a side request."""
+
+    @property
+    def parent_turn(self) -> Node | None:
+        return self.parent.turn if self.parent else None
 
 
 class ApiSession:
@@ -95,9 +100,9 @@ class ApiSession:
         return turns, request.prefix
 
     def count_tokens(self, codec: Codec) -> int:
-        if not isinstance(actor := self.tree.actor, TokenActor):
+        if not isinstance(completer := self.tree.completer, TokenCompleter):
             raise unsupported("count_tokens", "this policy has no tokenizer")
-        return len(actor.prompt(self._place(codec).context)[0].prompt_ids)
+        return completer.render(self._place(codec).query).prompt.length
 
     @property
     def is_busy(self) -> bool:
@@ -133,7 +138,7 @@ class ApiSession:
             raise unsupported("chat_template_kwargs", "one template serves all requests. Set it with --thinking")
 
     def _locate(self, codec: Codec) -> tuple[History, Said | None]:
-        ask, actor = codec.ask, self.tree.actor
+        ask, completer = codec.ask, self.tree.completer
         messages = self._reader.messages(codec)
         if ask.previous is not None:
             line = self.named(ask.previous, "previous_response_id").line()
@@ -141,7 +146,7 @@ class ApiSession:
             messages = earlier[bool(line[-1].ask.instructions) :] + messages
         if ask.instructions:
             messages = [{"role": "system", "content": ask.instructions}, *messages]
-        tags = actor.chat_format.reasoning_tags if isinstance(actor, TokenActor) else THINK
+        tags = completer.chat_format.reasoning_tags if isinstance(completer, TokenCompleter) else THINK
         self._latest = history = History(messages, ask.tools, tags, not codec.released, self._latest)
         if ask.ends_in_prefill:
             history.take_prefill()
@@ -160,24 +165,23 @@ class ApiSession:
         options = ask.sampling, ask.seed, ask.choices, ask.forced_call, ask.one_call, ask.schema, history.prefill
         key = hash((parent, history.tools_mark, *history.marks, repr(options)))
         if (edited_at := matching.edited_at(self.turns, history, parent)) is None:
-            context = self._context(history, parent, ask)
-            return Placed(codec, history, parent, context, key, "continued" if parent else "new")
+            query = self._query(history, parent, ask)
+            return Placed(codec, history, parent, query, key, "continued" if parent else "new")
         where = f"after its first {parent.end} messages" if parent else "in its opening, tools or first reply"
         if parent and history.replies[-1] >= parent.end:
             parent = None  # the model must see the later replies too, for which there are no tokens
         is_side_request = not history.replies and all(said.end - 1 > edited_at for said in self.turns)
-        context = self._context(history, parent, ask)
-        return Placed(codec, history, parent, context, key, "edited", where, None if is_side_request else edited_at)
+        query = self._query(history, parent, ask)
+        return Placed(codec, history, parent, query, key, "edited", where, None if is_side_request else edited_at)
 
-    def _context(self, history: History, parent: Said | None, ask: Ask) -> Context:
+    def _query(self, history: History, parent: Said | None, ask: Ask) -> Query:
         messages = history.messages
         if parent:
             messages = matching.renamed(messages[parent.end :], call_ids(messages[parent.end - 1]), parent.shown_ids)
         if ask.schema is not None and ask.schema != (parent and parent.ask.schema):
             messages = _asking_for(ask.schema, messages, opens=parent is None)
-        context = parent.turn.then() if parent else Context(self.tree, None, [], ask.tools)
-        context._added, context._prefill, context._forced_call = messages, history.prefill, ask.forced_call
-        return context
+        earlier, tools = (parent.turn.completion, parent.turn.query.tools) if parent else (None, ask.tools)
+        return Query(earlier, messages, tools, history.prefill, ask.forced_call, ask.one_call)
 
     def _start(self, request: Placed) -> _Attempt:
         def settle(_: object) -> None:
@@ -193,7 +197,8 @@ class ApiSession:
 
     async def _sample(self, request: Placed, settings: RunSettings, seeds: list[int]) -> list[Said]:
         async def one(seed: int) -> Said:
-            said = self._as_said(await self.tree.grow(request.context, settings, seed), request, seed)
+            node = await self.tree.grow(request.parent_turn, request.query, settings, seed)
+            said = self._as_said(node, request, seed)
             self._add(said, request)
             return said
 
@@ -206,27 +211,37 @@ class ApiSession:
             for choice in choices:
                 choice.cancel()
 
-    def _as_said(self, turn: SampledTurn, request: Placed, seed: int) -> Said:
+    def _as_said(self, turn: Node, request: Placed, seed: int) -> Said:
         """The turn's reply and record become what the agent is told. Its tokens stay as they are."""
         parent, history, ask = request.parent, request.history, request.codec.ask
-        if ask.one_call:
-            del turn.reply.calls[1:]
+        length = tokens.length if (tokens := turn.completion.tokens) else None
         shown_ids = [call.id for call in turn.reply.calls]
         calls = [  # agents expect an ID to be new, also after a summary
-            replace(call, id=matching.call_id(self.name, seed, turn.context_tokens, index))
+            replace(call, id=matching.call_id(self.name, seed, length, index))
             if _NUMBERED_ID.fullmatch(call.id)
             else call
             for index, call in enumerate(turn.reply.calls)
         ]
-        turn._reply = replace(turn.reply, calls=calls)
-        added, reply, start = turn._record.messages[:-1], turn.reply.to_message(), 0
+        turn.reply = replace(turn.reply, calls=calls)
+        added, reply, start = turn.messages[:-1], turn.reply.to_message(), 0
         if parent:
             added, start = matching.renamed(added, parent.shown_ids, call_ids(parent.messages[-1])), parent.end
             parent.continued = True
-        turn._record.messages, turn._record.prefix_lost_at = [*added, reply], request.lost_at
+        turn.messages, turn.prefix_lost_at = [*added, reply], request.lost_at
         messages, marks = [*history.messages[start:], reply], [*history.marks[start:], history.mark(reply)]
-        ask = replace(ask, tools=request.context.tools)  # so that a conversation holds one copy of them
-        return Said(turn, secrets.token_hex(12), parent, start, messages, marks, history.tools_mark, ask, shown_ids)
+        ask = replace(ask, tools=request.query.tools)  # so that a conversation holds one copy of them
+        return Said(
+            turn,
+            secrets.token_hex(12),
+            parent,
+            start,
+            messages,
+            marks,
+            history.tools_mark,
+            ask,
+            self.tree.completer,
+            shown_ids,
+        )
 
     def _admit(self, request: Placed) -> None:
         """Raises to refuse a request."""

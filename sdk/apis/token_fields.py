@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokengym.sdk.apis.request import Json
-from tokengym.sdk.episodes.tree import SampledTurn
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.episodes.tree import Node
+from tokengym.sdk.policies.base import Completer
+from tokengym.sdk.policies.token import TokenCompleter
 
 TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
 
@@ -30,30 +31,33 @@ class TokenOptions(Struct, kw_only=True):
         return self.nvext.token_data if self.nvext else None
 
 
-def usage_of(turns: list[SampledTurn]) -> tuple[int, int, int | None]:
+def usage_of(turns: list[Node]) -> tuple[int, int, int | None]:
     """The tokens of the prompt, of all the choices after it, and of the prompt that were cached."""
-    record = turns[0]._record
+    record = turns[0].completion
     prompt = record.spans[0].start if record.spans else 0
-    return prompt, sum([(turn.context_tokens or 0) - prompt for turn in turns]), record.cached_tokens
+    return prompt, sum([_length(turn) - prompt for turn in turns]), record.cached_tokens
 
 
-def with_token_fields(reply: Json, turns: list[SampledTurn], asked: TokenOptions, on_messages: bool) -> Json:
+def with_token_fields(
+    reply: Json, turns: list[Node], asked: TokenOptions, on_messages: bool, completer: Completer
+) -> Json:
     extra_fields = asked.nvext.extra_fields if asked.nvext else None
     if not (on_messages or asked.logprobs or asked.return_token_ids or extra_fields):
         return reply
     for choice, turn in reversed(
         list(zip(reply["choices"], turns, strict=True))
     ):  # so that the first has the last word
-        if turn._tokens is None:
+        if turn.completion.tokens is None:
             continue
-        start, all_ids = _last_run(turn), turn._tokens.ids()
+        start, all_ids = _last_run(turn), turn.completion.tokens.ids()
         prompt, ids = msgspec.Raw(msgspec.json.encode(all_ids[:start])), all_ids[start:]
-        logprobs = turn._tokens.logprobs[-len(ids) :].tolist()
+        logprobs = turn.completion.logprobs[-len(ids) :].tolist()
         if on_messages:
             fields = {"prompt_token_ids": prompt, "generation_token_ids": ids, "generation_log_probs": logprobs}
             choice["message"] |= fields
-        if asked.logprobs:
-            entries = [_logprob(turn, *pair, asked) for pair in zip(ids, logprobs, strict=True)]
+        if asked.logprobs and isinstance(completer, TokenCompleter):
+            decode = completer.chat_format.codec.decode
+            entries = [_logprob(decode([id_]), id_, logprob, asked) for id_, logprob in zip(ids, logprobs, strict=True)]
             choice["logprobs"] = {"content": entries, "refusal": None}
         if asked.return_token_ids:
             reply["prompt_token_ids"], choice["token_ids"] = prompt, ids
@@ -65,18 +69,19 @@ def with_token_fields(reply: Json, turns: list[SampledTurn], asked: TokenOptions
     return reply
 
 
-def _last_run(turn: SampledTurn) -> int:
+def _length(turn: Node) -> int:
+    return turn.completion.tokens.length if turn.completion.tokens else 0
+
+
+def _last_run(turn: Node) -> int:
     """Where the unbroken run of sampled tokens at the end starts. A thinking budget puts a gap before it."""
-    start = turn.context_tokens or 0
-    for span in reversed(turn._record.spans):
+    start = _length(turn)
+    for span in reversed(turn.completion.spans):
         start = span.start if span.end == start else start
     return start
 
 
-def _logprob(turn: SampledTurn, id_: int, logprob: float, asked: TokenOptions) -> Json:
-    actor = turn._context._tree.actor
-    assert isinstance(actor, TokenActor)
-    text = actor.chat_format.codec.decode([id_])
+def _logprob(text: str, id_: int, logprob: float, asked: TokenOptions) -> Json:
     return {
         "token": f"token_id:{id_}" if asked.return_tokens_as_token_ids else text,
         "token_id": id_,
@@ -86,10 +91,10 @@ def _logprob(turn: SampledTurn, id_: int, logprob: float, asked: TokenOptions) -
     }
 
 
-def _weight_versions(turn: SampledTurn, start: int) -> Json:
+def _weight_versions(turn: Node, start: int) -> Json:
     versions = [
         {"version": span.weight_version, "start": span.start - start, "end": span.end - start}
-        for span in turn._record.spans
+        for span in turn.completion.spans
         if span.start >= start and span.weight_version is not None
     ]
     return {"weight_versions": versions} if versions else {}

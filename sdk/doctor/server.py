@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.doctor.template import Finding
-from tokengym.sdk.engines.base import EngineInfo, Generation, Request, Sampling
+from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.engines.http_engine import FleetEngine
-from tokengym.sdk.models.sampler import Sampler
-from tokengym.sdk.tokens import ChatFormat, probes
+from tokengym.sdk.policies.sampler import Sampler
+from tokengym.sdk.tokens import ChatFormat, Renderer, probes
+from tokengym.sdk.types import Generation, Request, Sampling
 
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _SEEDS = 6
@@ -45,7 +46,7 @@ class _Observed:
 
 async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFormat) -> AsyncIterator[Finding]:
     server = _Observed(sampler)
-    prompt_ids = chat_format.open([probes.user("Write ten unrelated words.")]).prompt_ids
+    prompt_ids = Renderer(chat_format).open([probes.user("Write ten unrelated words.")]).prompt.ids()
     request = Request(
         prompt_ids=prompt_ids,
         max_tokens=min(_TOKENS, max(1, (info.max_context or 10**9) - len(prompt_ids))),

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokengym.environments.contract.messages import Message, Reply, ToolCall
 from tokengym.errors import HistoryError, TemplateError
 from tokengym.sdk.records.trajectory import History
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.tokens import ChatFormat, Renderer
 from tokengym.sdk.tokens import probes as p
 from tokengym.sdk.tokens.controls import Controls, unshield
 from tokengym.sdk.tokens.template import Template
@@ -153,15 +153,15 @@ def _prompt(chat_format: ChatFormat, messages: list[Message]) -> str:
 
 def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> int:
     """How many segments the episode makes: one more for each prompt that does not begin with all that came before."""
-    tape, history, segments = chat_format.open(_OPENING, p.TOOLS), list(_OPENING), 1
-    seen: list[int] = []
+    renderer, history, segments = Renderer(chat_format), list(_OPENING), 1
+    state, seen = renderer.open(_OPENING, p.TOOLS), None
     for reply, answers in turns:
-        segments += tape.prompt_ids[: len(seen)] != seen
+        segments += seen is not None and not state.prompt.extends(seen)
         prompt = _prompt(chat_format, history)
         history += [_message(chat_format, reply), *answers]
-        tape.add_sampled(chat_format.codec.encode(_as_sampled(chat_format, reply, prompt, history), continues=True))
-        seen = tape.prompt_ids[:]
-        tape.add_messages(answers)
+        sampled = chat_format.codec.encode(_as_sampled(chat_format, reply, prompt, history), continues=True)
+        state = renderer.add_sampled(state, sampled)
+        state, seen = renderer.extend(state, answers), state.prompt
     return segments
 
 

@@ -5,84 +5,17 @@ Our engines have no way in that this file does not give to yours.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
-from numpy.typing import NDArray
 
-from tokengym.errors import EngineError, EngineUnavailable, UsageError
-
-LogprobMode = Literal["raw", "processed", "unknown"]
-"""Whether logprobs are the model's own, or come after temperature, top-p and top-k."""
-
-Experts: TypeAlias = NDArray[Any]
-"""The integer IDs of routed experts, [token, layer, k]."""
+from tokengym.errors import EngineError, EngineUnavailable
+from tokengym.sdk.types import Generation, LogprobMode, Request, WeightSpan
 
 NOT_FINITE = -9999.0
 """What vLLM sends for a logprob of minus infinity. Dynamo sends less still."""
 
 ADAPTER_PREFIX = "tokengym-lora-"
 """Begins the name of each adapter that a policy loads."""
-
-
-class Sampling(Struct, frozen=True, kw_only=True):
-    """The defaults sample from the model's own distribution, which is what a policy gradient assumes."""
-
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    """0 keeps every token."""
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < float("inf"):
-            raise UsageError(f"temperature must be 0 or more, not {self.temperature}.")
-        if not 0 < self.top_p <= 1:
-            raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
-        if self.top_k < 0:
-            raise UsageError(f"top_k must be 0 (off) or more, not {self.top_k}.")
-
-
-def changes_logprobs(sampling: Sampling) -> bool:
-    """Whether raw and processed logprobs differ. Greedy sampling reports the model's own in either mode."""
-    return sampling.temperature != 0 and (sampling.temperature != 1 or sampling.top_p < 1 or sampling.top_k > 0)
-
-
-class Request(Struct, kw_only=True):
-    prompt_ids: list[int]
-    """Lent to the engine until `generate` returns: never change it, and copy it to keep it."""
-    max_tokens: int
-    sampling: Sampling = Sampling()
-    seed: int = 0
-    stop_token_ids: tuple[int, ...] = ()
-    session: str = ""
-    """The same for every turn of an episode, for routing and cache reuse."""
-    adapter: str | None = None
-    """The name under which the workers loaded the LoRA adapter that is to sample."""
-    routed_experts_from: int | None = None
-    """Asks for the routed experts of this position in the prompt, and of all later ones."""
-
-
-class WeightSpan(Struct, frozen=True):
-    """`token_ids[start:end]` of a generation came from these weights."""
-
-    version: str | None
-    """None where the engine keeps versions, and cannot tell this one."""
-    start: int
-    end: int
-    step: int | None = None
-    """The policy fills this in."""
-
-
-class Generation(Struct):
-    token_ids: list[int]
-    """All that was sampled, the stop token included."""
-    logprobs: list[float]
-    finish_reason: Literal["stop", "length", "abort"] = "stop"
-    """After an `abort` during a weight update, the turn goes on from these tokens. After any other it starts again."""
-    cached_tokens: int | None = None
-    weight_versions: list[WeightSpan] = []
-    routed_experts: Experts | None = None
-    """From `routed_experts_from` on. The last sampled token has none, since the model has not read it."""
 
 
 class Aborted(EngineUnavailable):

@@ -13,10 +13,10 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable
-from tokengym.sdk.engines.base import Experts, Generation, Request, WeightSpan
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine, ModelCard, Usage
 from tokengym.sdk.engines.prompt_json import with_echo_marked
 from tokengym.sdk.engines.workers import VllmWorker
+from tokengym.sdk.types import Experts, Generation, Request, WeightSpan
 
 # As worded by the releases from 0.10 to 0.35.
 _OVERFLOW = re.compile(rb"maximum (context|model) length|max_(completion_)?tokens.{0,40}(too large|at least 1)")

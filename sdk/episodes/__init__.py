@@ -1,1 +1,1 @@
-"""An episode is a tree of sampled turns for each seat, played by an agent. Start reading at `tree.py`."""
+"""The state of an episode in play: a tree of turns for each seat, and its environment. Start reading at `tree.py`."""

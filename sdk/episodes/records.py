@@ -7,63 +7,81 @@ the segment that ends where its prompt begins. Any other starts a segment, in wh
 from msgspec.structs import replace
 
 from tokengym.environments.contract.messages import Ending
-from tokengym.sdk.episodes.tree import SampledTurn, Tokens, Tree
+from tokengym.sdk.episodes.tree import Node, Tree
 from tokengym.sdk.records.segment import PackedSegment
-from tokengym.sdk.records.trajectory import Trajectory, held_segments
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory, Turn, held_segments
+from tokengym.sdk.types import Prompt
+
+_Row = list[tuple[Node, Prompt]]
+"""The trained turns of one segment, each with its tokens."""
 
 
-def fill(record: Trajectory, tree: Tree, turns: list[SampledTurn], final: SampledTurn | None) -> None:
-    """`turns` lists each parent before its children. `final` is the one whose line is the record's `messages`."""
-    numbers = {turn: number for number, turn in enumerate(turns)}
+def fill(record: Trajectory, tree: Tree, nodes: list[Node], final: Node | None, run: RunSettings | None = None) -> None:
+    """Write turns and segments into a record. Its `messages` become the conversation that leads to `final`.
+
+    `nodes` lists each parent before its children. `run` replaces the tree's settings in the record.
+    """
+    numbers: dict[Node | None, int] = {node: number for number, node in enumerate(nodes)}
+    rows = _rows(nodes)
     if final:
-        record.messages, record.tools, record.final = final.messages, final._context.tools, numbers[final]
-    for turn in turns:
-        parent, tools = turn._context._parent, turn._context.tools
-        turn._record.parent = numbers[parent] if parent else None
-        turn._record.tools = None if parent or tools == record.tools else tools
-    record.run, record.on_policy = tree.settings, tree.actor.exact
+        record.messages, record.tools, record.final = final.conversation(), final.query.tools, numbers[final]
+    record.run, record.on_policy = run or tree.settings, tree.completer.exact
     record.segments = []  # the blank's own list is shared by all seats
-    held_segments(record).extend(_segment(number, row) for number, row in enumerate(_rows(turns)))
-    record.turns = [turn._record if turn._record.train else replace(turn._record, spans=[]) for turn in turns]
+    held_segments(record).extend(map(_segment, rows))
+    segment_of = {node: number for number, row in enumerate(rows) for node, _ in row}
+    record.turns = [_turn(node, record, numbers.get(node.parent), segment_of.get(node)) for node in nodes]
 
 
-def ending_of(tree: Tree, turns: list[SampledTurn], final: SampledTurn | None) -> Ending:
-    """A limit is why the episode stopped only if the final turn did not come after it."""
-    sampled = sum([len(turn._tokens.logprobs) for turn in turns if turn._tokens]) if tree.actor.exact else None
-    counts = len(turns), sampled, final.context_tokens if final else None
-    if tree.limit and not (final and final._call > tree.limit[0]):
-        return Ending(tree.limit[1].stop_reason, *counts)
-    return Ending((final and final._cut) or "done", *counts)
+def ending_of(tree: Tree, nodes: list[Node], final: Node | None) -> Ending:
+    """Say why the seat stopped. A limit is the reason only if the final turn did not come after it."""
+    sampled = sum([len(node.completion.logprobs) for node in nodes]) if tree.completer.exact else None
+    tokens = final and final.completion.tokens
+    counts = len(nodes), sampled, tokens.length if tokens else None
+    if tree.limit and not (final and final.call > tree.limit.call):
+        return Ending(tree.limit.error.stop_reason, *counts)
+    return Ending((final and final.completion.cut_off) or "done", *counts)
 
 
-def _rows(turns: list[SampledTurn]) -> list[list[tuple[SampledTurn, Tokens]]]:
-    rows: list[list[tuple[SampledTurn, Tokens]]] = []
-    row_after: dict[int, list[tuple[SampledTurn, Tokens]]] = {}
-    """By the tokens of a turn: the row that holds all of its line that is trained."""
-    for turn in turns:
-        if (tokens := turn._tokens) is None:
+def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | None) -> Turn:
+    completion, own, run = node.completion, node.settings, record.run
+    return Turn(
+        spans=[] if segment is None else [replace(span, segment=segment) for span in completion.spans],
+        finish_reason="length" if completion.cut_off else "stop",
+        reward=node.reward,
+        engine_seconds=round(node.engine_seconds, 5),
+        env_seconds=round(node.env_seconds, 5),
+        cached_tokens=completion.cached_tokens,
+        malformed_calls=len(completion.reply.errors),
+        missing_stop_token=completion.missing_stop_token,
+        parent=parent,
+        messages=node.messages,
+        tools=None if node.parent or node.query.tools == record.tools else node.query.tools,
+        train=node.train,
+        sampling=None if own.sampling == run.sampling else own.sampling,
+        max_tokens=None if own.max_tokens == run.max_tokens else own.max_tokens,
+        stop=completion.stop,
+        prefix_lost_at=node.prefix_lost_at,
+        routed_experts=completion.routed_experts,
+        decoded=node.decoded or None,
+    )
+
+
+def _rows(nodes: list[Node]) -> list[_Row]:
+    rows: list[_Row] = []
+    row_after: dict[Node | None, _Row] = {}
+    """For each turn, the row that holds the latest trained turn of its line."""
+    for node in nodes:
+        if (tokens := node.completion.tokens) is None:
             continue
-        row = row_after.get(id(tokens.base), [])
-        if turn._record.train:
-            if not row or not _is_end_of(row[-1][1], tokens):
+        row = row_after.get(node.parent, [])
+        if node.train:
+            if not row or not tokens.extends(row[-1][1]):
                 rows.append(row := [])
-            row.append((turn, tokens))
-        row_after[id(tokens)] = row
+            row.append((node, tokens))
+        row_after[node] = row
     return rows
 
 
-def _is_end_of(last: Tokens, tokens: Tokens) -> bool:
-    """Whether `tokens` begin with `last`, perhaps by way of turns that are not trained."""
-    base = tokens.base
-    while base and base.length > last.length:
-        base = base.base
-    return base is last
-
-
-def _segment(number: int, row: list[tuple[SampledTurn, Tokens]]) -> PackedSegment:
-    edges: list[int] = []
-    for turn, _ in row:
-        for span in turn._record.spans:
-            span.segment = number
-            edges += span.start, span.end
-    return PackedSegment(row[-1][1].chunks(), tuple(edges), b"".join([tokens.logprobs for _, tokens in row]))
+def _segment(row: _Row) -> PackedSegment:
+    edges = tuple(edge for node, _ in row for span in node.completion.spans for edge in (span.start, span.end))
+    return PackedSegment(row[-1][1].all_chunks(), edges, b"".join([node.completion.logprobs for node, _ in row]))

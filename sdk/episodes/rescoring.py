@@ -10,8 +10,14 @@ from msgspec.structs import replace
 from tokengym.environments.contract.messages import Message, Outcome, Step, Task, text_of
 from tokengym.environments.runtime.session import Session
 from tokengym.errors import EnvError, TokengymError
-from tokengym.sdk.episodes.playing import Played, is_being_cancelled
-from tokengym.sdk.episodes.scoring import add_outcome, close_session, finish_session, in_time
+from tokengym.sdk.episodes.scoring import (
+    Played,
+    add_outcome,
+    close_session,
+    finish_session,
+    in_time,
+    is_being_cancelled,
+)
 from tokengym.sdk.records.replay import fail_scoring, keep_replay
 from tokengym.sdk.records.trajectory import Replay, Trajectory, held_segments
 
@@ -26,9 +32,8 @@ async def score_again(
     try:
         outcome = Outcome(0.0)
         if session := open_session(record.task):
-            transcript = await _replay(session, replay, env_timeout)
-            ending = replace(replay.ending, decoded=tuple(replay.decoded))
-            outcome = await in_time(finish_session(session, transcript, ending, lambda: _sampled(saved)), env_timeout)
+            replayed = await _replay(session, replay, env_timeout)
+            outcome = await in_time(finish_session(session, replayed, lambda: _sampled(saved)), env_timeout)
         record.stop_reason = replay.ending.stop_reason
         add_outcome(record, outcome)
         pay_turns(record, replay)
@@ -54,9 +59,9 @@ def pay_turns(record: Trajectory, replay: Replay) -> None:
             record.turns[saved.turn].reward += saved.step.reward
 
 
-async def _replay(session: Session, replay: Replay, timeout: float | None) -> list[Message]:
-    """Send the saved replies, put the new rewards in `replay`, and return the transcript."""
-    transcript = (await in_time(session.start(), timeout))._transcript
+async def _replay(session: Session, replay: Replay, timeout: float | None) -> Replay:
+    """Send the saved replies, and put the new rewards in `replay`. Return it with the opening as it is now."""
+    transcript = (await in_time(session.start(), timeout)).transcript
     # A system prompt is left out, since it says nothing of the episode's state.
     _check_same("opening", *([m for m in each if m["role"] != "system"] for each in (replay.opening, transcript)))
     for number, saved in enumerate(replay.steps, 1):
@@ -66,8 +71,7 @@ async def _replay(session: Session, replay: Replay, timeout: float | None) -> li
             did = "ends the episode" if step.done else "goes on"
             raise EnvError(f"The episode cannot be replayed: after reply {number} the environment now {did}.")
         saved.step.reward = step.reward
-        transcript = [*transcript, saved.reply.to_message(), *step.messages]
-    return [*transcript, replay.unsent] if replay.unsent else transcript
+    return replace(replay, opening=transcript)
 
 
 def _check_same(what: str, saved: list[Message], now: list[Message]) -> None:

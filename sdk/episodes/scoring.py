@@ -1,21 +1,38 @@
-"""The calls to an environment that playing an episode and scoring it again have in common."""
+"""What playing an episode and scoring it again have in common: the calls to its environment, and the result."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from tokengym.environments.contract.messages import Ending, Message, Outcome
+from msgspec.structs import replace
+
+from tokengym.environments.contract.messages import Outcome
 from tokengym.environments.contract.scores import checked_reward
 from tokengym.environments.runtime.deadline import Deadline
 from tokengym.environments.runtime.session import LocalSession, Session
-from tokengym.errors import EnvError
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.errors import EnvError, TokengymError
+from tokengym.sdk.records.trajectory import Replay, Trajectory
 
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 30.0
 _log = logging.getLogger("tokengym")
+
+
+class Played(NamedTuple):
+    """How an episode came out."""
+
+    records: list[Trajectory]
+    """One for each seat, the main seat's last."""
+    failure: TokengymError | None = None
+    traceback: str = ""
+
+
+def is_being_cancelled() -> bool:
+    """Tell a real cancellation from a CancelledError that leaked out of something that the user's code awaited."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 async def in_time(call: Awaitable[T], timeout: float | None) -> T:
@@ -27,13 +44,15 @@ async def in_time(call: Awaitable[T], timeout: float | None) -> T:
         raise EnvError(f"The environment gave no answer in {timeout} s (`env_timeout`).") from None
 
 
-def finish_session(
-    session: Session, transcript: list[Message], ending: Ending, sampled_ids: Callable[[], list[int]]
-) -> Awaitable[Outcome]:
-    """Ask for the final reward. Reward code in this process may read the sampled token IDs too."""
-    if isinstance(session, LocalSession) and ending.sampled_tokens is not None:
+def finish_session(session: Session, replay: Replay, sampled_ids: Callable[[], list[int]]) -> Awaitable[Outcome]:
+    """Ask for the final reward of what `replay` holds. Reward code in this process may read the token IDs too."""
+    transcript = list(replay.opening)
+    for saved in replay.steps:
+        transcript += saved.reply.to_message(), *saved.step.messages
+    if isinstance(session, LocalSession) and replay.ending.sampled_tokens is not None:
         vars(session.env)["_tokengym_sampled_ids"] = sampled_ids
-    return session.finish(transcript, ending)
+    ending = replace(replay.ending, decoded=tuple(replay.decoded))
+    return session.finish([*transcript, replay.unsent] if replay.unsent else transcript, ending)
 
 
 def add_outcome(record: Trajectory, outcome: Outcome) -> None:

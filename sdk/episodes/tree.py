@@ -1,213 +1,198 @@
-"""One player's part of an episode: contexts, and the turns that were sampled after them.
+"""One seat's turns in one episode. A turn is added by sampling after an earlier one, so together they form a tree."""
 
-A context never changes, so sampling twice from one is a branch. A turn keeps only the messages and IDs that it adds.
-"""
-
-from array import array
-from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import DecodedReply, Message, Reply, Tool
+from tokengym.environments.contract.messages import DecodedReply, Message, Reply
+from tokengym.environments.contract.scores import checked_metrics, checked_reward
 from tokengym.errors import EngineError, LimitReached, UsageError
-from tokengym.sdk.records.trajectory import RunSettings, Turn
-
-if TYPE_CHECKING:
-    from tokengym.sdk.models.base import Actor
-    from tokengym.sdk.tokens import Tape
-
-_CHUNK_BYTES = 4096
+from tokengym.sdk.policies.base import Completer
+from tokengym.sdk.records.trajectory import RunSettings
+from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import Completion, Query
 
 
-class Tokens(Struct):
-    """A turn's prompt and its sampled IDs."""
+@dataclass(eq=False, slots=True)
+class Node:
+    """One turn of a tree: what the policy was asked, what it answered, and what became of that answer."""
 
-    base: "Tokens | None"
-    """The parent's, if this prompt begins with them."""
-    added: tuple[bytes, ...]
-    """The IDs after those, in 32 bits each."""
-    logprobs: "array[float]"
-    """One for each token of the turn's spans."""
-    length: int
+    parent: "Node | None"
+    query: Query
+    completion: Completion
+    settings: RunSettings
+    seed: int
+    reply: Reply
+    messages: list[Message]
+    """Those that came since its parent, and last its reply."""
+    depth: int = 0
+    call: int = 0
+    """How many times its seat had asked for a turn, when it asked for this one."""
+    train: bool = True
+    reward: float = 0.0
+    engine_seconds: float = 0.0
+    env_seconds: float = 0.0
+    decoded: DecodedReply | None = None
+    prefix_lost_at: int | None = None
+    is_aside: bool = False
+    """Whether it is never taken for the final turn unless it is named, as a request for a title is not."""
 
-    @classmethod
-    def of(cls, ids: list[int], logprobs: "array[float]", parent: "Tokens | None", extends: bool) -> "Tokens":
-        """A prompt that does not extend its parent's mostly repeats it, so equal chunks are held once."""
-        if parent and extends:
-            return cls(parent, (array("I", ids[parent.length :]).tobytes(),), logprobs, len(ids))
-        packed, known = array("I", ids).tobytes(), {chunk: chunk for chunk in parent.chunks()} if parent else {}
-        chunks = [packed[start : start + _CHUNK_BYTES] for start in range(0, len(packed), _CHUNK_BYTES)]
-        return cls(None, tuple(map(known.get, chunks, chunks)), logprobs, len(ids))
-
-    def chunks(self) -> tuple[bytes, ...]:
-        parts, tokens = [self.added], self
-        while tokens.base:
-            parts.append((tokens := tokens.base).added)
-        return tuple(chain.from_iterable(reversed(parts)))
-
-    def ids(self) -> list[int]:
-        return array("I", b"".join(self.chunks())).tolist()
-
-
-class Context:
-    """What a model is asked to answer. `episode.open(messages)` makes one, and so does `turn.then(*messages)`."""
-
-    __slots__ = ("_added", "_forced_call", "_parent", "_prefill", "_tape", "_tools", "_tree")
-
-    def __init__(self, tree: "Tree", parent: "SampledTurn | None", added: Iterable[Message], tools: list[Tool]) -> None:
-        self._tree, self._parent, self._tools = tree, parent, tools
-        self._added = list(map(_checked, added))
-        self._prefill = self._added.pop() if self._added and self._added[-1]["role"] == "assistant" else None
-        self._forced_call: str | None = None
-        """The tool that the reply must begin to call, or "" for any."""
-        self._tape: Tape | None = None
-        """The prompt, where a client brought its tokens along."""
-
-    @property
-    def messages(self) -> list[Message]:
-        """A copy of the whole conversation so far."""
-        added = [*self._added, self._prefill] if self._prefill else self._added
-        return (self._parent.messages if self._parent else []) + list(map(dict, added))
-
-    @property
-    def tools(self) -> list[Tool]:
-        return self._tools
-
-
-class SampledTurn:
-    """One reply of a model, and the way to go on from it."""
-
-    __slots__ = ("_call", "_context", "_cut", "_decoded", "_depth", "_record", "_reply", "_seed", "_state", "_tokens")
-
-    def __init__(
-        self,
-        context: Context,
-        reply: Reply,
-        record: Turn,
-        *,
-        tokens: Tokens | None = None,
-        state: Any = None,
-        context_full: bool = False,
-    ) -> None:
-        """`state` is what the model needs to go on from here."""
-        self._context, self._reply, self._record, self._tokens, self._state = context, reply, record, tokens, state
-        self._depth: int = context._parent._depth + 1 if context._parent else 0
-        self._call = self._seed = 0
-        self._decoded: DecodedReply | None = None
-        self._cut: Literal["length", "context"] | None = None
-        if record.finish_reason == "length":
-            self._cut, reply.cut_off = "context" if context_full else "length", True
-        record.messages, record.malformed_calls = [*context._added, reply.to_message()], len(reply.errors)
-
-    @property
-    def reply(self) -> Reply:
-        return self._reply
-
-    @property
-    def finish_reason(self) -> Literal["stop", "length"]:
-        """`length` if the reply was cut off, by `max_tokens` or by the end of the context window."""
-        return "length" if self._cut else "stop"
-
-    @property
-    def messages(self) -> list[Message]:
-        """A copy of the whole conversation, which ends with this reply."""
-        return [dict(message) for turn in self._line() for message in turn._record.messages]
-
-    @property
-    def context_tokens(self) -> int | None:
-        """How much of the context window the prompt and this reply take. None for a hosted model or a solver."""
-        return self._tokens.length if self._tokens else None
-
-    def then(self, *messages: Message) -> Context:
-        """This conversation with more messages. The model will see this turn as the very tokens that it sampled."""
-        return Context(self._context._tree, self, messages, self._context._tools)
-
-    def _line(self) -> list["SampledTurn"]:
+    def conversation(self) -> list[Message]:
+        """Return a copy of all the messages that lead to this turn, with its reply last."""
         line = [self]
-        while parent := line[-1]._context._parent:
+        while parent := line[-1].parent:
             line.append(parent)
-        return line[::-1]
+        return [dict(message) for node in reversed(line) for message in node.messages]
+
+
+class Limit(NamedTuple):
+    """A limit that a seat ran into."""
+
+    call: int
+    error: LimitReached
+
+
+class Submission(NamedTuple):
+    """The latest turn of a seat that went to the environment."""
+
+    node: Node
+    calls: int
+    """How many times the seat had asked for a turn by then."""
+    answers: list[Message] | None
+    """None if the environment never got it, because it was cut off."""
+
+
+@dataclass
+class Score:
+    """What an agent has said of a seat."""
+
+    reward: float | None = None
+    final: Node | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 class Tree:
-    """Also remembers what went wrong, since an agent may swallow an exception and give a reward all the same."""
+    """Holds a seat's turns and its score. It also remembers what went wrong, since an agent may swallow an exception.
+
+    Args:
+        key: What the engine routes by. The seats of an episode share it.
+        name: The seat's, or None for the main seat.
+        place: What names the seat within its run. Each turn's seed comes from it.
+    """
 
     def __init__(
-        self, actor: "Actor", settings: RunSettings, key: str, solve: Callable[[int], Awaitable[Reply]] | None = None
+        self,
+        completer: Completer,
+        settings: RunSettings,
+        key: str,
+        name: str | None = None,
+        place: tuple[object, ...] = (),
     ) -> None:
-        """`key` is what the engine routes by, and `solve` asks the environment's reference player."""
-        self.actor, self.settings, self.key, self.solve = actor, settings, key, solve
-        self.turns: list[SampledTurn] = []
+        self.completer, self.settings, self.key, self.name, self.place = completer, settings, key, name, place
+        self.nodes: list[Node] = []
+        self.score = Score()
+        self.submitted: Submission | None = None
         self.outages: dict[object, EngineError] = {}
         """Those that no later try at the same place has made good."""
-        self.limit: tuple[int, LimitReached] | None = None
-        """The latest that was reached, and how many calls there had been."""
+        self.limit: Limit | None = None
+        """The latest that was reached."""
+        self.lead = asyncio.current_task()
+        """The agent's own task."""
+        self.is_over = False
         self.calls = self._in_flight = 0
-        self._newest: tuple[Tokens, list[int]] | None = None
+        self._trunk: list[int] = []
+        """The seeds of the line of turns that the agent's own task began with."""
+        self._times_asked: dict[int, int] = {}
+        self._order: dict[int, tuple[int, ...]] = {}
+        """Where each turn goes in the record, by its seed."""
 
-    async def grow(self, context: Context, settings: RunSettings, seed: int, train: bool = True) -> SampledTurn:
+    def __str__(self) -> str:
+        return "the main seat" if self.name is None else f"seat {self.name!r}"
+
+    def check_in_play(self) -> None:
+        if self.is_over:
+            raise UsageError("This episode is over. An agent must await all its work before it returns.")
+
+    async def grow(
+        self, parent: Node | None, query: Query, settings: RunSettings, seed: int, train: bool = True
+    ) -> Node:
+        """Have the policy answer `query`, which follows `parent`, and add that turn."""
         self.calls = call = self.calls + 1
-        is_retry = bool(self.outages) and _place(context) in self.outages
+        is_retry = bool(self.outages) and _place_of(query) in self.outages
         self._in_flight += 1
         try:
-            if settings.max_steps and len(self.turns) + self._in_flight > settings.max_steps:
+            if settings.max_steps and len(self.nodes) + self._in_flight > settings.max_steps:
                 raise LimitReached(f"The episode has had its {settings.max_steps} turns (`max_steps`).", "max_steps")
             if settings.sampling != self.settings.sampling:
                 await self._note_logprob_mode(settings)
             started = perf_counter()
-            turn = await self.actor.sample(context, settings, seed)
+            completion = await self.completer.complete(query, settings, seed, self.key)
         except LimitReached as limit:
             limit.episode_key = self.key
-            self.limit = call, LimitReached(str(limit), limit.stop_reason)
+            self.limit = Limit(call, LimitReached(str(limit), limit.stop_reason))
             raise
         except EngineError as outage:
-            self.outages[_place(context)] = type(outage)(str(outage))  # without the traceback, which holds the prompt
+            self.outages[_place_of(query)] = type(outage)(str(outage))  # without the traceback, which holds the prompt
             raise
         finally:
             self._in_flight -= 1
         if is_retry:
-            self.outages.pop(_place(context), None)
-        turn._call, turn._seed, record = call, seed, turn._record
-        turn.reply.turn_id = seed  # which no other turn of the episode has
-        record.engine_seconds, record.train = round(perf_counter() - started, 5), train
-        if settings is not self.settings:
-            record.sampling = settings.sampling if settings.sampling != self.settings.sampling else None
-            record.max_tokens = settings.max_tokens if settings.max_tokens != self.settings.max_tokens else None
-        self.turns.append(turn)
-        return turn
+            self.outages.pop(_place_of(query), None)
+        reply = completion.reply
+        reply.cut_off, reply.turn_id = bool(completion.cut_off), seed  # no other turn of the episode has this seed
+        messages, depth = [*query.messages, reply.to_message()], parent.depth + 1 if parent else 0
+        node = Node(parent, query, completion, settings, seed, reply, messages, depth, call, train)
+        node.engine_seconds = perf_counter() - started
+        self.nodes.append(node)
+        return node
 
-    def keep_ids(self, tokens: Tokens, ids: list[int]) -> None:
-        """The newest turn's list is handed on to the next, so that a line of turns builds its prompt only once."""
-        self._newest = tokens, ids
+    def seed_for(self, parent: Node | None, query: Query, options: object, leads: bool, when: tuple[int, ...]) -> int:
+        """Return the seed for a new turn. It depends on the turn's place in the tree, and never on timing.
 
-    def take_ids(self, tokens: Tokens) -> list[int]:
-        """A list that is the caller's own."""
-        newest, self._newest = self._newest, None
-        return newest[1] if newest and newest[0] is tokens else tokens.ids()
+        `leads` says that the agent's own task asks, and `when` is where the call stands in the agent's program.
+        """
+        depth = parent.depth + 1 if parent else 0
+        if leads and len(self._trunk) == depth and (parent is None or parent.seed == self._trunk[-1]):
+            self._trunk.append(seed := derive_seed(*self.place, depth))
+        else:
+            asked = query.messages, query.prefill, options, parent.seed if parent else query.tools
+            question = derive_seed(*self.place, *asked)
+            self._times_asked[question] = self._times_asked.get(question, 0) + 1
+            seed = derive_seed(question, self._times_asked[question])
+        self._order[seed] = max(when, self._order[parent.seed]) if parent else when
+        return seed
 
-    def drop_ids(self) -> None:
-        self._newest = None
+    def in_order(self) -> list[Node]:
+        """Return the turns in the order of the agent's program, which has each parent before its children."""
+        return sorted(self.nodes, key=lambda node: self._order.get(node.seed, ()))
+
+    def decoded(self, node: Node) -> DecodedReply:
+        """Return a turn's tokens as unparsed text."""
+        if node.decoded is None:
+            node.decoded = self.completer.unparsed_text(node.completion, node.query.parent)
+        return node.decoded
+
+    def add_score(self, reward: float | None, metrics: Mapping[str, float], notes: Mapping[str, object]) -> None:
+        if reward is not None:
+            self.score.reward = checked_reward(reward, f"The reward of {self}")
+        kept, complaints = checked_metrics(metrics, "The agent")
+        self.score.metrics |= kept
+        self.score.notes |= {str(name): str(note) for name, note in notes.items()} | complaints
 
     def close(self) -> None:
-        self.actor.release(self.key)
-        self.turns, self._newest, self.solve = [], None, None  # they point back here, which would leave them to the GC
+        self.completer.release(self.key)
 
     async def _note_logprob_mode(self, settings: RunSettings) -> None:
         """A run says "raw" where nothing is processed. One turn that is processed shows the engine's real mode."""
-        mode = await self.actor.logprob_mode(settings)
+        mode = await self.completer.logprob_mode(settings)
         if self.settings.logprob_mode == "raw" or mode == "unknown":
             self.settings = replace(self.settings, logprob_mode=mode)
 
 
-def _place(context: Context) -> object:
-    return context._parent, hash(repr(context._added))
-
-
-def _checked(message: Message) -> Message:
-    if not isinstance(message, dict) or "role" not in message:
-        raise UsageError(f'A message is a dict such as {{"role": "user", "content": "Hello"}}, not {message!r:.80}.')
-    return dict(message)
+def _place_of(query: Query) -> object:
+    return query.parent, hash(repr(query.messages))

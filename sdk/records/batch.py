@@ -8,12 +8,12 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tokengym.errors import UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import LogprobMode
 from tokengym.sdk.records.credit import Advantage, Credit, by_episode, group_indices
 from tokengym.sdk.records.logprob_modes import modes_of
 from tokengym.sdk.records.rows import Arrays, Rows
 from tokengym.sdk.records.spreading import spread
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.types import LogprobMode
 
 if TYPE_CHECKING:
     import torch

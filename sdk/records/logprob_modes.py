@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.engines.base import LogprobMode, Sampling, changes_logprobs
-from tokengym.sdk.records.trajectory import Span, Trajectory, Turn
+from tokengym.sdk.records.trajectory import Trajectory, Turn
+from tokengym.sdk.types import LogprobMode, Sampling, Span
 
 _MEANINGS = {
     "raw": "their logprobs are raw: taken before those, with logits that are not divided by the temperature",
@@ -19,7 +19,7 @@ def modes_of(episodes: Iterable[Trajectory]) -> set[LogprobMode]:
     return {
         episode.run.logprob_mode or "unknown"
         for episode in episodes
-        if episode.on_policy and any(changes_logprobs(_sampling(episode, turn)) for turn in episode.turns)
+        if episode.on_policy and any(_sampling(episode, turn).changes_logprobs for turn in episode.turns)
     }
 
 

@@ -9,27 +9,15 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokengym.environments.contract.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
-from tokengym.sdk.engines.base import LogprobMode, Sampling
-from tokengym.sdk.records.routing import Routing
 from tokengym.sdk.records.segment import PackedSegment, unpack
 from tokengym.sdk.records.segment import Segment as Segment
+from tokengym.sdk.types import LogprobMode, Routing, Sampling, Span
 
 FORMAT = 1
 
 History = Literal["append", "template", "strict"]
 StopReason = Literal["done", "max_steps", "length", "context", "error"]
 Scorer = Literal["agent", "environment"]
-
-
-class Span(Struct, omit_defaults=True):
-    """`segments[segment].token_ids[start:end]` was sampled, by one version of the weights."""
-
-    segment: int
-    start: int
-    end: int
-    weight_version: str | None = None
-    weight_step: int | None = None
-    """How many updates its policy had made by then. Where an update may have crossed it, the older step."""
 
 
 class Turn(Struct, omit_defaults=True):

@@ -97,7 +97,7 @@ class ToolRouteSession(_GymSession):
         return Step(messages, done=not messages)
 
     async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
-        request = self._with_response(sendable(transcript[len(self._opening._transcript) :]))
+        request = self._with_response(sendable(transcript[len(self._opening.transcript) :]))
         if ending and ending.stop_reason in ("length", "context"):
             request["response"]["incomplete_details"] = {"reason": "max_output_tokens"}
         verdict = self._link.read(await self._post("verify", request, repeatable=False), _OBJECT)

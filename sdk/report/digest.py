@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tokengym.sdk.records.files import FilePath, scan
-from tokengym.sdk.records.trajectory import Span, StopReason
+from tokengym.sdk.records.trajectory import StopReason
+from tokengym.sdk.types import Span
 
 
 class _Message(Struct, gc=False):

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple, Protocol
 
-from tokengym.sdk.episodes.episode import Agent, Players
-from tokengym.sdk.episodes.playing import Played, play
+from tokengym.sdk.agents.episode import Agent
+from tokengym.sdk.agents.playing import play
 from tokengym.sdk.episodes.rescoring import score_again
+from tokengym.sdk.episodes.scoring import Played
+from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.sources import EnvLike, Sources, WithOwnAgent

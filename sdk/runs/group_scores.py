@@ -9,7 +9,7 @@ from typing import Any
 
 from tokengym.environments.contract.scores import checked_reward
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.episodes.playing import Played, is_being_cancelled
+from tokengym.sdk.episodes.scoring import Played, is_being_cancelled
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.replay import fail_scoring

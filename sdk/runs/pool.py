@@ -18,12 +18,12 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.episodes.playing import Played
-from tokengym.sdk.models.base import Actor
-from tokengym.sdk.models.sampler import Sampler
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.policies.base import Completer
+from tokengym.sdk.policies.sampler import Sampler
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs import module_state
 from tokengym.sdk.runs.executor import Executor, Job
@@ -33,7 +33,7 @@ from tokengym.sdk.weights.copies import state_of
 
 _END_SECONDS = 35
 _DEATHS_BEFORE_GIVING_UP = 8
-_actor_keys: weakref.WeakKeyDictionary[Actor, str] = weakref.WeakKeyDictionary()
+_completer_keys: weakref.WeakKeyDictionary[Completer, str] = weakref.WeakKeyDictionary()
 
 
 class WorkerLost(TokengymError):
@@ -115,7 +115,9 @@ class _Admission:
 class _Pool:
     def __init__(self, job: Job, remotes: Sequence[Remote]) -> None:
         self.job_id, self._job, self._remotes = secrets.token_hex(8), _packed(job), remotes
-        self.samplers = {_actor_keys[a]: a.sampler for a, _ in job.players.values() if isinstance(a, TokenActor)}
+        self.samplers = {
+            _completer_keys[a]: a.sampler for a, _ in job.players.values() if isinstance(a, TokenCompleter)
+        }
         self._beginning: dict[Remote, asyncio.Future[Any]] = {}
         self._load: Counter[Remote] = Counter()
         self._admissions = {remote: _Admission() for remote in remotes}
@@ -178,8 +180,8 @@ def _packed(job: Job) -> PackedJob:
     formats = {name: FORMATS[name] for _, run in job.players.values() if (name := run.tool_format) in FORMATS}
     try:
         players = {
-            seat: (_actor_keys.setdefault(actor, secrets.token_hex(8)), dumps(actor), settings)
-            for seat, (actor, settings) in job.players.items()
+            seat: (_completer_keys.setdefault(completer, secrets.token_hex(8)), dumps(completer), settings)
+            for seat, (completer, settings) in job.players.items()
         }
         pickled = dumps((job._replace(players={}, options=options), formats))
         return PackedJob(pickled, players, module_state.capture(), options.env_timeout)

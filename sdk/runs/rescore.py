@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tokengym.environments.runtime.credentials import HIDDEN, Credentials
 from tokengym.environments.tasks import TaskRow
 from tokengym.errors import UsageError
-from tokengym.sdk.episodes.playing import Played
 from tokengym.sdk.episodes.rescoring import pay_turns
+from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer, RolloutOptions, function_name, named_function
 from tokengym.sdk.records.replay import fail_scoring, replay_of
 from tokengym.sdk.records.trajectory import Replay, Trajectory

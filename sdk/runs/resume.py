@@ -13,7 +13,7 @@ import msgspec
 
 from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import UsageError
-from tokengym.sdk.episodes.episode import Players
+from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import Line, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory

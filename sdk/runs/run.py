@@ -13,9 +13,9 @@ import msgspec
 
 from tokengym.environments.runtime.credentials import Credentials
 from tokengym.errors import UsageError
-from tokengym.sdk.episodes.episode import Player
+from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, named_function
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs import cluster, processes
@@ -44,7 +44,7 @@ class Run:
             raise UsageError("With no environment, an `agent` must play the tasks and give the reward.")
         self._env, self._tasks, self._options = env, tasks, options
         self._sources = Sources(env, options)
-        self._asked = {seat: policy._settings(options) for seat, policy in self._policies.items()}
+        self._asked = {seat: settings_of(policy, options) for seat, policy in self._policies.items()}
         self._output: Output | None = None
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.played: set[tuple[int, int]] = set()
@@ -72,8 +72,8 @@ class Run:
                 await stack.enter_async_context(self._sources.running())
             players: dict[str | None, Player] = {}
             for seat, policy in self._policies.items():
-                running = policy._actor.running(self._describe(self._asked[seat], seed, tasks.count))
-                players[seat] = Player(policy._actor, await stack.enter_async_context(running))
+                running = completer_of(policy).running(self._describe(self._asked[seat], seed, tasks.count))
+                players[seat] = Player(completer_of(policy), await stack.enter_async_context(running))
             players |= {seat: players[None] for seat in options.seats or () if seat not in players}
             if output:
                 stack.enter_context(output.held())

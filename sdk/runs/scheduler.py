@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from tokengym.errors import EngineUnavailable, EnvUnavailable, SetupError, TemplateError, TokengymError, UsageError
-from tokengym.sdk.episodes.playing import Played
+from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.unscored import rank_unscored_last
@@ -76,7 +76,7 @@ class Scheduler:
                     playing.create_task(play_one(group, self._blank(env, identity, group, sample), ended))
 
     def _blank(self, env: str, identity: str, group: Group, sample: int) -> Trajectory:
-        actor, settings = self._job.players[None]
+        completer, settings = self._job.players[None]
         return Trajectory(
             run_id=self._run_id,
             env=env,
@@ -86,7 +86,7 @@ class Scheduler:
             sample=sample,
             reward=None,
             stop_reason="error",
-            on_policy=actor.exact,
+            on_policy=completer.exact,
             run=settings,
             episode_id=f"{derive_seed(settings.seed, identity, group.number, sample):016x}",
         )
@@ -135,8 +135,8 @@ class Scheduler:
             if isinstance(failure, EnvUnavailable):
                 await self._sources.connect(env)
             else:
-                for actor, settings in self._job.players.values():
-                    async with actor.running(settings):
+                for completer, settings in self._job.players.values():
+                    async with completer.running(settings):
                         pass
         finally:
             self._probing = False

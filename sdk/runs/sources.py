@@ -17,7 +17,7 @@ from tokengym.environments.runtime.spec import EnvSpec
 from tokengym.environments.tasks import TaskRow, check_rows
 from tokengym.errors import UsageError
 from tokengym.sdk import remote
-from tokengym.sdk.episodes.episode import Episode
+from tokengym.sdk.agents.episode import Episode
 from tokengym.sdk.options import RolloutOptions
 
 __all__ = ["Assignment", "EnvLike", "EnvSource", "Sources"]
@@ -60,7 +60,7 @@ class WithOwnAgent(_InProcess):
 
     def __init__(self, spec: EnvSpec, agent: str, timeout: float | None) -> None:
         super().__init__(spec)
-        self._play, self._timeout = importlib.import_module(f"tokengym.sdk.adapters.{agent}").play, timeout
+        self._play, self._timeout = importlib.import_module(f"tokengym.sdk.agents.{agent}").play, timeout
 
     def open(self, task: Task) -> None:
         return None

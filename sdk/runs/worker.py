@@ -6,11 +6,11 @@ import faulthandler
 import pickle
 from typing import NamedTuple
 
-from tokengym.sdk.episodes.episode import Player
-from tokengym.sdk.episodes.playing import Played
-from tokengym.sdk.models.base import Actor
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.episodes.scoring import Played
+from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.policies.base import Completer
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs.executor import OnThisLoop
 from tokengym.sdk.runs.module_state import ModuleFollower, ModuleState
@@ -27,7 +27,7 @@ class PackedJob(NamedTuple):
     job: bytes
     """Without its players."""
     players: dict[str | None, tuple[str, bytes, RunSettings]]
-    """Each actor has a key, by which a worker knows that it has loaded it before."""
+    """Each completer has a key, by which a worker knows that it has loaded it before."""
     modules: dict[str, ModuleState]
     env_timeout: float | None
 
@@ -41,7 +41,7 @@ class _HeldJob(NamedTuple):
 
 class EpisodeWorker:
     def __init__(self) -> None:
-        self._actors: dict[str, Actor] = {}
+        self._completers: dict[str, Completer] = {}
         self._in_use: list[str] = []
         self._weights: dict[str, copies.WeightState] = {}
         self._jobs: dict[str, _HeldJob] = {}
@@ -67,8 +67,8 @@ class EpisodeWorker:
     async def follow(self, key: str, state: copies.WeightState) -> None:
         if state.serial >= self._weights.setdefault(key, state).serial:
             self._weights[key] = state
-            if isinstance(actor := self._actors.get(key), TokenActor):
-                await copies.follow(actor.sampler, state)
+            if isinstance(completer := self._completers.get(key), TokenCompleter):
+                await copies.follow(completer.sampler, state)
 
     async def end(self, *job_ids: str) -> None:
         """With no ID, all jobs end."""
@@ -96,16 +96,16 @@ class EpisodeWorker:
         FORMATS.update(formats | FORMATS)
         affordable_concurrency(job.options.concurrency)
         for seat, (key, pickled, settings) in sent.players.items():
-            actor = self._actors.pop(key, None) or pickle.loads(pickled)
-            self._actors[key] = actor
+            completer = self._completers.pop(key, None) or pickle.loads(pickled)
+            self._completers[key] = completer
             self._in_use.append(key)
             running.callback(self._in_use.remove, key)
-            for idle in [key for key in self._actors if key not in self._in_use][:-_IDLE_POLICIES_KEPT]:
-                del self._actors[idle]
+            for idle in [key for key in self._completers if key not in self._in_use][:-_IDLE_POLICIES_KEPT]:
+                del self._completers[idle]
             if key in self._weights:
                 await self.follow(key, self._weights[key])
-            await running.enter_async_context(actor.running(settings))
-            job.players[seat] = Player(actor, settings)
+            await running.enter_async_context(completer.running(settings))
+            job.players[seat] = Player(completer, settings)
         running.enter_context(fewer_collections())
         await running.enter_async_context((sources := Sources(job.env, job.options)).running())
         return OnThisLoop(job, sources)

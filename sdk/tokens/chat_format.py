@@ -18,7 +18,6 @@ from tokengym.sdk.tokens import probes as p
 from tokengym.sdk.tokens.cache import Cache
 from tokengym.sdk.tokens.codec import Codec
 from tokengym.sdk.tokens.dialect import Dialect
-from tokengym.sdk.tokens.tape import Tape
 from tokengym.sdk.tokens.template import Conversation, Template
 from tokengym.sdk.tokens.thinking import closing_text, find_switch, find_tags, set_thinking
 from tokengym.sdk.tokens.tool_syntax import TEACH, SyntaxFinder, named_format
@@ -90,26 +89,7 @@ class ChatFormat:
                 stacklevel=1,
             )
         self._toolboxes: Cache[bytes, _Toolbox] = Cache(1_000_000)
-        self._openings: Cache[Hashable, Tape] = Cache(2_000_000)
         self._bridges: Cache[Hashable, tuple[str, list[int]]] = Cache(4_000_000)
-
-    def open(self, messages: list[Message], tools: list[Tool] | None = None) -> Tape:
-        """An episode whose first prompt shows `messages` and `tools`."""
-        try:
-            key = (msgspec.json.encode([messages, tools]), self.template.now(), self.history)
-        except (TypeError, ValueError):
-            return self._open(messages, tools)
-        # The episodes of a group, and often of a whole run, open alike.
-        return (
-            self._openings.get(key) or self._openings.keep(key, self._open(messages, tools), len(key[0]) + 2000)
-        ).fork()
-
-    def _open(self, messages: list[Message], tools: list[Tool] | None) -> Tape:
-        context = self.context(messages, tools)
-        earlier_turns = sum(message["role"] == "assistant" for message in messages)
-        tape = Tape(self, context, self._toolbox(tools).offered, earlier_turns)
-        tape.start(self.template.render(context))
-        return tape
 
     def bridge(
         self, context: Conversation, calls: list[ToolCall], messages: list[Message], reused: bool
@@ -127,18 +107,9 @@ class ChatFormat:
         found = (text := self.seam.bridge(context, calls, messages)), self.codec.encode(text)
         return self._bridges.keep(key, found, 4 * len(text) + sum(map(len, context.texts)) + 500) if key else found
 
-    def resume(self, messages: list[Message], tools: list[Tool] | None, token_ids: list[int]) -> Tape:
-        """An episode after the assistant turn that ends `messages`, whose prompt and generation were `token_ids`."""
-        opening, exchanges = split_turns(messages)
-        if not exchanges or len(exchanges[-1]) > 1:
-            raise UsageError("To resume from token IDs, the messages must end with the assistant turn that they hold.")
-        greetings = 0
-        while len(exchanges) > 1 and not any(message.get("role") == "user" for message in opening):
-            opening += exchanges.pop(0)  # Many templates need a user's message in every conversation.
-            greetings += 1
-        tape = Tape(self, self.context(opening, tools), self._toolbox(tools).offered, earlier_turns=greetings)
-        tape.restore(exchanges, token_ids)
-        return tape
+    def offered(self, tools: list[Tool] | None) -> list[Tool]:
+        """Return a checked copy of the tools, which the caller cannot change."""
+        return self._toolbox(tools).offered
 
     def with_history(self, history: History) -> "ChatFormat":
         """The same template in another history mode, without examining it again."""

@@ -4,7 +4,7 @@ import itertools
 import threading
 from typing import NamedTuple
 
-from tokengym.sdk.models.sampler import Adapter, Sampler
+from tokengym.sdk.policies.sampler import Adapter, Sampler
 
 _serials = itertools.count()
 _taking = threading.Lock()

@@ -17,8 +17,9 @@ from typing import Any
 
 from tokengym.errors import EngineError, TokengymError, UsageError
 from tokengym.sdk import background
-from tokengym.sdk.engines.base import ADAPTER_PREFIX, NoAdapters, Request, ServedModel, Worker
-from tokengym.sdk.models.sampler import Adapter, Sampler
+from tokengym.sdk.engines.base import ADAPTER_PREFIX, NoAdapters, ServedModel, Worker
+from tokengym.sdk.policies.sampler import Adapter, Sampler
+from tokengym.sdk.types import Request
 from tokengym.sdk.weights.checkpoint import check_adapter, read_folder
 
 _REPAIR = "Call update_weights with a good folder, or run `with policy.paused(): pass` to resume them as they are."

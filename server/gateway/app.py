@@ -14,9 +14,9 @@ from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.apis import serving
 from tokengym.sdk.apis.errors import ApiError, invalid
 from tokengym.sdk.apis.serving import CODECS, Response, json_response
-from tokengym.sdk.models.token_actor import TokenActor
 from tokengym.sdk.options import SamplingOptions
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import Output
 from tokengym.server.gateway.desk import Desk, open_desk
 from tokengym.server.gateway.metrics import Metrics, summed
@@ -43,14 +43,14 @@ _LONGEST_SESSION_ID = 256
 
 class Gateway:
     def __init__(self, policy: Policy, settings: GatewaySettings | None = None) -> None:
-        if not isinstance(actor := policy._actor, TokenActor):
+        if not isinstance(completer := completer_of(policy), TokenCompleter):
             raise UsageError(
                 "The gateway needs an engine that takes and gives token IDs: local, vllm, sglang or dynamo."
             )
-        self._actor = actor
-        self._run = policy._settings(SamplingOptions())
+        self._completer = completer
+        self._run = settings_of(policy, SamplingOptions())
         self._settings = settings or GatewaySettings()
-        if self._settings.workers > 1 and actor.sampler.engine.name == "local":
+        if self._settings.workers > 1 and completer.sampler.engine.name == "local":
             raise UsageError("The local engine lives in one process, so it takes no workers. Serve it with vLLM.")
         self._lifespan = Router(lifespan=lambda _: self.running()).lifespan
 
@@ -60,15 +60,15 @@ class Gateway:
         settings = self._settings
         file = Output(settings.out) if settings.out else None
         async with contextlib.AsyncExitStack() as stack:
-            self._served = run = await stack.enter_async_context(self._actor.running(self._run))
+            self._served = run = await stack.enter_async_context(self._completer.running(self._run))
             if file:
                 stack.enter_context(file.held())
                 file.keep_only([place for place, _ in file.episodes()])  # earlier runs stay; a torn line goes
             self._recorder, self._metrics = Recorder(file), Metrics(lambda: 0, lambda: 0)
             if settings.workers == 1:
-                self._desks = [await stack.enter_async_context(open_desk(self._actor, run, settings))]
+                self._desks = [await stack.enter_async_context(open_desk(self._completer, run, settings))]
             else:
-                self._desks = await stack.enter_async_context(open_desks(self._actor, run, settings))
+                self._desks = await stack.enter_async_context(open_desks(self._completer, run, settings))
             self._in_turn = itertools.cycle(self._desks)
             yield
 
@@ -141,7 +141,7 @@ class Gateway:
         if self._recorder.problem:
             raise ApiError(503, "cannot_save", "The last record could not be saved. The gateway's log has the cause.")
         try:
-            await self._actor.sampler.engine.check_health()
+            await self._completer.sampler.engine.check_health()
         except (EngineError, UsageError):
             raise ApiError(503, "engine_unavailable", "The engine does not answer.") from None
         return json_response({"status": "ok"})

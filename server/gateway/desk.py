@@ -16,7 +16,7 @@ from tokengym.sdk.apis.request import say_once
 from tokengym.sdk.apis.serving import CODECS, Headers, Response
 from tokengym.sdk.apis.session import ApiSession
 from tokengym.sdk.episodes.tree import Tree
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory
 from tokengym.server.gateway import records
 from tokengym.server.gateway.journal import Journal
@@ -30,9 +30,9 @@ _CODECS = CODECS | {"chat/completions": ReleasedChat}
 
 
 @contextlib.asynccontextmanager
-async def open_desk(actor: TokenActor, run: RunSettings, settings: GatewaySettings) -> AsyncIterator["Desk"]:
-    """`actor` must be running."""
-    sessions = Sessions(actor, run, settings, Journal(Path(settings.out) if settings.out else None))
+async def open_desk(completer: TokenCompleter, run: RunSettings, settings: GatewaySettings) -> AsyncIterator["Desk"]:
+    """`completer` must be running."""
+    sessions = Sessions(completer, run, settings, Journal(Path(settings.out) if settings.out else None))
 
     async def sweep() -> None:
         while True:
@@ -54,10 +54,10 @@ class Desk:
 
     async def answer(self, route: str, body: bytes, session_id: str, headers: Headers) -> Response:
         sessions, codec = self._sessions, _CODECS[route](body)
-        actor, run, settings = sessions.actor, sessions.run, sessions.settings
+        completer, run, settings = sessions.completer, sessions.run, sessions.settings
         if isinstance(codec, ReleasedChat):
             if codec.request.token_data:
-                return serving.reply(codec, [await relay(actor, run, codec, session_id)], run.model, "given")
+                return serving.reply(codec, [await relay(completer, run, codec, session_id)], run.model, "given")
             codec.token_fields = settings.token_fields or not session_id
         session: ApiSession
         with contextlib.ExitStack() as stack:
@@ -69,7 +69,7 @@ class Desk:
                         "A request came with no session, so it is not recorded. Send the header X-Session-ID, or "
                         "use the base URL /sessions/ID/v1, with a new ID for each episode."
                     )
-                session = Stateless(Tree(actor, run, secrets.token_hex(16)), settings, self._handed_out)
+                session = Stateless(Tree(completer, run, secrets.token_hex(16)), settings, self._handed_out)
                 stack.callback(session.close)
             replays = codec.released and settings.on_repeat == "replay"
             response = await serving.answer(session, route, codec, headers, replays)

@@ -17,7 +17,7 @@ from tokengym.errors import EnvError
 from tokengym.sdk.apis import matching
 from tokengym.sdk.apis.errors import ApiError, invalid, log
 from tokengym.sdk.episodes.records import ending_of, fill
-from tokengym.sdk.episodes.tree import SampledTurn
+from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import StopReason, Trajectory
@@ -136,22 +136,9 @@ def _record(session: GatewaySession, outcome: Outcome, run_id: str) -> Trajector
         group_label=outcome.group if isinstance(outcome.group, str) else None,
         notes=outcome.notes,
     )
-    fill(record, tree, turns, final)
-    return _with_settings_of(final, record)
-
-
-def _with_settings_of(final: SampledTurn | None, record: Trajectory) -> Trajectory:
-    """The run's values become those of the final turn's request, and each turn keeps those that differ from them."""
-    if final is not None:
-        defaults = record.run
-        for name in "sampling", "max_tokens":
-            default = getattr(defaults, name)
-            record.run = replace(record.run, **{name: (usual := getattr(final._record, name) or default)})
-            owns = [getattr(turn, name) or default for turn in record.turns]
-            record.turns = [
-                replace(turn, **{name: None if own == usual else own})
-                for turn, own in zip(record.turns, owns, strict=True)
-            ]
+    asked = final.settings if final else tree.settings  # the run's values are those of the final turn's request
+    usual = replace(tree.settings, sampling=asked.sampling, max_tokens=asked.max_tokens)
+    fill(record, tree, turns, final, usual)
     return record
 
 
@@ -168,7 +155,7 @@ def _check(outcome: Outcome) -> None:
 
 
 def _ending(
-    session: GatewaySession, outcome: Outcome, turns: list[SampledTurn], final: SampledTurn | None
+    session: GatewaySession, outcome: Outcome, turns: list[Node], final: Node | None
 ) -> tuple[StopReason, str | None]:
     tree = session.tree
     fault = _RESTARTED if session.lost_turns else next(map(str, tree.outages.values()), None)

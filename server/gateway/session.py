@@ -24,7 +24,7 @@ _MESSAGE_BYTES = 768
 class GatewaySession(ApiSession):
     def __init__(self, id_: str, sessions: "Sessions") -> None:
         # An agent's own IDs often share a prefix, which some routers hash badly, so the engine gets a random key.
-        super().__init__(Tree(sessions.actor, sessions.run, secrets.token_hex(16)), id_)
+        super().__init__(Tree(sessions.completer, sessions.run, secrets.token_hex(16)), id_)
         self._sessions = sessions
         self.used = time.monotonic()
         self.size = _SESSION_BYTES
@@ -43,11 +43,13 @@ class GatewaySession(ApiSession):
 
     def _add(self, said: Said, request: Placed) -> None:
         super()._add(said, request)
-        self.tree.drop_ids()  # a list takes ten times the room, and the next request may be long in coming
-        tokens = said.turn._tokens
+        self._sessions.completer.forget_ids(self.tree.key)  # the next request may be long in coming
+        completion, earlier = said.turn.completion, said.parent and said.parent.turn.completion.tokens
         size = _TURN_BYTES + _MESSAGE_BYTES * len(said.marks) + 3 * len(msgspec.json.encode(said.messages))
-        size += sum(map(len, tokens.added)) + 8 * len(tokens.logprobs) if tokens else 0
-        size += len(routing.data) if (routing := said.turn._record.routed_experts) else 0
+        if tokens := completion.tokens:
+            shared = earlier.length if earlier and tokens.extends(earlier) else 0
+            size += 4 * (tokens.length - shared) + 8 * len(completion.logprobs)
+        size += len(routing.data) if (routing := completion.routed_experts) else 0
         size += 0 if said.parent else 8 * len(msgspec.json.encode(said.ask.tools))
         self.size += size
         self._sessions.touch(self, size)

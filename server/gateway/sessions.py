@@ -13,7 +13,7 @@ from cachetools import TTLCache
 from tokengym.sdk.apis.errors import ApiError, log
 from tokengym.sdk.apis.history import History, Mark
 from tokengym.sdk.apis.session import finished
-from tokengym.sdk.models.token_actor import TokenActor
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.server.gateway.journal import Journal
 from tokengym.server.gateway.metrics import Metrics
@@ -36,8 +36,10 @@ class Ended(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, actor: TokenActor, run: RunSettings, settings: GatewaySettings, journal: Journal) -> None:
-        self.actor, self.run, self.settings, self.journal = actor, run, settings, journal
+    def __init__(
+        self, completer: TokenCompleter, run: RunSettings, settings: GatewaySettings, journal: Journal
+    ) -> None:
+        self.completer, self.run, self.settings, self.journal = completer, run, settings, journal
         self.metrics = Metrics(self.__len__, lambda: self._size)
         self._live: OrderedDict[str, GatewaySession] = OrderedDict()
         self._size = 0

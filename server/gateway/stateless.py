@@ -4,6 +4,7 @@ import itertools
 from array import array
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from tokengym.sdk.apis.chat import ChatCompletions
 from tokengym.sdk.apis.errors import ApiError, unsupported
@@ -11,8 +12,8 @@ from tokengym.sdk.apis.history import History, Mark, call_ids
 from tokengym.sdk.apis.matching import Said
 from tokengym.sdk.apis.session import ApiSession, Placed
 from tokengym.sdk.episodes.tree import Tree
-from tokengym.sdk.models.token_actor import TokenActor
-from tokengym.sdk.tokens import Tape
+from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.tokens import RenderState
 from tokengym.server.gateway.proof import Proof
 from tokengym.server.gateway.settings import GatewaySettings
 
@@ -26,7 +27,7 @@ class HandedOut:
         self._known: LRUCache[int, tuple[list[Mark], str]] = LRUCache(_REMEMBERED_MARKS, lambda kept: len(kept[0]) + 2)
 
     def add(self, history: History, said: Said, key: str) -> None:
-        if len(history.marks) < _REMEMBERED_MARKS // 10 and (tokens := said.turn._tokens):
+        if len(history.marks) < _REMEMBERED_MARKS // 10 and (tokens := said.turn.completion.tokens):
             marks = [*history.marks, said.marks[-1]]
             self._known[_name(history, tokens.ids(), call_ids(said.messages[-1]))] = marks, key
 
@@ -57,22 +58,24 @@ class Stateless(ApiSession):
 
 def take_history(request: Placed, tree: Tree, settings: GatewaySettings, handed_out: HandedOut | None = None) -> None:
     """Goes on from the token fields where the tree holds no turn of the conversation, and refuses what it must."""
-    assert isinstance(tree.actor, TokenActor)
+    assert isinstance(tree.completer, TokenCompleter)
     required = request.codec.request.required_prefix_token_ids if isinstance(request.codec, ChatCompletions) else []
     if request.prefix == "new":
-        _resume(request, tree, tree.actor, required, handed_out)
+        _resume(request, tree, tree.completer, required, handed_out)
     if request.edit and settings.on_edit == "error":
         message = (
             f"The history was edited {request.edit}. Send it back as it was, "
             "or start the gateway with --on-edit segment to let an edit begin a new segment."
         )
         raise ApiError(400, "history_edited", message, "messages")
-    if required and tree.actor.prompt(request.context)[0].prompt_ids[: len(required)] != required:
+    if required and tree.completer.render(request.query).prompt.ids()[: len(required)] != required:
         raise unsupported("required_prefix_token_ids", "the prompt for these messages does not begin with them")
 
 
-def _resume(request: Placed, tree: Tree, actor: TokenActor, required: list[int], handed_out: HandedOut | None) -> None:
-    history, chat_format = _as_shown(request), actor.chat_format
+def _resume(
+    request: Placed, tree: Tree, completer: TokenCompleter, required: list[int], handed_out: HandedOut | None
+) -> None:
+    history, chat_format = _as_shown(request), completer.chat_format
     added = len(history.messages) - len(request.history.messages)
 
     def fields(index: int) -> tuple[list[int], list[int]]:
@@ -82,25 +85,25 @@ def _resume(request: Placed, tree: Tree, actor: TokenActor, required: list[int],
     if reply is None:
         return
     token_ids, news = required or list(itertools.chain(*fields(reply))), history.messages[reply + 1 :]
-    actor.check_fits(history.messages, tree.settings)
+    completer.check_fits(history.messages, tree.settings)
     if chat_format.history == "template" and news:  # the fields hold no earlier prompt, and none is reused
         return
     key = handed_out and handed_out.take(history, reply, token_ids)
     tree.key = key or tree.key
     # Strict mode compares the template's text with the turns as they were sampled, not as they were sent back.
     if chat_format.history == "template" or (key and chat_format.history != "strict"):
-        tape: Tape | None = chat_format.resume(history.messages[: reply + 1], history.tools, token_ids)
+        state: RenderState | None = completer.renderer.resume(history.messages[: reply + 1], history.tools, token_ids)
     else:
-        tape = Proof(actor, history, fields, reply, token_ids, request.codec.ask).tape()
-    if tape is None:
+        state = Proof(completer, history, fields, reply, token_ids, request.codec.ask).state()
+    if state is None:
         request.prefix = "edited"
         request.edit = f"since the token fields of messages[{reply}] were made, or they are another conversation's"
         return
-    tape.add_messages(news)
-    request.context._tape, request.prefix = tape, "new" if chat_format.history == "template" else "continued"
+    request.query = replace(request.query, rendered=completer.renderer.extend(state, news))
+    request.prefix = "new" if chat_format.history == "template" else "continued"
 
 
 def _as_shown(request: Placed) -> History:
     """An opening's history, with any words that ask for a schema."""
     history = request.history
-    return history if request.codec.ask.schema is None else History(request.context._added, history.tools, history.tags)
+    return history if request.codec.ask.schema is None else History(request.query.messages, history.tools, history.tags)

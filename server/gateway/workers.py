@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from tokengym.errors import UsageError
 from tokengym.sdk.apis.errors import ApiError, as_api_error, log
-from tokengym.sdk.models.token_actor import TokenActor
 from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.processes import Process
@@ -27,19 +27,21 @@ from tokengym.server.gateway.settings import GatewaySettings
 
 
 @contextlib.asynccontextmanager
-async def open_desks(actor: TokenActor, run: RunSettings, settings: GatewaySettings) -> AsyncIterator[list[Desk]]:
+async def open_desks(
+    completer: TokenCompleter, run: RunSettings, settings: GatewaySettings
+) -> AsyncIterator[list[Desk]]:
     share = replace(settings, max_memory=max(settings.max_memory // settings.workers, 1))
     formats = {name: FORMATS[name] for name in [run.tool_format] if name in FORMATS}
     try:
-        sent = dumps((actor, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
+        sent = dumps((completer, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(f"Workers need a policy that can be pickled: {error}.") from None
-    remotes = [_RemoteDesk(actor, sent) for _ in range(settings.workers)]
+    remotes = [_RemoteDesk(completer, sent) for _ in range(settings.workers)]
     async with contextlib.AsyncExitStack() as stack:
         for remote in remotes:
             stack.push_async_callback(remote.stop)
-            actor.sampler.gate.copies.append(remote.tell)
-            stack.callback(actor.sampler.gate.copies.remove, remote.tell)
+            completer.sampler.gate.copies.append(remote.tell)
+            stack.callback(completer.sampler.gate.copies.remove, remote.tell)
         await asyncio.gather(*(remote.started() for remote in remotes))
         yield cast(list[Desk], remotes)
 
@@ -47,8 +49,8 @@ async def open_desks(actor: TokenActor, run: RunSettings, settings: GatewaySetti
 class _RemoteDesk:
     """Has each of a desk's methods."""
 
-    def __init__(self, actor: TokenActor, sent: bytes) -> None:
-        self._actor, self._sent, self._process = actor, sent, Process(f"{__name__}:DeskWorker")
+    def __init__(self, completer: TokenCompleter, sent: bytes) -> None:
+        self._completer, self._sent, self._process = completer, sent, Process(f"{__name__}:DeskWorker")
         self._numbers = itertools.count()
         self._opening: asyncio.Future[None] | None = None
 
@@ -56,7 +58,7 @@ class _RemoteDesk:
         return partial(self._call, method)
 
     def tell(self) -> Future[Any]:
-        return self._process.call("follow", copies.state_of(self._actor.sampler))
+        return self._process.call("follow", copies.state_of(self._completer.sampler))
 
     async def started(self) -> None:
         opening = self._opening
@@ -90,22 +92,22 @@ class DeskWorker:
     def __init__(self) -> None:
         self._held = contextlib.AsyncExitStack()
         self._running: dict[int, asyncio.Future[Any]] = {}
-        self._actor: TokenActor | None = None
+        self._completer: TokenCompleter | None = None
         self._serial = -1
 
     async def open(self, sent: bytes) -> None:
-        actor, run, settings, formats, log_level = pickle.loads(sent)
-        self._actor = actor
+        completer, run, settings, formats, log_level = pickle.loads(sent)
+        self._completer = completer
         FORMATS.update(formats | FORMATS)
         show_logs(log_level)
         allow_many_connections()
-        await self._held.enter_async_context(actor.running(run))
-        self._desk = await self._held.enter_async_context(open_desk(actor, run, settings))
+        await self._held.enter_async_context(completer.running(run))
+        self._desk = await self._held.enter_async_context(open_desk(completer, run, settings))
 
     async def follow(self, state: copies.WeightState) -> None:
-        if self._actor and state.serial > self._serial:  # an update's thread and a restart both send one
+        if self._completer and state.serial > self._serial:  # an update's thread and a restart both send one
             self._serial = state.serial
-            await copies.follow(self._actor.sampler, state)
+            await copies.follow(self._completer.sampler, state)
 
     async def run(self, number: int, method: str, arguments: tuple[Any, ...]) -> Any:
         self._running[number] = work = asyncio.ensure_future(getattr(self._desk, method)(*arguments))

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokengym.errors import TokengymError
-from tokengym.sdk.models.tokenizer_loading import load_light_tokenizer
+from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.tokens.codec import Codec
 

@@ -9,7 +9,7 @@ from tokengym.environments.contract.responses_api import chat_messages
 from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.api import rollout
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.records.trajectory import Span
+from tokengym.sdk.types import Span
 from tokengym.training.nemo_rl import to_gym_rollout
 
 

@@ -87,7 +87,7 @@ def test_a_limit_or_an_outage_is_recorded_whatever_the_exit_status(script, optio
 
 
 def test_a_program_that_retries_for_ever_is_ended_at_max_steps(monkeypatch):
-    monkeypatch.setattr("tokengym.sdk.apis.command._SECONDS_TO_GIVE_UP", 0.1)
+    monkeypatch.setattr("tokengym.sdk.agents.command._SECONDS_TO_GIVE_UP", 0.1)
     (episode,), _ = play([sh("true")], sdk.Command(["sh", "-c", f"{shlex.join(HARNESS)}; sleep 600"]), max_steps=1)
     assert (episode.stop_reason, len(episode.turns)) == ("max_steps", 1)
 

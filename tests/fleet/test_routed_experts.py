@@ -16,6 +16,7 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, serving
 from tests.support.sglang_wire import SglangWire
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
+from tokengym.sdk.policy import sampler_of
 
 
 def experts_of(ids, count=256):
@@ -102,7 +103,7 @@ async def test_a_turn_that_an_update_aborts_goes_on_with_them_or_starts_again_wi
             whole = await super().generate(request)
             if len(self.log) != 2:
                 return whole
-            policy._sampler().gate.updates += 1  # as an update does that begins now
+            sampler_of(policy).gate.updates += 1  # as an update does that begins now
             experts = whole.routed_experts[: len(request.prompt_ids) + 1] if keeps_them else None
             return sdk.Generation(whole.token_ids[:2], whole.logprobs[:2], "abort", routed_experts=experts)
 

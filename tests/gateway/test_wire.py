@@ -25,7 +25,7 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact
 from tests.support.served import app_of, served
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
-from tokengym.sdk.engines.base import Generation, WeightSpan
+from tokengym.sdk.types import Generation, WeightSpan
 
 
 @pytest.fixture(scope="module")

@@ -74,9 +74,9 @@ async def test_a_dead_workers_sessions_end_as_errors_and_the_others_go_on(tmp_pa
 
 async def test_a_worker_that_hears_of_a_pause_after_its_end_does_not_stay_paused(tmp_path):
     async with gateway(tmp_path / "out.jsonl") as client:
-        gate, desks = client.app._actor.sampler.gate, client.app._desks
+        gate, desks = client.app._completer.sampler.gate, client.app._desks
         gate.close()
-        overtaken = copies.state_of(client.app._actor.sampler)
+        overtaken = copies.state_of(client.app._completer.sampler)
         gate.open(None)
         for desk in desks:
             await asyncio.wrap_future(desk._process.call("follow", overtaken))

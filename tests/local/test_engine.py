@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.models import forward_logprobs, tiny_model
 from tokengym.errors import ContextOverflow, EngineError, UsageError
-from tokengym.sdk.engines.base import EngineInfo, Request
+from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.engines.local import LocalEngine
+from tokengym.sdk.types import Request
 
 VOCAB = 97
 

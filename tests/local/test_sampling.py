@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.engines.local.sampling import sample
+from tokengym.sdk.types import Sampling
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.0, 0.1, 0.25, 0.0, 0.2])
 DRAWS = 100_000

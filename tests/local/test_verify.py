@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 from tests.support.models import tiny_model
 from tokengym.cli.main import app
 from tokengym.errors import UsageError
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.records.files import encode
-from tokengym.sdk.records.trajectory import RunSettings, Segment, Span, Trajectory, Turn
+from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn
+from tokengym.sdk.types import Sampling, Span
 from tokengym.sdk.verify import verify
 
 IDS = [3, 1, 4, 1, 5, 9, 2, 6]

@@ -6,8 +6,9 @@ import pytest
 from tests.report.records import HOSTILE, played, record, write, write_rewards
 from tests.support.processes import tokengym
 from tokengym.errors import UsageError
-from tokengym.sdk.records.trajectory import Span, Turn
+from tokengym.sdk.records.trajectory import Turn
 from tokengym.sdk.report import compare, report
+from tokengym.sdk.types import Span
 
 
 def test_scores_leave_errors_out(tmp_path):

@@ -11,8 +11,8 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact
 from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.test_own_syntax import template, with_response_template
 from tokengym import sdk
-from tokengym.sdk.models import tokenizer_loading
-from tokengym.sdk.models.tokenizer_loading import LightTokenizer, load_light_tokenizer, load_tokenizer
+from tokengym.sdk.policies import tokenizer_loading
+from tokengym.sdk.policies.tokenizer_loading import LightTokenizer, load_light_tokenizer, load_tokenizer
 from tokengym.sdk.tokens import ChatFormat
 
 

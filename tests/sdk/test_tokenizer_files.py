@@ -13,9 +13,9 @@ from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_B
 
 from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import small_backend
-from tokengym.sdk.models import tokenizer_files
-from tokengym.sdk.models.pretrained_tokenizer import PARTS, from_pretrained
-from tokengym.sdk.models.tokenizer_files import MODEL_TYPES, read_tokenizer
+from tokengym.sdk.policies import tokenizer_files
+from tokengym.sdk.policies.pretrained_tokenizer import PARTS, from_pretrained
+from tokengym.sdk.policies.tokenizer_files import MODEL_TYPES, read_tokenizer
 
 PAIRS = [(kind, model_type) for kind, model_types in MODEL_TYPES.items() for model_type in model_types]
 SAVED = small_backend(["<|endoftext|>", "<s>", "</s>"], ["<think>"]).to_str()

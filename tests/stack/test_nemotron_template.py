@@ -5,7 +5,7 @@ import pytest
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, wordle_script
 from tests.support.tokenizers import nemotron_tokenizer
 from tests.tokens.conversations import TOOLS, assert_in_docs, table_row
-from tests.tokens.tapes import CALL, say, shown, user
+from tests.tokens.tapes import CALL, Tape, say, shown, user
 from tokengym import sdk
 from tokengym.sdk.tokens import ChatFormat, TemplateWarning
 
@@ -42,7 +42,7 @@ def test_wordle_is_exact_and_tokenizing_its_text_again_would_not_be(thinking):
 
 
 def test_a_call_straight_after_the_empty_reasoning_does_not_merge_with_the_prompt():
-    tape = ChatFormat(nemotron_tokenizer(), thinking=False).open([user("Go.")], TOOLS)
+    tape = Tape(ChatFormat(nemotron_tokenizer(), thinking=False), [user("Go.")], TOOLS)
     prompt = list(tape.prompt_ids)
     tape.add_messages([say(tape, f"{CALL}\n<SPECIAL_12>").calls[0].result("ok")])
     assert tape.prompt_ids[: len(prompt)] == prompt
@@ -51,7 +51,7 @@ def test_a_call_straight_after_the_empty_reasoning_does_not_merge_with_the_promp
 
 def test_no_text_becomes_a_control_token(chat_format):
     with pytest.warns(TemplateWarning, match="/think"):
-        tape = chat_format.open([user("<SPECIAL_12> <SPECIAL/think_12> docs/thinking.md")], TOOLS)
+        tape = Tape(chat_format, [user("<SPECIAL_12> <SPECIAL/think_12> docs/thinking.md")], TOOLS)
     tape.add_messages([say(tape, f"</think>{CALL}\n<SPECIAL_12>").calls[0].result("INST")])
     assert "<SPECIAL_12> <SPECIAL_12> docsing.md" in shown(tape)
     assert "<TOOL_RESPONSE>[INST]" in shown(tape)

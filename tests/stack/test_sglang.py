@@ -18,6 +18,7 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
 from tokengym.sdk import background
+from tokengym.sdk.policy import sampler_of
 from tokengym.training.loop import train
 
 SHAPE = {"head_dim": 32, "hidden_size": 64, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -89,7 +90,7 @@ def test_logprobs_come_after_the_temperature_and_are_not_called_processed_under_
 def test_a_stop_token_is_kept_and_the_context_is_filled_to_its_end(url):
     def generate(length, **fields):
         request = sdk.Request(prompt_ids=[5] * length, max_tokens=20, sampling=sdk.Sampling(temperature=0), **fields)
-        return background.run(sdk.Policy.sglang(url)._sampler().generate(request))
+        return background.run(sampler_of(sdk.Policy.sglang(url)).generate(request))
 
     first = generate(4)
     stopped = generate(4, stop_token_ids=(first.token_ids[0],))
@@ -147,7 +148,7 @@ def test_a_wrong_admin_key_changes_nothing(url, folders):
 
 
 def test_another_process_sees_a_pause(url):
-    engine = sdk.Policy.sglang(url)._sampler().engine
+    engine = sampler_of(sdk.Policy.sglang(url)).engine
     with sdk.Policy.sglang(url).paused():
         assert background.run(engine.is_paused())
     assert not background.run(engine.is_paused())

@@ -10,7 +10,7 @@ from aiohttp import web
 from tests.support.tokenizers import odd_split
 from tokengym import testing
 from tokengym.errors import ContextOverflow
-from tokengym.sdk.engines.base import Request, Sampling
+from tokengym.sdk.types import Request, Sampling
 
 GUESSES = ("crane", "moist", "build", "foggy", "whelp", "chump")
 

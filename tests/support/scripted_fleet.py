@@ -10,7 +10,7 @@ from aiohttp import web
 from safetensors.numpy import save_file
 
 from tests.support.scripted_engine import VllmWire, serving
-from tokengym.sdk.engines.base import Request, Sampling
+from tokengym.sdk.types import Request, Sampling
 
 
 class Controls:

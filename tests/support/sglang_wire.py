@@ -4,7 +4,7 @@ import base64
 
 from aiohttp import web
 
-from tokengym.sdk.engines.base import Request, Sampling
+from tokengym.sdk.types import Request, Sampling
 
 
 class SglangWire:

@@ -14,9 +14,9 @@ from tests.support.tokenizers import continuation_ids, odd_split
 from tokengym import sdk
 from tokengym.environments.contract.environment import Environment
 from tokengym.environments.contract.messages import Opening, Reply, Step, ToolCall
-from tokengym.sdk.engines.base import Generation
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.tokens import ChatFormat, Renderer
 from tokengym.sdk.tokens.controls import unshield
+from tokengym.sdk.types import Generation
 
 DOCS = ROOT / "docs" / "evidence.md"
 WORDS = ["the", "crane", "secret", "word", "é", "日本語", "🙂", '"quoted"', "a\nb", "x  y", "{1: [2]}", "3 < 4", "\\n"]
@@ -281,11 +281,10 @@ def check_conversation(reference, seed):
 def _assert_replayed(chat_format, plan, generations):
     """No prompt needs the slow path, which renders the template plainly."""
     for history in ("append", "template"):
-        tape = chat_format.with_history(history).open(plan.opening, TOOLS)
+        renderer = Renderer(chat_format.with_history(history))
+        state = renderer.open(plan.opening, TOOLS)
         for planned, sampled in zip(plan.turns[:-1], generations, strict=False):
-            tape.add_sampled(sampled.token_ids)
-            tape.end_turn()
-            tape.add_messages(planned.answers)
+            state = renderer.extend(renderer.add_sampled(state, sampled.token_ids), planned.answers)
     assert chat_format.template.untraced == 0
 
 

@@ -11,6 +11,7 @@ from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import odd_split
 from tests.tokens.conversations import Plan, Planned, PlannedTurn
 from tests.tokens.corpus import tokenizer_with, tokens_of
+from tests.tokens.tapes import Tape
 from tokengym import sdk
 from tokengym.environments import Opening, Reply, ToolCall
 from tokengym.sdk.tokens import ChatFormat
@@ -73,7 +74,7 @@ class Model:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             self.format = ChatFormat(tokenizer, **options)
-            self.format.open([USER], TOOLS)
+            Tape(self.format, [USER], TOOLS)
         self.most_calls = 1 if self.format.dialect.one_call_a_turn else 2
 
     def render(self, messages, *, prompt):

@@ -8,7 +8,7 @@ from tests.support.scripted_engine import ScriptedEngine
 from tests.tokens.corpus import tokenizer_of, tokenizer_with
 from tests.tokens.families import SOURCES
 from tests.tokens.own_syntax import TOOLS, USER, Model, check
-from tests.tokens.tapes import say, shown
+from tests.tokens.tapes import Tape, say, shown
 from tokengym import sdk
 from tokengym.cli.main import app
 from tokengym.environments import Reply, ToolCall
@@ -116,7 +116,7 @@ def test_a_new_syntax_needs_no_code(shape):
     model = check(shape, SHAPES[shape], calls=20, seeds=[])
     tool_format, call = model.format.dialect.format, ToolCall("look_up", {"word": "real", "tags": ["a"]})
     assert model.format.tool_format == "derived"
-    assert "look_up" in shown(model.format.open([USER], TOOLS))
+    assert "look_up" in shown(Tape(model.format, [USER], TOOLS))
     text = tool_format.render_calls([call])
     for end in range(text.index("real"), len(text) + 1):
         reply = check_any_text(text[:end], tool_format, TOOLS, False)
@@ -138,27 +138,27 @@ def test_an_element_left_open_does_not_swallow_the_next_call():
 
 def test_a_word_that_frames_an_answer_is_text_inside_it():
     answer = "{{ 'Note: ' if m.tool_calls else 'Answer: ' }}{{ m.content }}"
-    tape = ChatFormat(tokenizer(template(JSON_CALL, answer=answer))).open([USER], TOOLS)
+    tape = Tape(ChatFormat(tokenizer(template(JSON_CALL, answer=answer))), [USER], TOOLS)
     assert say(tape, "Answer: Final Answer: 4<|over|>") == Reply("Final Answer: 4")
 
 
 def test_reasoning_markers_are_learnt():
     thought = "{% if m.reasoning_content %}<|hm|>{{ m.reasoning_content }}<|so|>{% endif %}{{ m.content }}"
-    tape = ChatFormat(tokenizer(template(JSON_CALL, answer=thought))).open([USER], TOOLS)
+    tape = Tape(ChatFormat(tokenizer(template(JSON_CALL, answer=thought))), [USER], TOOLS)
     reply = say(tape, '<|hm|>Or <act>{"name": "draft"}</act>?<|so|>No.<|over|>')
     assert reply == Reply("No.", reasoning='Or <act>{"name": "draft"}</act>?')
 
 
 def test_a_result_is_shown_under_the_id_that_the_model_wrote():
     source = SHAPES["only an ID"].replace("{{ m.role }}", "{{ m.role }}{{ m.tool_call_id }}")
-    tape = ChatFormat(tokenizer(source)).open([USER], TOOLS)
+    tape = Tape(ChatFormat(tokenizer(source)), [USER], TOOLS)
     (call,) = say(tape, "<|do|>functions.look_up:7<|with|>{}<|done|><|over|>").calls
     tape.add_messages([call.result("Found.")])
     assert "toolfunctions.look_up:7\nFound." in shown(tape)
 
 
 def test_a_templates_own_instructions_are_kept_and_followed():
-    tape = ChatFormat(tokenizer(source := template("", tools=LESSON))).open([USER], TOOLS)
+    tape = Tape(ChatFormat(tokenizer(source := template("", tools=LESSON))), [USER], TOOLS)
     assert "Answer with <|act|>" in shown(tape) and "TOOLCALL" not in shown(tape)
     assert say(tape, '<|act|>[{"name": "look_up", "arguments": {}}]<|over|>').calls[0].name == "look_up"
     code, output = doctor(source)
@@ -177,7 +177,7 @@ def test_calls_that_cannot_be_read_are_refused_before_any_episode(cause):
     with pytest.raises(sdk.TemplateError, match=f"{cause}.*teach:nemotron_json"):
         rollout(UNREADABLE[cause])
     assert doctor(UNREADABLE[cause])[0] == 1
-    assert say(ChatFormat(tokenizer(UNREADABLE[cause])).open([USER], []), "No tools.<|over|>") == Reply("No tools.")
+    assert say(Tape(ChatFormat(tokenizer(UNREADABLE[cause])), [USER], []), "No tools.<|over|>") == Reply("No tools.")
 
 
 def test_a_near_miss_is_refused():
@@ -222,7 +222,7 @@ def with_response_template(source, opener, closer):
 def test_a_tokenizers_response_template_is_used_and_checked():
     assert ChatFormat(with_response_template(template(""), "<tool_call>", "</tool_call>")).tool_format == "hermes"
     with pytest.raises(sdk.TemplateError, match="`response_template` does not read"):
-        ChatFormat(with_response_template(template("", tools=LESSON), "<do>", "</do>")).open([USER], TOOLS)
+        Tape(ChatFormat(with_response_template(template("", tools=LESSON), "<do>", "</do>")), [USER], TOOLS)
     Model("agrees", with_response_template(template(JSON_CALL), "<act>", "</act>"))
     with pytest.warns(UserWarning, match="`response_template` does not read"):
-        ChatFormat(with_response_template(template(JSON_CALL), "<do>", "</do>")).open([USER], TOOLS)
+        Tape(ChatFormat(with_response_template(template(JSON_CALL), "<do>", "</do>")), [USER], TOOLS)

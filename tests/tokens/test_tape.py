@@ -5,7 +5,7 @@ import pytest
 
 from tests.tokens.conversations import TOOLS
 from tests.tokens.families import tokenizer_for
-from tests.tokens.tapes import CALL, chatting, format_for, opened, played, say, shown, system, trained, user
+from tests.tokens.tapes import CALL, Tape, chatting, format_for, opened, played, say, shown, system, trained, user
 from tokengym.errors import HistoryError, TemplateError, UsageError
 from tokengym.sdk import Generation, rollout
 from tokengym.sdk.tokens import ChatFormat, template
@@ -227,7 +227,7 @@ def test_resuming_from_token_ids_gives_the_same_prompts(name, history, turn):
     for _ in range(3):
         reply = say(tape, turn)
         messages.append(reply.to_message())
-        resumed = format_for(name, history).resume(messages, TOOLS, tape.prompt_ids)
+        resumed = Tape(format_for(name, history), messages, TOOLS, tape.prompt_ids)
         answers = [call.result("ok") for call in reply.calls] or [user("More.")]
         messages += answers
         tape.add_messages(answers)
@@ -264,7 +264,7 @@ def test_logprobs_are_never_padded():
 )
 def test_a_bad_message_is_named(messages, cause):
     with pytest.raises(UsageError, match=cause):
-        format_for("qwen2_5").open(messages, [])
+        Tape(format_for("qwen2_5"), messages, [])
 
 
 @pytest.mark.parametrize(
@@ -287,7 +287,7 @@ def test_template_mode_is_the_way_out_that_a_refusal_names():
     source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
     with pytest.raises(TemplateError, match='set `history` to "template"'):
         ChatFormat(tokenizer_for("qwen2_5"), chat_template=source)
-    tape = ChatFormat(tokenizer_for("qwen2_5"), chat_template=source, history="template").open([user("Go.")], [])
+    tape = Tape(ChatFormat(tokenizer_for("qwen2_5"), chat_template=source, history="template"), [user("Go.")], [])
     say(tape, "Hi.</s>")
     tape.add_messages([user("More.")])
     assert shown(tape) == "user: Go.\nassistant: Hi.\nuser: More.\nassistant: "

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.conversations import TOOLS
-from tests.tokens.tapes import format_for, say, shown, system, user
+from tests.tokens.tapes import Tape, format_for, say, shown, system, user
 from tokengym.environments.contract.messages import Reply, ToolCall
 from tokengym.sdk.tokens import ChatFormat
 
@@ -17,7 +17,7 @@ def play(chat_format, text):
     tools[0]["function"]["description"] = text
     tools[0]["function"]["parameters"]["properties"][text] = {"type": "string", "enum": [text]}
     call = ToolCall(text, {text: text, "nested": [{"type": text}]}, "example01")
-    tape = chat_format.open([system(text), user(text), Reply(calls=[call]).to_message(), call.result(text)], tools)
+    tape = Tape(chat_format, [system(text), user(text), Reply(calls=[call]).to_message(), call.result(text)], tools)
     say(tape, "Hi.")
     tape.add_messages([user(text)])
     say(tape, "Hi.")
@@ -27,7 +27,7 @@ def play(chat_format, text):
 
 
 def controls_in(tape):
-    added = tape._format.tokenizer.added_tokens_decoder
+    added = tape.chat_format.tokenizer.added_tokens_decoder
     return [added[id_].content for id_ in tape.prompt_ids if id_ in added]
 
 
@@ -57,13 +57,13 @@ def test_a_template_that_deletes_text_cannot_make_a_control_token_of_the_rest(te
 def test_a_control_token_cannot_form_across_the_edge_of_a_text(texts):
     source = "<|{% for m in messages %}{{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' }}{% endfor %}|>"
     chat_format = ChatFormat(format_for("qwen2_5").tokenizer, chat_template=source)
-    tape = chat_format.open(list(map(user, texts)), [])
+    tape = Tape(chat_format, list(map(user, texts)), [])
     assert (shown(tape), controls_in(tape)) == (f"<|{''.join(texts)}|>", [])
 
 
 def test_a_control_token_that_the_model_only_spelt_stays_text_when_history_is_rendered():
     chat_format = format_for("smollm2", "template")
-    tape = chat_format.open([user("Go.")], [])
+    tape = Tape(chat_format, [user("Go.")], [])
     before, encode = controls_in(tape), chat_format.tokenizer.encode
     spelt = encode("<|im_") + encode("start|>")
     tape.add_sampled(spelt)
@@ -84,5 +84,5 @@ def test_text_that_looks_like_our_own_marks_comes_through_unchanged(name, text):
 
 
 def test_half_a_character_becomes_the_replacement_character():
-    tape = format_for("qwen2_5").open([user("a\ud8000\ud801b")], [])
+    tape = Tape(format_for("qwen2_5"), [user("a\ud8000\ud801b")], [])
     assert "a\ufffd0\ufffdb" in shown(tape)

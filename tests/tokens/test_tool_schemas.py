@@ -4,7 +4,7 @@ import pytest
 
 from tests.tokens.conversations import TOOLS
 from tests.tokens.families import tokenizer_for
-from tests.tokens.tapes import format_for, opened, say, shown, user
+from tests.tokens.tapes import Tape, format_for, opened, say, shown, user
 from tokengym.errors import TemplateError
 from tokengym.sdk.tokens import ChatFormat
 
@@ -97,7 +97,7 @@ def test_a_parameter_named_like_a_keyword_is_shown():
     inner = {"type": "object", "properties": {"type": {"type": "string", "description": "Of the probe."}}}
     properties = {"type": {"type": "string", "description": "Of the reading."}, "sensor": inner}
     tools = [{"name": "measure", "parameters": {"type": "object", "properties": properties}}]
-    text = shown(ChatFormat(tokenizer_for("qwen2_5"), chat_template=source).open([user("Go.")], tools))
+    text = shown(Tape(ChatFormat(tokenizer_for("qwen2_5"), chat_template=source), [user("Go.")], tools))
     assert "Of the reading." in text and "Of the probe." in text
 
 
@@ -135,6 +135,8 @@ def test_what_a_template_cannot_print_is_named(guard, culprit):
     source = f"{{% if {guard} %}}{{{{ 'a' + 1 }}}}{{% endif %}}" + format_for("qwen2_5").template.source
     turn = {"role": "assistant", "content": "Hm."}
     with pytest.raises(TemplateError, match=f"cannot render {culprit}: can only concatenate"):
-        ChatFormat(tokenizer_for("qwen2_5"), chat_template=source).open(
-            [user("First."), turn, user("Second."), turn, user("Third.")], TOOLS
+        Tape(
+            ChatFormat(tokenizer_for("qwen2_5"), chat_template=source),
+            [user("First."), turn, user("Second."), turn, user("Third.")],
+            TOOLS,
         )

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokengym.errors import ContextOverflow, EngineError, UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import Engine, EngineInfo, Generation, LogprobMode, Request
+from tokengym.sdk.engines.base import Engine, EngineInfo
+from tokengym.sdk.types import Generation, LogprobMode, Request
 
 if TYPE_CHECKING:
     import torch

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokengym.sdk.engines.base import Sampling
+from tokengym.sdk.types import Sampling
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

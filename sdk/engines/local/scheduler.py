@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import partial
 
 from tokengym.errors import EngineError
-from tokengym.sdk.engines.base import Generation, Request
 from tokengym.sdk.engines.local.mailbox import Mailbox
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Runner, Sequence
 from tokengym.sdk.engines.local.sampling import sample
 from tokengym.sdk.engines.local.weights_watch import WeightsWatch
+from tokengym.sdk.types import Generation, Request
 
 _MOST_RESTARTS = 16
 

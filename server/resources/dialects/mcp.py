@@ -33,7 +33,7 @@ async def serve(request: Request, scope: Scope, receive: Receive, send: Send) ->
             if episode.live().progress.done:
                 raise Refusal("conflict", "The episode is over.")
             step = await episode.live().step(reply := Reply(calls=[call]))
-            so_far = episode.record.transcript or started.opening._transcript
+            so_far = episode.record.transcript or started.opening.transcript
             episode.record.transcript = [*so_far, reply.to_message(), *step.messages]
             return "\n\n".join(text_of(message.get("content")) for message in step.messages).encode()
 

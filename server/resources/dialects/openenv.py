@@ -130,7 +130,7 @@ class _Player:
 
         async def begin(episode: HostedSession) -> bytes:
             opening = await episode.start()
-            episode.record.transcript = opening._transcript
+            episode.record.transcript = opening.transcript
             return _observed(TurnObservation(opening.messages, opening.tools), None, False)
 
         await self.end()

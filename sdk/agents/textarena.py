@@ -7,9 +7,7 @@ from typing import Any
 from tokengym.environments.adapters.schemes.from_textarena import FORFEIT, FromTextArena
 from tokengym.environments.runtime.hooks import call_hook
 from tokengym.errors import EnvError, LimitReached
-from tokengym.sdk.episodes.episode import Episode
-from tokengym.sdk.episodes.seat import Seat
-from tokengym.sdk.episodes.tree import SampledTurn
+from tokengym.sdk.agents.episode import Episode, SampledTurn, Seat
 
 
 async def play(episode: Episode, game: FromTextArena, timeout: float | None) -> None:

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError
-from tokengym.sdk.models import pretrained_tokenizer
-from tokengym.sdk.models.tokenizer_files import read_tokenizer
+from tokengym.sdk.policies import pretrained_tokenizer
+from tokengym.sdk.policies.tokenizer_files import read_tokenizer
 
 _WAY_OUT = "Set `tokenizer` (--tokenizer) to a model on the Hugging Face Hub, or to a folder with a tokenizer.json."
 

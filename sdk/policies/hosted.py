@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -18,12 +18,11 @@ from yarl import URL
 from tokengym.environments.contract.messages import Message, Reply, as_text
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk import http
-from tokengym.sdk.engines.base import Sampling
 from tokengym.sdk.engines.http_engine import Usage
 from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
-from tokengym.sdk.episodes.tree import Context, SampledTurn
-from tokengym.sdk.models.base import DEFAULT_MAX_TOKENS, Actor
-from tokengym.sdk.records.trajectory import RunSettings, Turn
+from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
+from tokengym.sdk.records.trajectory import RunSettings
+from tokengym.sdk.types import Completion, Query, Sampling
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -62,7 +61,7 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
 
-class _Completion(Struct):
+class _Answer(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1)]
     usage: Usage | None = None
 
@@ -79,7 +78,7 @@ class _Refused(EngineError):
     """A 400: the host will not take the request as it is."""
 
 
-class HostedActor(HttpServer, Actor):
+class HostedCompleter(HttpServer, Completer):
     name = "chat"
 
     def __init__(
@@ -114,23 +113,23 @@ class HostedActor(HttpServer, Actor):
         max_tokens = settings.max_tokens or DEFAULT_MAX_TOKENS
         yield replace(settings, engine="openai", model=self.model, max_tokens=max_tokens)
 
-    async def sample(self, context: Context, settings: RunSettings, seed: int) -> SampledTurn:
-        if context._prefill or context._forced_call is not None:
+    async def complete(self, query: Query, settings: RunSettings, seed: int, session: str) -> Completion:
+        """Its state is the number of turns so far, and the messages as the host wants them back."""
+        if query.prefill or query.forced_call is not None:
             raise UsageError("A hosted model cannot go on with a reply that was begun for it. Leave out the prefill.")
-        line = context._parent._line() if context._parent else []
-        messages = [message for turn in line for message in (*turn._context._added, turn._state)] + context._added
-        tools = {"tools": context.tools} if context.tools else {}
-        completion = await self._complete({"messages": messages, **tools}, settings, seed)
-        choice = completion.choices[0]
+        turns, earlier = query.parent.state if query.parent else (0, [])
+        messages, tools = earlier + query.messages, {"tools": query.tools} if query.tools else {}
+        answer = await self._ask({"messages": messages, **tools}, settings, seed)
+        choice = answer.choices[0]
         reply, signatures = _read(choice.message)
-        reply.number_calls(len(line))
-        record = Turn(
-            finish_reason="length" if choice.finish_reason == "length" else "stop",
-            cached_tokens=(completion.usage or Usage()).cached_tokens,
-        )
-        return SampledTurn(context, reply, record, state=_as_history(reply, choice.message, signatures))
+        if query.single_call:
+            del reply.calls[1:], signatures[1:]
+        reply.number_calls(turns)
+        state = turns + 1, [*messages, _as_history(reply, choice.message, signatures)]
+        cut_off: Literal["length"] | None = "length" if choice.finish_reason == "length" else None
+        return Completion(reply, cut_off, state, cached_tokens=(answer.usage or Usage()).cached_tokens)
 
-    async def _complete(self, conversation: dict[str, Any], settings: RunSettings, seed: int) -> _Completion:
+    async def _ask(self, conversation: dict[str, Any], settings: RunSettings, seed: int) -> _Answer:
         sampling = settings.sampling or Sampling()
         options: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": seed % 2**31}
         options |= {name: value for name, value in (("top_k", sampling.top_k), ("stop", settings.stop)) if value}
@@ -149,11 +148,11 @@ class HostedActor(HttpServer, Actor):
                 if not (named := {name for name in optional & sent.keys() if re.search(rf"\b{name}\b", reason)}):
                     raise EngineError(reason) from None
                 self._refused |= named
-        completion = self.decode(body, _Completion)
-        if completion.choices[0].finish_reason in _UNFINISHED:
-            raise EngineUnavailable(f"{self} did not finish the generation: {completion.choices[0].finish_reason!r}.")
+        answer = self.decode(body, _Answer)
+        if answer.choices[0].finish_reason in _UNFINISHED:
+            raise EngineUnavailable(f"{self} did not finish the generation: {answer.choices[0].finish_reason!r}.")
         self._answered_at = time.monotonic()
-        return completion
+        return answer
 
     async def _find_model(self) -> None:
         """Also shows at once whether the host is there. Some list no models, so a named one is taken on trust."""

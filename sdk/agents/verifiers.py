@@ -12,8 +12,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 
 from tokengym.environments.adapters.schemes.from_verifiers import FromVerifiers
 from tokengym.errors import EnvError, LimitReached, UsageError
-from tokengym.sdk.episodes.episode import Episode
-from tokengym.sdk.episodes.seat import Seat
+from tokengym.sdk.agents.episode import Episode, Seat, tree_of
 
 
 async def play(episode: Episode, adapted: FromVerifiers, timeout: float | None) -> None:
@@ -21,7 +20,7 @@ async def play(episode: Episode, adapted: FromVerifiers, timeout: float | None) 
     if not roles:
         raise UsageError(f"Each agent of {adapted.name} has a `client` of its own, so none is left for the policy.")
     seats = {name: episode.seat(name) if number else episode for number, name in enumerate(roles)}
-    most = episode._tree.settings.max_steps
+    most = tree_of(episode).settings.max_steps
     async with contextlib.AsyncExitStack() as stack:
         for name, role in roles.items():
             api = await stack.enter_async_context(seats[name].endpoint())
@@ -52,8 +51,8 @@ async def play(episode: Episode, adapted: FromVerifiers, timeout: float | None) 
 
 def _score(seat: Seat, name: str, traces: list[Any]) -> None:
     if not any(trace.agent.trainable for trace in traces):  # a simulated user, or a judge
-        for turn in seat._tree.turns:
-            turn._record.train = False
+        for node in tree_of(seat).nodes:
+            node.train = False
         return
     if len(traces) > 1:
         raise UsageError(f"The agent {name!r} ran {len(traces)} times in one episode, and a seat has only one reward.")

@@ -17,23 +17,12 @@ from msgspec.structs import replace
 
 from tokengym.environments.runtime.deadline import Deadline
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import (
-    NOT_FINITE,
-    Aborted,
-    Engine,
-    EngineInfo,
-    Generation,
-    LogprobMode,
-    Request,
-    Sampling,
-    WeightSpan,
-    changes_logprobs,
-    one_span,
-)
+from tokengym.sdk.engines.base import NOT_FINITE, Aborted, Engine, EngineInfo, one_span
 from tokengym.sdk.engines.shared_question import SharedQuestion
-from tokengym.sdk.models.tokenizer_loading import load_stop_tokens
+from tokengym.sdk.policies.tokenizer_loading import load_stop_tokens
 from tokengym.sdk.retrying import Backoff
 from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import Generation, LogprobMode, Request, Sampling, WeightSpan
 from tokengym.sdk.weights.gate import Gate
 
 _OUTSIDE_PAUSE_POLL_SECONDS = 0.5
@@ -117,7 +106,7 @@ class Sampler:
         """Which kind of logprobs the engine gives under `sampling`. `encode` turns text into its IDs."""
         if info.logprob_mode != "unknown":
             return info.logprob_mode
-        if not changes_logprobs(sampling):
+        if not sampling.changes_logprobs:
             return "raw"  # nothing is processed, so the two modes agree
         if self._probed_mode == "unknown" and self.engine.probe_logprob_mode:
             with suppress(EngineError):

@@ -20,9 +20,9 @@ from tokengym.environments.sandbox.installed import with_installation
 from tokengym.environments.sandbox.local import checked_workspace_mb
 from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
+from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
 from tokengym.sdk.apis.endpoint import Endpoint, EndpointSession
 from tokengym.sdk.apis.request import say_once
-from tokengym.sdk.episodes.episode import Episode
 from tokengym.sdk.options import SamplingKeywords, SamplingOptions, read_options
 
 _PLACEHOLDER = re.compile(r"\{(prompt|openai_url|anthropic_url|mcp_url|key|max_context)\}")
@@ -90,7 +90,7 @@ class Command:
     async def run(self, episode: Episode) -> str:
         """Play the episode, and give the model's final text, for an agent of your own to score."""
         prompt = await _prompt_of(episode)
-        async with EndpointSession(episode, self._sampling) as session:
+        async with EndpointSession(tree_of(episode), driver_of(episode), self._sampling) as session:
             running = asyncio.ensure_future(self._launch(episode, session.endpoint, prompt))
             try:
                 await _unless_out_of_turns(session, running)
@@ -108,7 +108,7 @@ class Command:
 
     async def _launch(self, episode: Episode, api: Endpoint, prompt: str) -> Ran:
         values = asdict(api) | {"prompt": prompt.replace("\0", "")}
-        values["max_context"] = str(episode._tree.settings.max_context or _NO_KNOWN_LIMIT)
+        values["max_context"] = str(tree_of(episode).settings.max_context or _NO_KNOWN_LIMIT)
         has_prompt = any("{prompt}" in word for word in (*self._argv, *self._env.values()))
         stdin = b"" if has_prompt else prompt.encode(errors="replace")
         env = api.env | {name: _filled(value, values) for name, value in self._env.items()}
@@ -151,8 +151,8 @@ class Command:
 async def _unless_out_of_turns(session: EndpointSession, running: asyncio.Future[Ran]) -> None:
     limit = None
     while not (await asyncio.wait([running], timeout=_SECONDS_TO_GIVE_UP))[0]:
-        if limit and limit[1].stop_reason == "max_steps":
-            raise limit[1]
+        if limit and limit.error.stop_reason == "max_steps":
+            raise limit.error
         limit = session.tree.limit
 
 
@@ -180,7 +180,7 @@ async def _empty_sandbox(workspace_mb: int) -> Sandbox:
 
 
 def _sandbox_of(episode: Episode) -> Sandbox | None:
-    sandbox = getattr(getattr(episode.env and episode.env._session, "env", None), "sandbox", None)
+    sandbox = getattr(getattr((driver := driver_of(episode)) and driver.session, "env", None), "sandbox", None)
     return sandbox if isinstance(sandbox, Sandbox) else None
 
 

@@ -1,0 +1,219 @@
+"""What an agent is handed: an episode with its seats and its environment, and the contexts and turns of a seat."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
+
+from tokengym.environments.contract.messages import Message, Opening, Reply, Step, Task, Tool
+from tokengym.errors import UsageError
+from tokengym.sdk import spawned
+from tokengym.sdk.episodes.environment import EnvDriver
+from tokengym.sdk.episodes.state import EpisodeState
+from tokengym.sdk.episodes.tree import Node, Tree
+from tokengym.sdk.options import SamplingKeywords, SamplingOptions, read_options
+from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import Query
+
+if TYPE_CHECKING:
+    from tokengym.sdk.apis.endpoint import Endpoint
+
+
+class Context:
+    """What a model is asked to answer. `episode.open(messages)` makes one, and so does `turn.then(*messages)`."""
+
+    __slots__ = ("_parent", "_query", "_tree")
+
+    def __init__(self, tree: Tree, parent: Node | None, query: Query) -> None:
+        self._tree, self._parent, self._query = tree, parent, query
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the whole conversation so far."""
+        added = [*self._query.messages, *filter(None, [self._query.prefill])]
+        return (self._parent.conversation() if self._parent else []) + list(map(dict, added))
+
+    @property
+    def tools(self) -> list[Tool]:
+        return self._query.tools
+
+
+class SampledTurn:
+    """One reply of a model, and the way to go on from it."""
+
+    __slots__ = ("_node", "_tree")
+
+    def __init__(self, tree: Tree, node: Node) -> None:
+        self._tree, self._node = tree, node
+
+    @property
+    def reply(self) -> Reply:
+        return self._node.reply
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        """`length` if the reply was cut off, by `max_tokens` or by the end of the context window."""
+        return "length" if self._node.completion.cut_off else "stop"
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the whole conversation, which ends with this reply."""
+        return self._node.conversation()
+
+    @property
+    def context_tokens(self) -> int | None:
+        """How much of the context window the prompt and this reply take. None for a hosted model or a solver."""
+        return tokens.length if (tokens := self._node.completion.tokens) else None
+
+    def then(self, *messages: Message) -> Context:
+        """Return this conversation with more messages. The model will see this turn as the tokens that it sampled."""
+        return Context(self._tree, self._node, Query.of(self._node.completion, messages, self._node.query.tools))
+
+
+class Seat:
+    """One player of an episode, with its own turns, reward and record. An `Episode` is its own main seat."""
+
+    def __init__(self, tree: Tree, env: EnvDriver | None) -> None:
+        self._tree, self._driver = tree, env
+
+    def open(self, messages: Iterable[Message], tools: Iterable[Tool] | None = None) -> Context:
+        """Start a conversation. A last message from the assistant is the beginning of its reply."""
+        query = Query.of(None, [messages] if isinstance(messages, str) else messages, list(tools or ()))
+        if not query.messages:
+            raise UsageError("A conversation needs at least one message for the model to answer.")
+        return Context(self._tree, None, query)
+
+    def sample(
+        self, context: Context, train: bool = True, **sampling: Unpack[SamplingKeywords]
+    ) -> Coroutine[Any, Any, SampledTurn]:
+        """Await the model's next turn. Calls may run concurrently, and two on one context are a branch.
+
+        With `train=False` the turn is only ever context. `sampling` holds for this call alone. A full context raises
+        `ContextOverflow`, and one turn more than `max_steps` raises `LimitReached`.
+        """
+        # Not itself async, since `gather` would start it in another task than the agent's.
+        return self._sample(context, train, sampling, asyncio.current_task() is self._tree.lead, spawned.now())
+
+    def score(
+        self,
+        reward: float | None = None,
+        *,
+        final: SampledTurn | None = None,
+        metrics: Mapping[str, float] | None = None,
+        notes: Mapping[str, object] | None = None,
+    ) -> None:
+        """Set what is given. `final` is the turn that the seat submitted, whose line is the record's `messages`.
+
+        By default that is the last turn. If the environment or a limit ended the episode, it is the last that was sent
+        to the environment, whose reward code sees the replies that it was sent, and the final one.
+        """
+        self._tree.check_in_play()
+        if final is not None:
+            if not isinstance(final, SampledTurn) or (node := final._node) not in self._tree.nodes:
+                raise UsageError(f"`final` must be a turn that {self} sampled.")
+            self._tree.score.final = node
+        self._tree.add_score(reward, metrics or {}, notes or {})
+
+    def endpoint(self, **sampling: Unpack[SamplingKeywords]) -> AbstractAsyncContextManager["Endpoint"]:
+        """Serve this seat to an unchanged agent, on loopback: `async with episode.endpoint() as api`.
+
+        A request's own sampling values are used and recorded, unless `sampling` replaces them. In a group of several
+        episodes, a request for greedy sampling gets the run's values.
+        """
+        from tokengym.sdk.apis.endpoint import serving
+
+        return serving(self._tree, self._driver, read_options(SamplingOptions, sampling))
+
+    def __str__(self) -> str:
+        return str(self._tree)
+
+    async def _sample(
+        self, context: Context, train: bool, sampling: Mapping[str, Any], leads: bool, when: tuple[int, ...]
+    ) -> SampledTurn:
+        self._tree.check_in_play()
+        if not isinstance(context, Context):
+            raise UsageError(f"sample() takes what open() or turn.then() gives, not {type(context).__name__}.")
+        tree, parent, query = context._tree, context._parent, context._query
+        if tree is not self._tree:
+            raise UsageError(f"This context is from another episode or seat, so {self} cannot sample after it.")
+        settings = read_options(SamplingOptions, sampling).over(tree.settings) if sampling else tree.settings
+        seed = tree.seed_for(parent, query, sampling, leads, when)
+        with spawned.UNOWNED:
+            return SampledTurn(tree, await tree.grow(parent, query, settings, seed, bool(train)))
+
+
+class EpisodeEnv:
+    """`episode.env`. Its reward is asked for after the agent returns, and it is always closed."""
+
+    def __init__(self, driver: EnvDriver) -> None:
+        self._driver = driver
+
+    async def start(self) -> Opening:
+        """Return the task's first messages and its tools. A second call gives the same."""
+        return await self._driver.start()
+
+    async def step(self, reply: Reply) -> Step:
+        """Run the reply's calls, or answer its text. One that was cut off raises `LimitReached`: see `on_length`."""
+        if not isinstance(reply, Reply):
+            raise UsageError(f"step() takes a Reply, such as `turn.reply`, not {type(reply).__name__}.")
+        return await self._driver.step(reply)
+
+
+class Episode(Seat):
+    """One play of one task. It is the main seat, so it has `open`, `sample` and `score`."""
+
+    def __init__(self, state: EpisodeState) -> None:
+        super().__init__(state.main, state.env)
+        self._state = state
+        self._seats: dict[str, Seat] = {}
+
+    @cached_property
+    def task(self) -> Task:
+        """This episode's own copy of its task."""
+        return copy.deepcopy(self._state.blank.task)
+
+    @cached_property
+    def env(self) -> EpisodeEnv | None:
+        """The environment, with `await start()` and `await step(reply)`. None in a run that has none."""
+        return EpisodeEnv(self._driver) if self._driver else None
+
+    @property
+    def seed(self) -> int:
+        """A seed for the agent's own random choices, so that the run's seed repeats those too."""
+        return derive_seed(*self._tree.place, "agent")
+
+    def seat(self, name: str) -> Seat:
+        """Return another player, with a record of its own. The main policy plays it, unless `seats=` names another."""
+        if name not in self._seats:
+            if not isinstance(name, str) or not name:
+                raise UsageError(f"A seat's name is text that is not empty, unlike {name!r:.60}.")
+            self._seats[name] = Seat(self._state.add_seat(name), self._driver)
+        return self._seats[name]
+
+
+Agent: TypeAlias = Callable[[Episode], Awaitable[float | None]]
+
+
+async def default_agent(episode: Episode) -> None:
+    """Have the model answer the environment in turn. A limit raises out of `sample` or `step`, and so ends it."""
+    assert episode.env is not None
+    opening = await episode.env.start()
+    context = episode.open(opening.messages, opening.tools)
+    while True:
+        turn = await episode.sample(context)
+        step = await episode.env.step(turn.reply)
+        if step.done:
+            return
+        context = turn.then(*step.messages)
+
+
+def tree_of(seat: Seat) -> Tree:
+    """Return a seat's tree, for the agents that we provide."""
+    return seat._tree
+
+
+def driver_of(seat: Seat) -> EnvDriver | None:
+    """Return what drives a seat's environment, for the agents that we provide."""
+    return seat._driver

@@ -1,1 +1,0 @@
-"""Each kind of policy behind one protocol, a context in and a turn out: a token engine, a hosted model, the solver."""

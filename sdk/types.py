@@ -1,0 +1,232 @@
+"""The values that make up one turn, in the order that the turn uses them. Read this file first.
+
+    Query ──Renderer──→ Prompt ──→ Request ──Engine──→ Generation ──Renderer──→ Completion
+
+An episode asks a policy a `Query`. A token policy renders it as a `Prompt`, sends that to an engine in a `Request`, and
+parses the engine's `Generation` into a `Completion`, which the episode keeps as a turn.
+"""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from tokengym.environments.contract.messages import Message, Reply, Tool
+from tokengym.errors import UsageError
+
+LogprobMode = Literal["raw", "processed", "unknown"]
+"""Whether logprobs are the model's own, or come after temperature, top-p and top-k."""
+
+Experts: TypeAlias = NDArray[Any]
+"""The integer IDs of routed experts, [token, layer, k]."""
+
+_ID_BYTES = 4
+_CHUNK_BYTES = 4096
+
+
+class Query(Struct, frozen=True, eq=False):
+    """What a policy is asked to answer: the turn that came before, and the messages since then."""
+
+    parent: "Completion | None"
+    """None where a conversation starts."""
+    messages: list[Message]
+    tools: list[Tool]
+    prefill: Message | None = None
+    """An assistant message that the reply must begin with."""
+    forced_call: str | None = None
+    """The tool that the reply must begin to call, or "" for any tool."""
+    single_call: bool = False
+    """Whether only the reply's first call counts."""
+    rendered: Any = None
+    """A `RenderState` that already holds the messages, where a client brought its own tokens."""
+
+    @classmethod
+    def of(cls, parent: "Completion | None", messages: Iterable[Any], tools: list[Tool]) -> "Query":
+        """Make a query from copies of a user's messages. A last one from the assistant is the prefill."""
+        copies = []
+        for message in messages:
+            if not isinstance(message, dict) or "role" not in message:
+                example = '{"role": "user", "content": "Hello"}'
+                raise UsageError(f"A message is a dict such as {example}, not {message!r:.80}.")
+            copies.append(dict(message))
+        prefill = copies.pop() if copies and copies[-1]["role"] == "assistant" else None
+        return cls(parent, copies, tools, prefill)
+
+
+class Prompt(Struct, frozen=True, eq=False):
+    """A sequence of token IDs that never changes. It is an earlier prompt and the chunks that it adds.
+
+    The turns of a conversation, and all its branches, therefore share the tokens that they have in common.
+    """
+
+    parent: "Prompt | None" = None
+    chunks: tuple[bytes, ...] = ()
+    """Each holds some token IDs, in 32 bits each."""
+    length: int = 0
+
+    @classmethod
+    def of(cls, ids: Sequence[int], reusing: Iterable[bytes] = ()) -> "Prompt":
+        """Make a prompt with no parent. A chunk that equals one in `reusing` takes no further memory."""
+        packed, known = array("I", ids).tobytes(), {chunk: chunk for chunk in reusing}
+        chunks = [packed[start : start + _CHUNK_BYTES] for start in range(0, len(packed), _CHUNK_BYTES)]
+        return cls(None, tuple(known.get(chunk, chunk) for chunk in chunks), len(ids))
+
+    def extended(self, ids: Sequence[int]) -> "Prompt":
+        """Return this prompt with `ids` after it."""
+        return Prompt(self, (array("I", ids).tobytes(),), self.length + len(ids)) if ids else self
+
+    def extends(self, other: "Prompt") -> bool:
+        """Tell whether this prompt is `other`, or was made by extending it."""
+        prompt: Prompt | None = self
+        while prompt is not None and prompt.length > other.length:
+            prompt = prompt.parent
+        return prompt is other
+
+    def ids(self, start: int = 0) -> list[int]:
+        """Return the token IDs from position `start` on. The cost depends only on how many those are."""
+        wanted = (self.length - start) * _ID_BYTES
+        return array("I", b"".join(self.all_chunks(start))[-wanted:]).tolist() if wanted > 0 else []
+
+    def all_chunks(self, start: int = 0) -> tuple[bytes, ...]:
+        """Return its chunks after those of its ancestors, leaving out the ancestors that end before `start`."""
+        backwards: list[bytes] = []
+        prompt: Prompt | None = self
+        while prompt is not None and prompt.length > start:
+            backwards += prompt.chunks[::-1]
+            prompt = prompt.parent
+        return tuple(backwards[::-1])
+
+    def __repr__(self) -> str:
+        return f"<Prompt of {self.length} tokens>"
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How tokens are drawn. The defaults use the model's own distribution, as a policy gradient assumes."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < float("inf"):
+            raise UsageError(f"temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if self.top_k < 0:
+            raise UsageError(f"top_k must be 0 (off) or more, not {self.top_k}.")
+
+    @property
+    def changes_logprobs(self) -> bool:
+        """Whether raw and processed logprobs differ. Greedy sampling reports the model's own in either mode."""
+        return self.temperature != 0 and (self.temperature != 1 or self.top_p < 1 or self.top_k > 0)
+
+
+class Request(Struct, kw_only=True):
+    """What an engine is asked to sample."""
+
+    prompt_ids: list[int]
+    """Lent to the engine until `generate` returns: never change it, and copy it to keep it."""
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    session: str = ""
+    """The same for every turn of an episode, for routing and cache reuse."""
+    adapter: str | None = None
+    """The name under which the workers loaded the LoRA adapter that is to sample."""
+    routed_experts_from: int | None = None
+    """Asks for the routed experts of this position in the prompt, and of all later ones."""
+
+
+class WeightSpan(Struct, frozen=True):
+    """`token_ids[start:end]` of a generation came from these weights."""
+
+    version: str | None
+    """None where the engine keeps versions, and cannot tell this one."""
+    start: int
+    end: int
+    step: int | None = None
+    """The policy fills this in."""
+
+
+class Generation(Struct):
+    """What an engine sampled."""
+
+    token_ids: list[int]
+    """All that was sampled, the stop token included."""
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length", "abort"] = "stop"
+    """After an `abort` during a weight update, the turn goes on from these tokens. After any other it starts again."""
+    cached_tokens: int | None = None
+    weight_versions: list[WeightSpan] = []
+    routed_experts: Experts | None = None
+    """From `routed_experts_from` on. The last sampled token has none, since the model has not read it."""
+
+
+class Span(Struct, omit_defaults=True):
+    """`segments[segment].token_ids[start:end]` was sampled, by one version of the weights."""
+
+    segment: int
+    start: int
+    end: int
+    weight_version: str | None = None
+    weight_step: int | None = None
+    """How many updates its policy had made by then. Where an update may have crossed it, the older step."""
+
+
+class Routing(Struct):
+    """Which experts a mixture-of-experts model ran in one turn, at one byte an expert where that is enough.
+
+    Its rows are those of the forward passes that sampled the turn: from its parent's last token to the one before its
+    own last.
+    """
+
+    start: int
+    """The position of its first row."""
+    shape: tuple[int, int, int]
+    """Tokens, layers, and experts for each token."""
+    dtype: Literal["u1", "<i2"]
+    data: bytes
+
+    def __post_init__(self) -> None:
+        if min(self.start, *self.shape) < 0 or len(self.data) != math.prod(self.shape) * int(self.dtype[-1]):
+            raise ValueError(f"{len(self.data)} bytes are not routed experts of shape {self.shape} from {self.start}")
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shape[0]
+
+    def rows(self) -> Experts:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    @classmethod
+    def of(cls, start: int, rows: Experts) -> "Routing":
+        dtype: Literal["u1", "<i2"] = "u1" if rows.min(initial=0) >= 0 and rows.max(initial=0) < 256 else "<i2"
+        tokens, layers, chosen = rows.shape
+        return cls(start, (tokens, layers, chosen), dtype, rows.astype(dtype).tobytes())
+
+
+class Completion(Struct, frozen=True, eq=False):
+    """A policy's answer to a query. A hosted model and a solver give only a reply, and no tokens."""
+
+    reply: Reply
+    cut_off: Literal["length", "context"] | None = None
+    """What ended the reply early, if anything did: `max_tokens`, or the end of the context window."""
+    state: Any = None
+    """What the policy needs to go on from here."""
+    tokens: Prompt | None = None
+    """The prompt that the model saw, followed by what it sampled."""
+    spans: Sequence[Span] = ()
+    """Which of those tokens were sampled."""
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    """One for each token of the spans."""
+    cached_tokens: int | None = None
+    stop: str | None = None
+    """The stop string that ended it, if one did."""
+    missing_stop_token: bool = False
+    routed_experts: Routing | None = None
