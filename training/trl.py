@@ -171,7 +171,7 @@ class TRLAdapter:
         if self._policy is None or self._sync_weights is False or not completer_of(self._policy).exact:
             return False
         if isinstance(engine := sampler_of(self._policy).engine, LocalEngine):
-            if not _is_same_model(engine._source, trainer.model):
+            if not _is_same_model(engine.source, trainer.model):
                 raise UsageError(
                     "This local policy has another model than the trainer's, so its episodes would never come from "
                     f"the trained weights. Give TRLAdapter no policy, and the trainer's model plays. {_WITHOUT_SYNC}"

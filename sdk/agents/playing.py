@@ -112,7 +112,7 @@ async def _scored(state: EpisodeState, limit: LimitReached | None) -> Played:
         try:
             add_outcome(record, await env.finish(replay))
         except TokengymError as error:
-            record.replay, record.metrics = replay, getattr(error, "metrics", {}) | record.metrics
+            record.replay, record.metrics = replay, {**error.metrics, **record.metrics}
             fail_scoring(records, str(error))
             return Played(records, error, "".join(traceback.format_exception(error)))
         # The turns of the usual episode are known to say all, and comparing them would slow every one.
