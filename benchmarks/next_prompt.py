@@ -14,10 +14,10 @@ from benchmarks import stage
 from benchmarks.figures import ROUNDS, Figure, Row, times_less
 from benchmarks.workload import call_text, tokenizer_folder, word_pools
 from tests.support.programs import python_env
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.sdk import background
-from tokengym.sdk.policies.tokenizer_loading import load_tokenizer
-from tokengym.sdk.tokens import ChatFormat, Renderer, RenderState
+from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
+from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 
 HISTORIES = {"1k": 1_000, "8k": 8_000, "32k": 32_000}
 TURNS = 200

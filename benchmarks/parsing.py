@@ -20,9 +20,9 @@ from tests.tokens.corpus import tokenizer_of
 from tokengym.environments import ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk import parsers
-from tokengym.sdk.tokens import ChatFormat
-from tokengym.sdk.tokens.thinking import find_tags
-from tokengym.sdk.tokens.tool_syntax import SyntaxFinder
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.inspection.thinking import find_tags
+from tokengym.sdk.templates.inspection.tool_syntax import SyntaxFinder
 
 RELEASE = "090a42f"
 THOUGHT = "The word has five letters, and two of them are known.\n" * 8

@@ -10,7 +10,7 @@ from tokengym.errors import EngineError, UsageError
 
 if TYPE_CHECKING:
     from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.tokens import ChatFormat
+    from tokengym.sdk.templates import ChatFormat
 
 _INDENT = 29
 
@@ -49,7 +49,7 @@ def _conclude(findings: "list[Finding]") -> None:
 
 def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") -> "ChatFormat | None":
     from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
-    from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer, load_template
+    from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template
 
     template = load_template(flags.chat_template)
     if source is None and template:

@@ -68,7 +68,7 @@ def nemo_gym(
     """Write the folder, config and data that NeMo Gym's launcher needs."""
     import yaml
 
-    from tokengym.environments.runtime.registry import load
+    from tokengym.environments.registry import load
 
     if agent not in _AGENTS:
         raise unknown_name("agent", agent, _AGENTS)

@@ -20,7 +20,7 @@ def play(
     env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as hard_mode=true.")] = None,
 ) -> None:
     """Play Wordle yourself. A word that is not allowed costs you no turn, though it would cost a model one."""
-    from tokengym.environments.runtime.registry import load
+    from tokengym.environments.registry import load
     from tokengym.environments.wordle import Wordle
     from tokengym.environments.wordle.rules import Board
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokengym.cli.terminal import printable
-from tokengym.environments.contract.messages import as_text
+from tokengym.environments.core.messages import as_text
 from tokengym.sdk.report.intervals import Estimate
 from tokengym.sdk.report.summary import Comparison, Difference, Report, TaskChange
 

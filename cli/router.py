@@ -23,9 +23,9 @@ def router(
     ] = None,
 ) -> None:
     """Run vLLM Router or SMG on loopback. Prints its URL once every worker is ready."""
+    from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
+    from tokengym.sdk.engines.routers.launch import RouterProcess
     from tokengym.sdk.options import read_options
-    from tokengym.sdk.routers.config import BACKENDS, RouterConfig
-    from tokengym.sdk.routers.launch import RouterProcess
 
     flags = {
         "worker_urls": [*(worker or ()), *(worker_urls or ())] or None,

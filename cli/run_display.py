@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokengym.cli.terminal import printable
-from tokengym.environments.contract.messages import text_of
+from tokengym.environments.core.messages import text_of
 from tokengym.sdk import Trajectory
 from tokengym.sdk.records.lines import opening_length
 from tokengym.sdk.runs.run import Run

@@ -52,8 +52,8 @@ def tasks(
     mix: Mix = None,
 ) -> None:
     """Write a task file as JSON Lines."""
-    from tokengym.environments.contract.messages import as_text
-    from tokengym.environments.runtime.registry import name_of
+    from tokengym.environments.core.messages import as_text
+    from tokengym.environments.registry import name_of
     from tokengym.sdk import background
     from tokengym.sdk.options import RolloutOptions
     from tokengym.sdk.runs.sources import Sources
@@ -117,7 +117,7 @@ def _part(pair: str) -> tuple["Tasks", float]:
 
 
 def _count_all(env: str, options: dict[str, Any], split: str, seed: int) -> int:
-    from tokengym.environments.runtime.registry import load
+    from tokengym.environments.registry import load
 
     spec = load(env, options, has_agents=True)
     next(spec.make_tasks(split, seed))  # refuses a wrong split, or a `tasks` that fails
@@ -128,7 +128,7 @@ def _count_all(env: str, options: dict[str, Any], split: str, seed: int) -> int:
 
 
 async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None) -> dict[str, Any]:
-    from tokengym.environments.contract.responses_api import response_params
+    from tokengym.environments.core.responses_api import response_params
 
     if (session := source.open(task)) is None:
         raise UsageError(f"{source.name} has several players or a loop of its own, so NeMo Gym cannot play it.")

@@ -26,8 +26,8 @@ def train(
 ) -> None:
     """Train a model on an environment with GRPO."""
     require_extra("train", "torch", "accelerate", "peft", "tensorboard", "matplotlib")
-    from tokengym.training.config import load_config
-    from tokengym.training.games import Games
+    from tokengym.training.grpo.config import load_config
+    from tokengym.training.grpo.games import Games
 
     started = time.monotonic()
     settings = load_config(config, overrides or ())
@@ -37,12 +37,12 @@ def train(
 
     import transformers
 
-    from tokengym.training import loop
-    from tokengym.training.run_folder import RunFolder
+    from tokengym.training.grpo import loop
+    from tokengym.training.grpo.run_folder import RunFolder
 
     transformers.logging.disable_progress_bar()
     if dry_run:
-        from tokengym.training.dry_run import rehearse
+        from tokengym.training.grpo.dry_run import rehearse
 
         if os.environ.get("RANK", "0") == "0":
             print_findings(rehearse(settings, out, resume))

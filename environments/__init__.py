@@ -2,17 +2,17 @@
 
 import gymnasium
 
-from tokengym.environments.adapters.functions import make_environment
-from tokengym.environments.adapters.gymnasium_env import GymnasiumEnv
-from tokengym.environments.adapters.schemes.mcp_shapes import McpServer
 from tokengym.environments.checking.checker import check_environment
-from tokengym.environments.contract.environment import Environment, PathText
-from tokengym.environments.contract.messages import Ending, Message, Opening, Reply, Step, Tool, ToolCall
-from tokengym.environments.contract.tool_environment import ToolEnvironment
-from tokengym.environments.contract.tools import ToolError, tool
+from tokengym.environments.core.environment import Environment, PathText
+from tokengym.environments.core.hooks import on_cancel
+from tokengym.environments.core.messages import Ending, Message, Opening, Reply, Step, Tool, ToolCall
+from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tools import ToolError, tool
+from tokengym.environments.functions import make_environment
+from tokengym.environments.integrations.gymnasium_env import GymnasiumEnv
+from tokengym.environments.integrations.mcp_shapes import McpServer
 from tokengym.environments.rewards.judge import Judge
 from tokengym.environments.rewards.rubric import Rubric
-from tokengym.environments.runtime.hooks import on_cancel
 
 __all__ = [
     "Ending",

@@ -19,15 +19,15 @@ from tokengym.errors import (
 from tokengym.sdk.agents.command import Command
 from tokengym.sdk.agents.episode import Context, Episode, EpisodeEnv, SampledTurn, Seat
 from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
-from tokengym.sdk.apis.endpoint import Endpoint
+from tokengym.sdk.chat_api.endpoint import Endpoint
 from tokengym.sdk.engines.base import Engine, EngineInfo, Worker
+from tokengym.sdk.engines.routers import RouterConfig, run_router
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
 from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.files import load
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn
-from tokengym.sdk.routers import RouterConfig, run_router
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import Tasks
 from tokengym.sdk.types import Generation, Request, Sampling, Span, WeightSpan

@@ -18,6 +18,7 @@ from tokengym.sdk.options import (
     StreamOptions,
     read_options,
 )
+from tokengym.sdk.policies.weights.gate import Gate
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.files import load
@@ -27,7 +28,6 @@ from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import TasksLike
-from tokengym.sdk.weights.gate import Gate
 
 
 def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[RolloutKeywords]) -> Batch:

@@ -1,5 +1,5 @@
 """Runs coroutines for plain callers, on the one background loop that the environments' own tools use too."""
 
-from tokengym.environments.runtime.background import close, run
+from tokengym.environments.core.background import close, run
 
 __all__ = ["close", "run"]

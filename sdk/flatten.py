@@ -8,15 +8,15 @@ from typing import Any, overload
 from msgspec.structs import replace
 
 from tokengym.errors import TemplateError, UsageError
-from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer, load_template
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory
-from tokengym.sdk.tokens import ChatFormat
-from tokengym.sdk.tokens.chat_format import hash_of, template_source
-from tokengym.sdk.tokens.dialect import DEFAULT_FORMAT
-from tokengym.sdk.tokens.masking import masked_rendering
-from tokengym.sdk.tokens.tool_syntax import TEACH
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.chat_format import hash_of, template_source
+from tokengym.sdk.templates.inspection.dialect import DEFAULT_FORMAT
+from tokengym.sdk.templates.inspection.tool_syntax import TEACH
+from tokengym.sdk.templates.masking import masked_rendering
+from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template
 
 
 @overload

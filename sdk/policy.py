@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Message, Reply
+from tokengym.environments.core.messages import Message, Reply
 from tokengym.errors import LimitReached, UsageError, require_extra
 from tokengym.sdk import spawned
 from tokengym.sdk.engines.base import Engine
@@ -23,11 +23,11 @@ from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Secon
 from tokengym.sdk.policies.base import Completer, SolverCompleter
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.tokenizer_loading import load_template
+from tokengym.sdk.policies.weights.update import Update
 from tokengym.sdk.records.trajectory import History, RunSettings
-from tokengym.sdk.tokens.tool_syntax import named_format
+from tokengym.sdk.templates.inspection.tool_syntax import named_format
+from tokengym.sdk.templates.tokenizer.loading import load_template
 from tokengym.sdk.types import Generation, Query, Request
-from tokengym.sdk.weights.update import Update
 
 if TYPE_CHECKING:
     import torch

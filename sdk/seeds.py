@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 
-from tokengym.environments.contract.messages import Task
+from tokengym.environments.core.messages import Task
 
 
 def derive_seed(*parts: object) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from tokengym.environments.contract.messages import Message, Reply, Tool
+from tokengym.environments.core.messages import Message, Reply, Tool
 from tokengym.errors import UsageError
 
 LogprobMode = Literal["raw", "processed", "unknown"]
@@ -23,6 +23,9 @@ LogprobMode = Literal["raw", "processed", "unknown"]
 
 Experts: TypeAlias = NDArray[Any]
 """The integer IDs of routed experts, [token, layer, k]."""
+
+NOT_FINITE = -9999.0
+"""What vLLM sends for a logprob of minus infinity. Dynamo sends less still."""
 
 _ID_BYTES = 4
 _CHUNK_BYTES = 4096

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from tokengym.environments.contract.messages import ToolCall, as_text
+from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.errors import require_extra
 from tokengym.sdk.parsers.named import NEMOTRON_JSON
 from tokengym.sdk.parsers.streaming import CallStream

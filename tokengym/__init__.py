@@ -3,10 +3,4 @@
 Start from `tokengym.sdk` to play episodes, or from `tokengym.environments` to write an environment.
 """
 
-import sys
-
-from tokengym.moved import Finder
-
 __version__ = "0.1.0"
-
-sys.meta_path.insert(0, Finder())

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from tokengym.environments import ToolCall
 from tokengym.sdk import ContextOverflow, Engine, EngineInfo, Generation, Policy, Request, Trajectory
-from tokengym.sdk.policies.tokenizer_loading import load_template
 from tokengym.sdk.policy import TokenKeywords
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.tokenizer.loading import load_template
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 

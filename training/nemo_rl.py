@@ -5,8 +5,8 @@ Each generation's prompt begins with every token before it, as NeMo RL asserts, 
 
 from typing import Any
 
-from tokengym.environments.contract.messages import Message
-from tokengym.environments.contract.responses_api import response_items, response_params
+from tokengym.environments.core.messages import Message
+from tokengym.environments.core.responses_api import response_items, response_params
 from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import Segment, Trajectory, Turn

@@ -12,8 +12,8 @@ from accelerate.utils import broadcast_object_list, is_peft_model
 from transformers import TrainerCallback
 
 from tokengym.sdk import background
+from tokengym.sdk.policies.weights.copies import follow, state_of
 from tokengym.sdk.policy import Policy, sampler_of
-from tokengym.sdk.weights.copies import follow, state_of
 
 
 class WeightSync(TrainerCallback):  # type: ignore[misc]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokengym.environments.contract.messages import as_text
+from tokengym.environments.core.messages import as_text
 
 PLACEHOLDER = "{answer}"
 USUAL_FORMATS = (

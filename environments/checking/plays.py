@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text
-from tokengym.environments.runtime.deadline import Deadline, Late
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.deadline import Deadline, Late
+from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import EnvSpec
 from tokengym.errors import EnvError
 
 _SECONDS = 600.0

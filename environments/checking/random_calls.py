@@ -4,7 +4,7 @@ import math
 import random
 from typing import Any
 
-from tokengym.environments.contract.messages import Tool, ToolCall
+from tokengym.environments.core.messages import Tool, ToolCall
 
 
 def random_call(tool: Tool, rng: random.Random) -> ToolCall:

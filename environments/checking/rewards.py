@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from tokengym.environments.checking.answers import PLACEHOLDER, USUAL_FORMATS, Answer, formatted
 from tokengym.environments.checking.plays import Play, as_written, play
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Reply, Task, text_of
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Reply, Task, text_of
+from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.tasks.layouts import answer_in
 from tokengym.errors import UsageError
 

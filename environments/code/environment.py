@@ -11,9 +11,9 @@ from msgspec import Struct
 from tokengym.environments.code.generator import make_task
 from tokengym.environments.code.hidden_tests import closing, run_hidden_tests
 from tokengym.environments.code.task import CodeTask, read_problem
-from tokengym.environments.contract.messages import Message, Reply, ToolCall
-from tokengym.environments.contract.tool_environment import ToolEnvironment
-from tokengym.environments.contract.tools import ToolError, tool
+from tokengym.environments.core.messages import Message, Reply, ToolCall
+from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tools import ToolError, tool
 from tokengym.environments.sandbox import Bubblewrap, Limits, Sandbox, Unconfined
 from tokengym.environments.sandbox.base import WORKSPACE_MB
 from tokengym.environments.sandbox.disk import DiskFull

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokengym.environments.contract.messages import Message, ToolCall
+from tokengym.environments.core.messages import Message, ToolCall
 from tokengym.environments.function_calling.scoring import ONE_OF, OPTIONAL
 from tokengym.environments.tasks import TaskRow, read_tasks
 from tokengym.environments.tasks.rules import FileRules

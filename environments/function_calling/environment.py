@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Message, Opening, Reply, Step, ToolCall, example_turn, text_of
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Message, Opening, Reply, Step, ToolCall, example_turn, text_of
 from tokengym.environments.function_calling.bfcl import AnswersBeside
 from tokengym.environments.function_calling.generator import EASY_TOOLS, make_task
 from tokengym.environments.function_calling.scoring import count_matches, one_answer

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tokengym.environments.contract.messages import Tool
+from tokengym.environments.core.messages import Tool
 from tokengym.environments.function_calling.task import FunctionTask
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ In expected arguments, at any depth, `{"$one_of": [a, b]}` allows either value, 
 import re
 from typing import Any
 
-from tokengym.environments.contract.messages import Tool, ToolCall
+from tokengym.environments.core.messages import Tool, ToolCall
 
 ONE_OF, OPTIONAL = "$one_of", "$optional"
 _ABSENT: Any = object()

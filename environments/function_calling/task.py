@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokengym.environments.contract.messages import Message, Tool, ToolCall
-from tokengym.environments.contract.responses_api import chat_messages, chat_tool
+from tokengym.environments.core.messages import Message, Tool, ToolCall
+from tokengym.environments.core.responses_api import chat_messages, chat_tool
 from tokengym.environments.function_calling import bfcl
 from tokengym.environments.function_calling.scoring import ONE_OF, OPTIONAL, check_choices
 from tokengym.errors import unknown_name

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import ToolCall
+from tokengym.environments.core.messages import ToolCall
 
 REFUND_DAYS = 30
 RULES = f"""You are a shop's support agent. Look an order up before you act on it. The tools do not enforce the rules, \

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Task
+from tokengym.environments.core.messages import Task
 from tokengym.environments.math.notation import spelling, tidy, without_fonts
 from tokengym.environments.tasks.layouts import CHOICE_COLUMNS, column_in
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tokengym.environments.adapters.functions import NoState, PromptedEnvironment
-from tokengym.environments.contract.messages import Ending, Message, Reply, Task, text_of
+from tokengym.environments.core.messages import Ending, Message, Reply, Task, text_of
+from tokengym.environments.functions import NoState, PromptedEnvironment
 from tokengym.environments.math.checking import TooHard
 from tokengym.environments.math.choices import letters_in, split_label
 from tokengym.environments.math.comparing import count_parts, is_equal

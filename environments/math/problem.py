@@ -5,7 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tokengym.environments.contract.messages import Message, Task, text_of
+from tokengym.environments.core.messages import Message, Task, text_of
 from tokengym.environments.math.choices import Choices, are_shown, choices_in, right_letters
 from tokengym.environments.math.final_answer import LONGEST_ANSWER, answer_of_solution, only_value_in
 from tokengym.environments.math.notation import is_prose, tidy

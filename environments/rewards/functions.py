@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Message, Task, text_of
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.hooks import call_hook
+from tokengym.environments.core.messages import Message, Task, text_of
+from tokengym.environments.core.task_values import declared_fields
 from tokengym.environments.rewards.trainer_inputs import trl_arguments, verl_arguments
-from tokengym.environments.runtime.hooks import call_hook
-from tokengym.environments.runtime.task_values import declared_fields
 from tokengym.environments.tasks.layouts import ANSWER_COLUMNS, answer_in
 from tokengym.errors import EnvError, TokengymError, UsageError
 

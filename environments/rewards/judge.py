@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import dropwhile
 from typing import Any, Protocol
 
-from tokengym.environments.contract.messages import Message, Reply, as_text, text_of
+from tokengym.environments.core.messages import Message, Reply, as_text, text_of
 from tokengym.environments.rewards.verdicts import grades_mentioned, is_verdict_alone, last_grade
 from tokengym.errors import EnvError, UsageError
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, TypeAlias
 
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Message, Task
-from tokengym.environments.contract.scores import checked_reward
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Message, Task
+from tokengym.environments.core.scores import checked_reward
 from tokengym.environments.rewards.functions import RewardFunction
 from tokengym.errors import EnvError, UsageError
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import DecodedReply, Message, Reply, Task, as_text, text_of
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import DecodedReply, Message, Reply, Task, as_text, text_of
 from tokengym.errors import EnvError
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Protocol
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.contract.responses_api import unwrapped_row
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.responses_api import unwrapped_row
 from tokengym.environments.tasks.row import TaskRow, fold, misspelt
 from tokengym.environments.tasks.rules import rules_of
 from tokengym.errors import UsageError

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Message, Task
-from tokengym.environments.contract.responses_api import chat_messages
+from tokengym.environments.core.messages import Message, Task
+from tokengym.environments.core.responses_api import chat_messages
 from tokengym.environments.tasks.row import fold
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")

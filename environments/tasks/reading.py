@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from tokengym.environments.contract.values import simpler
+from tokengym.environments.core.values import simpler
 from tokengym.environments.tasks.json_rows import JsonLines, is_json, json_rows
 from tokengym.environments.tasks.parquet import ParquetRows
 from tokengym.environments.tasks.row import TaskRow

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime.names import usual_name
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.names import usual_name
 
 
 class TaskRow(NamedTuple):

@@ -5,9 +5,9 @@ import itertools
 import random
 from typing import Any
 
-from tokengym.environments.contract.messages import Message, Reply, Step, ToolCall, example_turn
-from tokengym.environments.contract.tool_environment import ToolEnvironment
-from tokengym.environments.contract.tools import tool
+from tokengym.environments.core.messages import Message, Reply, Step, ToolCall, example_turn
+from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tools import tool
 from tokengym.environments.wordle import rewards
 from tokengym.environments.wordle.rules import Board, feedback
 from tokengym.environments.wordle.settings import USUAL_LENGTH, USUAL_TURNS, WordleOptions, WordleTask

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from tokengym.environments.runtime.spec import SPLITS, EnvSpec
+from tokengym.environments.core.spec import SPLITS, EnvSpec
 from tokengym.environments.wordle.display import ansi_row
 from tokengym.environments.wordle.environment import Wordle
 from tokengym.environments.wordle.rules import GREEN, GREY, YELLOW, Board

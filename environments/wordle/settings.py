@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from tokengym.environments.contract.environment import PathText
+from tokengym.environments.core.environment import PathText
 from tokengym.environments.wordle.lexicon import BUILT_IN_LENGTHS, Lexicon, lexicon_of
 from tokengym.environments.wordle.word_lists import MAX_WORD_LENGTH, normal_word, read_word_list
 

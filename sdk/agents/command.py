@@ -11,8 +11,8 @@ from typing import Unpack
 from msgspec.structs import asdict
 from yarl import URL
 
-from tokengym.environments.contract.messages import text_of
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
+from tokengym.environments.core.messages import text_of
 from tokengym.environments.sandbox import Bubblewrap, Limits, Ran, Sandbox
 from tokengym.environments.sandbox.base import WORKSPACE_MB
 from tokengym.environments.sandbox.disk import DiskFull
@@ -21,8 +21,8 @@ from tokengym.environments.sandbox.local import checked_workspace_mb
 from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
-from tokengym.sdk.apis.endpoint import Endpoint, EndpointSession
-from tokengym.sdk.apis.request import say_once
+from tokengym.sdk.chat_api.endpoint import Endpoint, EndpointSession
+from tokengym.sdk.chat_api.request import say_once
 from tokengym.sdk.options import SamplingKeywords, SamplingOptions, read_options
 
 _PLACEHOLDER = re.compile(r"\{(prompt|openai_url|anthropic_url|mcp_url|key|max_context)\}")

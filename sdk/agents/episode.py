@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
-from tokengym.environments.contract.messages import Message, Opening, Reply, Step, Task, Tool
+from tokengym.environments.core.messages import Message, Opening, Reply, Step, Task, Tool
 from tokengym.errors import UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.episodes.environment import EnvDriver
@@ -18,7 +18,7 @@ from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.types import Query
 
 if TYPE_CHECKING:
-    from tokengym.sdk.apis.endpoint import Endpoint
+    from tokengym.sdk.chat_api.endpoint import Endpoint
 
 
 class Context:
@@ -122,7 +122,7 @@ class Seat:
         A request's own sampling values are used and recorded, unless `sampling` replaces them. In a group of several
         episodes, a request for greedy sampling gets the run's values.
         """
-        from tokengym.sdk.apis.endpoint import serving
+        from tokengym.sdk.chat_api.endpoint import serving
 
         return serving(self._tree, self._driver, read_options(SamplingOptions, sampling))
 

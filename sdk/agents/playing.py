@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime.session import Session
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.session import Session
 from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.agents.episode import Agent, Episode, default_agent

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.adapters.schemes.from_textarena import FORFEIT, FromTextArena
-from tokengym.environments.runtime.hooks import call_hook
+from tokengym.environments.core.hooks import call_hook
+from tokengym.environments.integrations.from_textarena import FORFEIT, FromTextArena
 from tokengym.errors import EnvError, LimitReached
 from tokengym.sdk.agents.episode import Episode, SampledTurn, Seat
 

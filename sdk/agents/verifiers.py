@@ -10,7 +10,7 @@ from typing import Any
 import verifiers.v1 as vf
 from verifiers.v1.configs.agent import agent_config_fields
 
-from tokengym.environments.adapters.schemes.from_verifiers import FromVerifiers
+from tokengym.environments.integrations.from_verifiers import FromVerifiers
 from tokengym.errors import EnvError, LimitReached, UsageError
 from tokengym.sdk.agents.episode import Episode, Seat, tree_of
 

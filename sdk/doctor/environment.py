@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 from tokengym.environments.checking.checker import find_breaches
 from tokengym.environments.checking.plays import Play, as_written
 from tokengym.environments.checking.rewards import Fault, Report, Row, Test, check_rewards
-from tokengym.environments.contract.messages import as_text
-from tokengym.environments.runtime.registry import EnvLike, load, name_of
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.messages import as_text
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.registry import EnvLike, load, name_of
 from tokengym.environments.tasks import check_row
 from tokengym.environments.tasks.reading import open_tasks
 from tokengym.errors import UsageError

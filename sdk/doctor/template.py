@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokengym.environments.contract.messages import Message, Reply, ToolCall
+from tokengym.environments.core.messages import Message, Reply, ToolCall
 from tokengym.errors import HistoryError, TemplateError
 from tokengym.sdk.records.trajectory import History
-from tokengym.sdk.tokens import ChatFormat, Renderer
-from tokengym.sdk.tokens import probes as p
-from tokengym.sdk.tokens.controls import Controls, unshield
-from tokengym.sdk.tokens.template import Template
+from tokengym.sdk.templates import ChatFormat, Renderer
+from tokengym.sdk.templates.controls import Controls, unshield
+from tokengym.sdk.templates.inspection import probes as p
+from tokengym.sdk.templates.template import Template
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{3,}\]|[\[\]]\w?~!?\w?[\[\]]")
 _OPENING = [p.system(), p.user()]

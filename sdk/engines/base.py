@@ -11,9 +11,6 @@ from msgspec import Struct
 from tokengym.errors import EngineError, EngineUnavailable
 from tokengym.sdk.types import Generation, LogprobMode, Request, WeightSpan
 
-NOT_FINITE = -9999.0
-"""What vLLM sends for a logprob of minus infinity. Dynamo sends less still."""
-
 ADAPTER_PREFIX = "tokengym-lora-"
 """Begins the name of each adapter that a policy loads."""
 

@@ -15,8 +15,8 @@ from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Usa
 from tokengym.sdk.engines.base import Aborted, EngineInfo, Worker, one_span
 from tokengym.sdk.engines.dynamo_workers import Discovery
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
-from tokengym.sdk.engines.http_server import HttpServer
 from tokengym.sdk.engines.prompt_json import with_echo_marked
+from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.types import Generation, Request, WeightSpan
 
 

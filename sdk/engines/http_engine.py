@@ -10,9 +10,9 @@ import msgspec
 
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
 from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo
-from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.engines.prompt_json import AS_SENT, PromptEncoder
 from tokengym.sdk.engines.workers import StockWorker
+from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.types import Request
 
 NULL = msgspec.Raw(b"null")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.sdk.tokens.cache import ENTRY_COST, Cache
+from tokengym.sdk.cache import ENTRY_COST, Cache
 
 AS_SENT = msgspec.Raw(msgspec.json.encode(secrets.token_hex(8)))
 """Stands for an echo that is right. It is random, so that no server sends it."""

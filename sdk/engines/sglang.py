@@ -17,11 +17,11 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.engines.base import NOT_FINITE, EngineInfo
+from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine
 from tokengym.sdk.engines.prompt_json import with_echo_marked
 from tokengym.sdk.engines.workers import SglangWorker
-from tokengym.sdk.types import Experts, Generation, Request, WeightSpan
+from tokengym.sdk.types import NOT_FINITE, Experts, Generation, Request, WeightSpan
 
 _OVERFLOW = re.compile(rb"maximum (context|allowed) length|exceeds the KV memory budget")
 _ROOM = re.compile(rb"context length is (\d+) tokens.*?: (\d+) tokens from the input")

@@ -11,8 +11,8 @@ import msgspec
 
 from tokengym.errors import EngineError, EngineUnavailable
 from tokengym.sdk.engines.base import NoAdapters, ServedModel, Worker
-from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
-from tokengym.sdk.retrying import Backoff
+from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
+from tokengym.sdk.http.retrying import Backoff
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step
-from tokengym.environments.runtime.session import Session
+from tokengym.environments.core.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step
+from tokengym.environments.core.session import Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.episodes.scoring import finish_session, in_time

@@ -6,7 +6,7 @@ the segment that ends where its prompt begins. Any other starts a segment, in wh
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Ending
+from tokengym.environments.core.messages import Ending
 from tokengym.sdk.episodes.tree import Node, Tree
 from tokengym.sdk.records.segment import PackedSegment
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory, Turn, held_segments

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Message, Outcome, Step, Task, text_of
-from tokengym.environments.runtime.session import Session
+from tokengym.environments.core.messages import Message, Outcome, Step, Task, text_of
+from tokengym.environments.core.session import Session
 from tokengym.errors import EnvError, TokengymError
 from tokengym.sdk.episodes.scoring import (
     Played,

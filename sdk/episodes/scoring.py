@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Outcome
-from tokengym.environments.contract.scores import checked_reward
-from tokengym.environments.runtime.deadline import Deadline
-from tokengym.environments.runtime.session import LocalSession, Session
+from tokengym.environments.core.deadline import Deadline
+from tokengym.environments.core.messages import Outcome
+from tokengym.environments.core.scores import checked_reward
+from tokengym.environments.core.session import LocalSession, Session
 from tokengym.errors import EnvError, TokengymError
 from tokengym.sdk.records.trajectory import Replay, Trajectory
 

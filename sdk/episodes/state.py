@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from tokengym.environments.runtime.session import Session
+from tokengym.environments.core.session import Session
 from tokengym.sdk.episodes.environment import EnvDriver
 from tokengym.sdk.episodes.tree import Tree
 from tokengym.sdk.policies.base import Completer

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import DecodedReply, Message, Reply
-from tokengym.environments.contract.scores import checked_metrics, checked_reward
+from tokengym.environments.core.messages import DecodedReply, Message, Reply
+from tokengym.environments.core.scores import checked_metrics, checked_reward
 from tokengym.errors import EngineError, LimitReached, UsageError
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.records.trajectory import RunSettings

@@ -5,7 +5,7 @@ No text raises, time is linear in its length, and a call that cannot be read is 
 
 from collections.abc import Sequence
 
-from tokengym.environments.contract.messages import Reply, Tool
+from tokengym.environments.core.messages import Reply, Tool
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.parsers import named
 from tokengym.sdk.parsers.core import read_reply

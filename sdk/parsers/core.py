@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import Reply, Tool, ToolCall
+from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.sdk.parsers.cursor import Cursor, Malformed
 from tokengym.sdk.parsers.format import ToolFormat
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Tool, ToolCall
+from tokengym.environments.core.messages import Tool, ToolCall
 
 MAX_DEPTH = 64
 TOO_DEEP = f"Values may be nested at most {MAX_DEPTH} deep."

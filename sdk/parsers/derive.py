@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.contract.messages import ToolCall
+from tokengym.environments.core.messages import ToolCall
 from tokengym.sdk.parsers.arguments import Elements, Entries, Quoted, Tagged
 from tokengym.sdk.parsers.format import ToolFormat, adapted
 from tokengym.sdk.parsers.markup import Splitter

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from tokengym.environments.contract.messages import Tool, ToolCall, as_text
+from tokengym.environments.core.messages import Tool, ToolCall, as_text
 from tokengym.errors import UsageError
 from tokengym.sdk.parsers.cursor import Cursor
 from tokengym.sdk.parsers.schemas import function_of

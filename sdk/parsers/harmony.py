@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tokengym.environments.contract.messages import ToolCall, as_text
+from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.sdk.parsers.cursor import Cursor
 from tokengym.sdk.parsers.format import ToolFormat
 

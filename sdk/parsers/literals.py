@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tokengym.environments.contract.messages import as_text
+from tokengym.environments.core.messages import as_text
 from tokengym.sdk.parsers.cursor import MAX_DEPTH, TOO_DEEP, Cursor, Malformed, decode_json
 
 _CONSTANTS = {"True": True, "False": False, "None": None}

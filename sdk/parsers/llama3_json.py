@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokengym.environments.contract.messages import Tool, ToolCall, as_text
+from tokengym.environments.core.messages import Tool, ToolCall, as_text
 from tokengym.sdk.parsers.cursor import Cursor, Malformed
 from tokengym.sdk.parsers.format import ToolFormat, call_object
 from tokengym.sdk.parsers.schemas import function_of

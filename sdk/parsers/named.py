@@ -3,7 +3,7 @@
 # ruff: noqa: RUF001
 from collections.abc import Sequence
 
-from tokengym.environments.contract.messages import ToolCall, as_text
+from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.sdk.parsers.arguments import Quoted, Tagged
 from tokengym.sdk.parsers.format import ToolFormat, adapted, call_object
 from tokengym.sdk.parsers.syntax import Envelope, Syntax

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokengym.environments.contract.messages import Tool
+from tokengym.environments.core.messages import Tool
 from tokengym.sdk.parsers.cursor import Cursor, Malformed, decode_json
 from tokengym.sdk.parsers.literals import read_literal
 

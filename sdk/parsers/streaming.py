@@ -3,7 +3,7 @@
 However the reply is cut into parts, the text and calls add up to the same. For formats with a fixed opener and closer.
 """
 
-from tokengym.environments.contract.messages import ToolCall
+from tokengym.environments.core.messages import ToolCall
 from tokengym.sdk.parsers.core import is_mention, read_reply, scan
 from tokengym.sdk.parsers.format import ToolFormat
 

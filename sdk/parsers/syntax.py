@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokengym.environments.contract.messages import ToolCall, as_text
+from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.sdk.parsers.arguments import Entries, Surroundings
 from tokengym.sdk.parsers.cursor import Cursor, Malformed
 from tokengym.sdk.parsers.format import ToolFormat

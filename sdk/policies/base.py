@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import DecodedReply, Reply
+from tokengym.environments.core.messages import DecodedReply, Reply
 from tokengym.errors import UsageError
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.types import Completion, LogprobMode, Query

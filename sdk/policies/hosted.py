@@ -15,11 +15,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from yarl import URL
 
-from tokengym.environments.contract.messages import Message, Reply, as_text
+from tokengym.environments.core.messages import Message, Reply, as_text
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk import http
 from tokengym.sdk.engines.http_engine import Usage
-from tokengym.sdk.engines.http_server import PROBE_SECONDS, HttpServer
+from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.types import Completion, Query, Sampling

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from tokengym.environments.runtime.deadline import Deadline
+from tokengym.environments.core.deadline import Deadline
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import NOT_FINITE, Aborted, Engine, EngineInfo, one_span
+from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, one_span
 from tokengym.sdk.engines.shared_question import SharedQuestion
-from tokengym.sdk.policies.tokenizer_loading import load_stop_tokens
-from tokengym.sdk.retrying import Backoff
+from tokengym.sdk.http.retrying import Backoff
+from tokengym.sdk.policies.weights.gate import Gate
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.types import Generation, LogprobMode, Request, Sampling, WeightSpan
-from tokengym.sdk.weights.gate import Gate
+from tokengym.sdk.templates.tokenizer.loading import load_stop_tokens
+from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, WeightSpan
 
 _OUTSIDE_PAUSE_POLL_SECONDS = 0.5
 _LONGEST_OUTSIDE_PAUSE_SECONDS = 1800.0

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import DecodedReply, Message, text_of
+from tokengym.environments.core.messages import DecodedReply, Message, text_of
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.sampler import Sampler
-from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.tokens import ChatFormat, Renderer, RenderState
-from tokengym.sdk.tokens.stops import cut_reply, stop_at
-from tokengym.sdk.tokens.unparsed import decode_turn
+from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
+from tokengym.sdk.templates.stops import cut_reply, stop_at
+from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
+from tokengym.sdk.templates.unparsed import decode_turn
 from tokengym.sdk.types import Completion, Generation, LogprobMode, Prompt, Query, Request, Routing, Sampling, Span
 
 _CHUNK = 32_768

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any, Literal
 
-from tokengym.environments.contract.scores import MAX_REWARD
+from tokengym.environments.core.scores import MAX_REWARD
 from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import line_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory

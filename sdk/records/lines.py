@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Message, Tool
+from tokengym.environments.core.messages import Message, Tool
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 
 

@@ -5,7 +5,7 @@ The turns of a plain episode say all of it. Only where they do not, as with an a
 
 from collections.abc import Iterable
 
-from tokengym.environments.contract.messages import Ending, Message, Reply, Step
+from tokengym.environments.core.messages import Ending, Message, Reply, Step
 from tokengym.sdk.records.lines import line_to, with_tree
 from tokengym.sdk.records.trajectory import Replay, SavedStep, Trajectory, Turn
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.engines.base import NOT_FINITE
 from tokengym.sdk.records.credit import Advantage, Credit, by_episode, by_turn, checked_advantages
 from tokengym.sdk.records.lines import line_to
 from tokengym.sdk.records.logprob_modes import check_mode, temperatures
 from tokengym.sdk.records.routing import along
 from tokengym.sdk.records.trajectory import Trajectory, held_segments
+from tokengym.sdk.types import NOT_FINITE
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
+from tokengym.environments.core.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
 from tokengym.sdk.records.segment import PackedSegment, unpack
 from tokengym.sdk.records.segment import Segment as Segment
 from tokengym.sdk.types import LogprobMode, Routing, Sampling, Span

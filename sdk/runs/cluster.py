@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.http.retrying import Backoff
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.retrying import Backoff
 from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.shipping import code_version
 from tokengym.sdk.runs.worker import EpisodeWorker

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.options import StreamOptions
+from tokengym.sdk.policies.weights.gate import Gate
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.scheduler import Group
-from tokengym.sdk.weights.gate import Gate
 
 _MOST_DROPS_IN_A_ROW = 256
 _MOST_TRIES = 8

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tokengym.environments.contract.scores import checked_reward
+from tokengym.environments.core.scores import checked_reward
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.episodes.scoring import Played, is_being_cancelled
 from tokengym.sdk.options import GroupScorer

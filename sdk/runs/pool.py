@@ -24,12 +24,12 @@ from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policies.weights.copies import state_of
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs import module_state
 from tokengym.sdk.runs.executor import Executor, Job
 from tokengym.sdk.runs.shipping import dumps
 from tokengym.sdk.runs.worker import PackedJob
-from tokengym.sdk.weights.copies import state_of
 
 _END_SECONDS = 35
 _DEATHS_BEFORE_GIVING_UP = 8

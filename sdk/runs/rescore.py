@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokengym.environments.runtime.credentials import HIDDEN, Credentials
+from tokengym.environments.core.credentials import HIDDEN, Credentials
 from tokengym.environments.tasks import TaskRow
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.rescoring import pay_turns

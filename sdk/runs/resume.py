@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.records.files import encode

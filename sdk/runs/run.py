@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, named_function

@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
-from tokengym.environments.adapters.schemes import split_scheme
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime.registry import EnvLike, load, name_of
-from tokengym.environments.runtime.session import Session
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.session import Session
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.integrations.schemes import split_scheme
+from tokengym.environments.registry import EnvLike, load, name_of
 from tokengym.environments.tasks import TaskRow, check_rows
 from tokengym.errors import UsageError
-from tokengym.sdk import remote
 from tokengym.sdk.agents.episode import Episode
+from tokengym.sdk.http import resources
 from tokengym.sdk.options import RolloutOptions
 
 __all__ = ["Assignment", "EnvLike", "EnvSource", "Sources"]
@@ -150,7 +150,7 @@ class Sources:
         if not self._url:
             return self._load(key or env or "", own)
         url = f"{self._url.partition('/envs/')[0]}/envs/{quote(key, safe='')}" if key else self._url
-        return await remote.connect(url, own, api_key=options.env_api_key, dialect=options.env_dialect)
+        return await resources.connect(url, own, api_key=options.env_api_key, dialect=options.env_dialect)
 
     def _load(self, env: EnvLike, options: dict[str, Any]) -> EnvSource:
         spec = load(env, options, has_agents=True)

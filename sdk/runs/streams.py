@@ -10,12 +10,12 @@ from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
+from tokengym.sdk.policies.weights.gate import Gate
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.runs.feed import Feed
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.scheduler import Group
 from tokengym.sdk.seeds import task_id
-from tokengym.sdk.weights.gate import Gate
 
 
 class _Place(msgspec.Struct, kw_only=True):

@@ -12,7 +12,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from tokengym.environments.runtime.spec import SPLITS
+from tokengym.environments.core.spec import SPLITS
 from tokengym.environments.tasks import TaskRow
 from tokengym.environments.tasks.reading import Source, all_rows, open_tasks
 from tokengym.environments.tasks.task_set import TaskSet

@@ -2,7 +2,7 @@
 
 import logging
 
-from tokengym.environments.contract.messages import text_of
+from tokengym.environments.core.messages import text_of
 from tokengym.sdk.records.trajectory import Trajectory
 
 _TURNS_BEFORE_SAYING = 8

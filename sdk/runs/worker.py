@@ -11,12 +11,12 @@ from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policies.weights import copies
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs.executor import OnThisLoop
 from tokengym.sdk.runs.module_state import ModuleFollower, ModuleState
 from tokengym.sdk.runs.process_limits import affordable_concurrency, fewer_collections
 from tokengym.sdk.runs.sources import Sources
-from tokengym.sdk.weights import copies
 
 _IDLE_POLICIES_KEPT = 3
 _GRACE_SECONDS = 30.0

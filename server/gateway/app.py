@@ -11,9 +11,9 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from tokengym.errors import EngineError, UsageError
-from tokengym.sdk.apis import serving
-from tokengym.sdk.apis.errors import ApiError, invalid
-from tokengym.sdk.apis.serving import CODECS, Response, json_response
+from tokengym.sdk.chat_api import serving
+from tokengym.sdk.chat_api.errors import ApiError, invalid
+from tokengym.sdk.chat_api.serving import CODECS, Response, json_response
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.policy import Policy, completer_of, settings_of

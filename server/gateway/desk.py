@@ -9,12 +9,12 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from tokengym.sdk.apis import serving
-from tokengym.sdk.apis.chat import ReleasedChat
-from tokengym.sdk.apis.errors import log
-from tokengym.sdk.apis.request import say_once
-from tokengym.sdk.apis.serving import CODECS, Headers, Response
-from tokengym.sdk.apis.session import ApiSession
+from tokengym.sdk.chat_api import serving
+from tokengym.sdk.chat_api.chat import ReleasedChat
+from tokengym.sdk.chat_api.errors import log
+from tokengym.sdk.chat_api.request import say_once
+from tokengym.sdk.chat_api.serving import CODECS, Headers, Response
+from tokengym.sdk.chat_api.session import ApiSession
 from tokengym.sdk.episodes.tree import Tree
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory

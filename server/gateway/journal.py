@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from tokengym.environments.contract.messages import Message
-from tokengym.sdk.apis.errors import log
+from tokengym.environments.core.messages import Message
+from tokengym.sdk.chat_api.errors import log
 
 _KEPT_SECONDS = 7 * 24 * 3600
 

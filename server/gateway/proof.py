@@ -6,14 +6,14 @@ Each prompt must be the one that its messages give, and each turn must read as i
 import itertools
 from collections.abc import Callable
 
-from tokengym.environments.contract.messages import Reply
+from tokengym.environments.core.messages import Reply
 from tokengym.errors import HistoryError, UsageError
-from tokengym.sdk.apis.history import History, call_ids
-from tokengym.sdk.apis.request import Ask
+from tokengym.sdk.chat_api.history import History, call_ids
+from tokengym.sdk.chat_api.request import Ask
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
-from tokengym.sdk.tokens import RenderState
-from tokengym.sdk.tokens.stops import cut_reply, stop_at
+from tokengym.sdk.templates import RenderState
+from tokengym.sdk.templates.stops import cut_reply, stop_at
 
 _MOST_MISSES = 32
 """How many renderings that do not fit a proof may cost."""

@@ -11,11 +11,11 @@ from cachetools import LRUCache
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.contract.scores import checked_reward
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.scores import checked_reward
 from tokengym.errors import EnvError
-from tokengym.sdk.apis import matching
-from tokengym.sdk.apis.errors import ApiError, invalid, log
+from tokengym.sdk.chat_api import matching
+from tokengym.sdk.chat_api.errors import ApiError, invalid, log
 from tokengym.sdk.episodes.records import ending_of, fill
 from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.records.files import encode

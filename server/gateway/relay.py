@@ -3,10 +3,10 @@
 import secrets
 from array import array
 
-from tokengym.environments.contract.messages import Reply
+from tokengym.environments.core.messages import Reply
 from tokengym.errors import ContextOverflow
-from tokengym.sdk.apis.chat import ChatCompletions
-from tokengym.sdk.apis.matching import Said
+from tokengym.sdk.chat_api.chat import ChatCompletions
+from tokengym.sdk.chat_api.matching import Said
 from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS
 from tokengym.sdk.policies.token import TokenCompleter, spans_of

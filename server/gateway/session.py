@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tokengym.sdk.apis import matching
-from tokengym.sdk.apis.history import call_ids
-from tokengym.sdk.apis.matching import Said
-from tokengym.sdk.apis.session import ApiSession, Placed
+from tokengym.sdk.chat_api import matching
+from tokengym.sdk.chat_api.history import call_ids
+from tokengym.sdk.chat_api.matching import Said
+from tokengym.sdk.chat_api.session import ApiSession, Placed
 from tokengym.sdk.episodes.tree import Tree
 from tokengym.server.gateway.stateless import take_history
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from cachetools import TTLCache
 
-from tokengym.sdk.apis.errors import ApiError, log
-from tokengym.sdk.apis.history import History, Mark
-from tokengym.sdk.apis.session import finished
+from tokengym.sdk.chat_api.errors import ApiError, log
+from tokengym.sdk.chat_api.history import History, Mark
+from tokengym.sdk.chat_api.session import finished
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.server.gateway.journal import Journal

@@ -6,14 +6,14 @@ from array import array
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from tokengym.sdk.apis.chat import ChatCompletions
-from tokengym.sdk.apis.errors import ApiError, unsupported
-from tokengym.sdk.apis.history import History, Mark, call_ids
-from tokengym.sdk.apis.matching import Said
-from tokengym.sdk.apis.session import ApiSession, Placed
+from tokengym.sdk.chat_api.chat import ChatCompletions
+from tokengym.sdk.chat_api.errors import ApiError, unsupported
+from tokengym.sdk.chat_api.history import History, Mark, call_ids
+from tokengym.sdk.chat_api.matching import Said
+from tokengym.sdk.chat_api.session import ApiSession, Placed
 from tokengym.sdk.episodes.tree import Tree
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.tokens import RenderState
+from tokengym.sdk.templates import RenderState
 from tokengym.server.gateway.proof import Proof
 from tokengym.server.gateway.settings import GatewaySettings
 

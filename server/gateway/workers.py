@@ -13,14 +13,14 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from tokengym.errors import UsageError
-from tokengym.sdk.apis.errors import ApiError, as_api_error, log
+from tokengym.sdk.chat_api.errors import ApiError, as_api_error, log
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policies.weights import copies
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.processes import Process
 from tokengym.sdk.runs.shipping import dumps
-from tokengym.sdk.weights import copies
 from tokengym.server.common.running import allow_many_connections, show_logs
 from tokengym.server.gateway.desk import Desk, open_desk
 from tokengym.server.gateway.settings import GatewaySettings

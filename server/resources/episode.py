@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Task, ToolCall
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import EnvSpec
-from tokengym.environments.runtime.wire import Failure
+from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Task, ToolCall
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.core.wire import Failure
 from tokengym.server.resources.hosted import Hosted
 from tokengym.serving.guards import Refusal
 

@@ -12,8 +12,8 @@ from msgspec.json import encode
 from starlette.routing import Match, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokengym.environments.contract.tool_environment import tool_methods
-from tokengym.environments.runtime.wire import Failure
+from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.wire import Failure
 from tokengym.errors import EnvError, UsageError, require_extra, unknown_name
 from tokengym.server.resources import metrics
 from tokengym.server.resources.dialects import gym_metrics, gym_steps, gym_tools, health, mcp, native, openenv

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime import registry
-from tokengym.environments.runtime.spec import EnvSpec
-from tokengym.environments.runtime.wire import MakeTasks
+from tokengym.environments import registry
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.core.wire import MakeTasks
 from tokengym.errors import UsageError, unknown_name
 from tokengym.server.resources.settings import Settings
 

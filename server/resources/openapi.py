@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokengym.environments.contract.tool_environment import tool_methods
-from tokengym.environments.runtime.wire import Failure
+from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.wire import Failure
 from tokengym.server.resources.front import DIALECTS
 from tokengym.server.resources.hosted import Hosted
 from tokengym.server.resources.request import Route

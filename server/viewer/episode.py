@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from tokengym.environments.contract.messages import Message, as_text
+from tokengym.environments.core.messages import Message, as_text
 from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory, Turn

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import as_text
+from tokengym.environments.core.messages import as_text
 from tokengym.sdk.report.digest import Digest
 from tokengym.sdk.report.summary import WIN_METRICS
 

@@ -8,9 +8,9 @@ from itertools import pairwise
 from typing import Any
 
 from tokengym.errors import TokengymError
-from tokengym.sdk.policies.tokenizer_loading import load_light_tokenizer
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.tokens.codec import Codec
+from tokengym.sdk.templates.codec import Codec
+from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
 
 # A byte-level vocabulary spells each byte that is not a visible character with the next one from U+0100 on.
 _UNSEEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]

@@ -5,7 +5,7 @@ import pytest
 from tests.support.nemo_rl import REASONING, assert_trains_on_the_log, play_wordle
 from tests.support.scripted_engine import GUESSES, call_text, wordle_script
 from tests.support.tokenizers import hazard_tokenizer
-from tokengym.environments.contract.responses_api import chat_messages
+from tokengym.environments.core.responses_api import chat_messages
 from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.api import rollout
 from tokengym.sdk.policy import Policy

@@ -19,7 +19,7 @@ from tests.tokens.families import tokenizer_for
 from tokengym import sdk, testing
 from tokengym.environments import ToolCall
 from tokengym.sdk.report import report
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
 
 each_api = pytest.mark.parametrize("api", APIS)
 each_way = pytest.mark.parametrize("stream", [False, True])

@@ -17,7 +17,7 @@ from tests.support.scripted_engine import VllmWire, call_text, serving
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.environments import Environment, Opening, Step, ToolCall
-from tokengym.sdk.apis.request import say_once
+from tokengym.sdk.chat_api.request import say_once
 from tokengym.testing import ScriptedEngine, assert_exact
 
 HARNESS = [sys.executable, str(ROOT / "tests" / "support" / "harnesses" / "small.py")]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 
 
 class Game:

@@ -11,7 +11,7 @@ from tests.support.programs import needs_bubblewrap
 from tokengym import sdk
 from tokengym.environments import Reply, ToolCall, check_environment
 from tokengym.environments.code import Code
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.errors import EnvError, UsageError
 
 pytestmark = needs_bubblewrap

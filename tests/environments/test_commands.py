@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tokengym.cli.main import app
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.environments.tasks import check_rows, read_tasks
 from tokengym.errors import UsageError
 

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, ToolError, tool
-from tokengym.environments.contract.responses_api import chat_messages, response_params
-from tokengym.environments.runtime.registry import load, name_of
+from tokengym.environments.core.responses_api import chat_messages, response_params
+from tokengym.environments.registry import load, name_of
 from tokengym.errors import EnvError, UsageError
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tokengym import sdk
 from tokengym.environments import ToolEnvironment
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
 from tokengym.testing import ScriptedEngine
 
 KEY, PASSWORD = "k3y-0f-the-judge", "pa55-w0rd"

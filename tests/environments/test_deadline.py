@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tokengym.environments.runtime.deadline import Deadline, Late
+from tokengym.environments.core.deadline import Deadline, Late
 
 
 async def within(seconds, work):

@@ -5,7 +5,7 @@ import pyarrow
 import pytest
 
 from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.environments.tasks import check_rows, read_tasks
 from tokengym.errors import UsageError
 

@@ -5,7 +5,7 @@ import pytest
 
 from tokengym.environments import Reply
 from tokengym.environments.helpdesk.shop import Reason
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.errors import UsageError
 
 ORDER = {"email": "a@example.com", "item": "lamp", "quantity": 2, "price": 10.1, "shipping": 4, "address": "1 Oak St"}

@@ -8,7 +8,7 @@ from tests.support.served import Scribe, app_of, client_of, gym_response, gym_ro
 from tokengym import sdk
 from tokengym.environments import Ending, GymnasiumEnv, Reply, ToolEnvironment, tool
 from tokengym.errors import EnvError
-from tokengym.sdk.remote import connect
+from tokengym.sdk.http.resources import connect
 
 
 def scribe(**members):

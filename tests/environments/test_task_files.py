@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokengym.environments import Environment
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.environments.tasks import check_rows, read_tasks
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError

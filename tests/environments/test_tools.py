@@ -19,7 +19,7 @@ from tests.support.served import app_of, play_with_solver, served
 from tokengym import environments, sdk
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, tool
 from tokengym.errors import EnvError, UsageError
-from tokengym.sdk.remote import connect
+from tokengym.sdk.http.resources import connect
 
 ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime.registry import load
+from tokengym.environments.registry import load
 from tokengym.environments.wordle.rules import feedback
 from tokengym.environments.wordle.solver import Solver
 from tokengym.errors import UsageError

@@ -292,7 +292,7 @@ def test_a_long_row_of_failures_stops_the_run_and_the_first_traceback_is_shown(c
 
 
 def test_a_flood_from_a_tool_stops_its_episode_without_being_tokenized(monkeypatch):
-    from tokengym.sdk.tokens.codec import Codec
+    from tokengym.sdk.templates.codec import Codec
 
     sizes, encode = [], Codec.encode
     monkeypatch.setattr(Codec, "encode", lambda self, text, **k: sizes.append(len(text)) or encode(self, text, **k))

@@ -177,7 +177,7 @@ def test_a_request_for_greedy_sampling_does_not_make_a_groups_episodes_alike(gro
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_client_that_blocks_the_episodes_loop_is_told_so(monkeypatch):
-    monkeypatch.setattr("tokengym.sdk.apis.listener.BLOCKED_SECONDS", 0.2)
+    monkeypatch.setattr("tokengym.sdk.chat_api.listener.BLOCKED_SECONDS", 0.2)
 
     async def agent(episode):
         async with episode.endpoint() as api:

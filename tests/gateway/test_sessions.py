@@ -15,7 +15,7 @@ from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.errors import EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.apis.request import say_once
+from tokengym.sdk.chat_api.request import say_once
 
 
 class HeldEngine(ScriptedEngine):

@@ -12,10 +12,10 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import Letters, metrics, toy_config
 from tokengym import sdk
 from tokengym.sdk.engines.local.model import load
-from tokengym.training.learner import Experience, Learner
-from tokengym.training.loop import train
-from tokengym.training.models import save_merged, save_trained
-from tokengym.training.sharding import shard
+from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.loop import train
+from tokengym.training.grpo.models import save_merged, save_trained
+from tokengym.training.grpo.sharding import shard
 
 DEVICE = os.environ.get("DEVICE", "cuda")
 SHAPES = {"llama": {}, "qwen3": {"architecture": "qwen3"}, "nemotron_h": HYBRID_FOR_VLLM | {"ssm_state_size": 32}}

@@ -25,9 +25,9 @@ from tests.support.scripted_fleet import Controls, PausableVllm
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
-from tokengym.training.learner import Learner
-from tokengym.training.loop import train
-from tokengym.training.packing import pack
+from tokengym.training.grpo.learner import Learner
+from tokengym.training.grpo.loop import train
+from tokengym.training.grpo.packing import pack
 
 DEVICE = os.environ.get("DEVICE", "cuda")
 STEPS = 3

@@ -9,7 +9,7 @@ from tests.support.models import tiny_model
 from tokengym import sdk
 from tokengym.sdk.engines.local.sampling import sample
 from tokengym.sdk.records.trajectory import RunSettings, Segment
-from tokengym.training.logprobs import Predictions
+from tokengym.training.grpo.logprobs import Predictions
 
 SIZE, DROP = 131_072, 17.0
 LOGITS = torch.tensor([5.0] + [5.0 - DROP] * (SIZE - 1))

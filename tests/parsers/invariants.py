@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from tokengym.environments.contract.messages import Reply, ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.sdk.parsers import FORMATS, parse_reply
 
 PROPERTIES = {

@@ -5,7 +5,7 @@ import json
 from hypothesis import strategies as st
 
 from tests.parsers.invariants import TOOLS
-from tokengym.environments.contract.messages import ToolCall
+from tokengym.environments.core.messages import ToolCall
 from tokengym.sdk.parsers import FORMATS
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.parsers.invariants import TOOLS
-from tokengym.environments.contract.messages import Reply, ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.sdk.parsers import FORMATS, parse_reply
 
 F, G = ToolCall("f", {"a": 1}), ToolCall("g")

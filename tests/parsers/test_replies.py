@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.parsers.invariants import EVERY_TYPE, TOOLS, check_any_text, fragments
-from tokengym.environments.contract.messages import Reply, ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.errors import UsageError
 from tokengym.sdk.parsers import FORMATS, Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengym.environments.contract.messages import ToolCall
+from tokengym.environments.core.messages import ToolCall
 from tokengym.sdk.parsers import FORMATS, parse_reply
 from tokengym.sdk.parsers.streaming import CallStream
 

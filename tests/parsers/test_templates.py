@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from tests.parsers.invariants import TOOLS
 from tests.parsers.round_trip import calls_for, render_turn
 from tests.support.tokenizers import package_folder
-from tokengym.environments.contract.messages import Reply, ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.sdk.parsers import parse_reply
 
 TEMPLATES = package_folder("trl") / "chat_templates"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokengym.environments.adapters.schemes.evaluated_answers import without_running_code
+from tokengym.environments.integrations.evaluated_answers import without_running_code
 
 
 def parse_expr(text):

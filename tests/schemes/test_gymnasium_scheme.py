@@ -14,7 +14,7 @@ from tests.support.processes import tokengym
 from tests.support.served import app_of, served
 from tokengym import sdk
 from tokengym.environments import check_environment
-from tokengym.environments.adapters.schemes import seeded
+from tokengym.environments.integrations import seeded
 from tokengym.errors import UsageError
 from tokengym.testing import ScriptedEngine, assert_exact
 

@@ -141,6 +141,6 @@ async def test_tls_checks_the_certificate(monkeypatch):
             await http.request("GET", url)
         with authority.cert_pem.tempfile() as path:
             monkeypatch.setenv("SSL_CERT_FILE", path)
-            http._tls_context.cache_clear()
+            http.client._tls_context.cache_clear()
             assert await http.request("GET", url) == (200, b"ok")
-    http._tls_context.cache_clear()
+    http.client._tls_context.cache_clear()

@@ -11,9 +11,9 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact
 from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.test_own_syntax import template, with_response_template
 from tokengym import sdk
-from tokengym.sdk.policies import tokenizer_loading
-from tokengym.sdk.policies.tokenizer_loading import LightTokenizer, load_light_tokenizer, load_tokenizer
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.tokenizer import loading as tokenizer_loading
+from tokengym.sdk.templates.tokenizer.loading import LightTokenizer, load_light_tokenizer, load_tokenizer
 
 
 @pytest.fixture(params=["from its files", "by a child process"])

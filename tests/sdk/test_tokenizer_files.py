@@ -13,9 +13,9 @@ from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_B
 
 from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import small_backend
-from tokengym.sdk.policies import tokenizer_files
-from tokengym.sdk.policies.pretrained_tokenizer import PARTS, from_pretrained
-from tokengym.sdk.policies.tokenizer_files import MODEL_TYPES, read_tokenizer
+from tokengym.sdk.templates.tokenizer import files as tokenizer_files
+from tokengym.sdk.templates.tokenizer.files import MODEL_TYPES, read_tokenizer
+from tokengym.sdk.templates.tokenizer.pretrained import PARTS, from_pretrained
 
 PAIRS = [(kind, model_type) for kind, model_types in MODEL_TYPES.items() for model_type in model_types]
 SAVED = small_backend(["<|endoftext|>", "<s>", "</s>"], ["<think>"]).to_str()

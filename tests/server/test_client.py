@@ -8,11 +8,10 @@ from fastapi import FastAPI
 
 from tests.support.processes import free_port
 from tests.support.served import PARITY_GUESSES, Holder, Till, app_of, dropping_replies, play_with_solver, served
-from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime import registry
+from tokengym.environments import Reply, ToolCall, registry
 from tokengym.environments.tasks import TaskRow
 from tokengym.errors import EnvError, EnvUnavailable, UsageError
-from tokengym.sdk.remote import connect, link
+from tokengym.sdk.http.resources import connect, link
 from tokengym.server.resources import hosted
 
 

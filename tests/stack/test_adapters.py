@@ -17,9 +17,9 @@ from tests.support.programs import vllm_server
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
-from tokengym.training.config import Lora
-from tokengym.training.loop import train
-from tokengym.training.models import add_lora
+from tokengym.training.grpo.config import Lora
+from tokengym.training.grpo.loop import train
+from tokengym.training.grpo.models import add_lora
 
 LORA = ("--enable-lora", "--max-loras", "2")
 LLAMA = {"hidden_size": 64, "head_dim": 32}

@@ -23,9 +23,9 @@ from tests.support.served import served
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.sdk import background, http
+from tokengym.sdk.engines.routers.config import BACKENDS
+from tokengym.sdk.engines.routers.launch import RouterProcess
 from tokengym.sdk.engines.vllm import VllmEngine
-from tokengym.sdk.routers.config import BACKENDS
-from tokengym.sdk.routers.launch import RouterProcess
 from tokengym.server.gateway import Gateway, GatewaySettings
 
 KEY = "sk-one-key-for-all"

@@ -9,7 +9,7 @@ from tests.support.gateway import bare, gateway
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.tokens.conversations import TOOLS, Reference, make_plan, play, script
 from tests.tokens.families import tokenizer_for
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
 from tokengym.server.gateway.stateless import HandedOut
 
 TEMPLATES = (

@@ -20,7 +20,7 @@ from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.cli.nemo_gym import nemo_gym
 from tokengym.cli.tasks import tasks
-from tokengym.environments.runtime import registry
+from tokengym.environments import registry
 
 ENVS = ("wordle", "helpdesk", "function_calling")
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 
 from tests.parsers.round_trip import calls_for, render_turn
 from tests.support.programs import shared_file
-from tokengym.environments.contract.messages import Reply
+from tokengym.environments.core.messages import Reply
 from tokengym.sdk.parsers import FORMATS, parse_reply
 
 

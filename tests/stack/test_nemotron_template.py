@@ -7,7 +7,7 @@ from tests.support.tokenizers import nemotron_tokenizer
 from tests.tokens.conversations import TOOLS, assert_in_docs, table_row
 from tests.tokens.tapes import CALL, Tape, say, shown, user
 from tokengym import sdk
-from tokengym.sdk.tokens import ChatFormat, TemplateWarning
+from tokengym.sdk.templates import ChatFormat, TemplateWarning
 
 
 @pytest.fixture(scope="module")

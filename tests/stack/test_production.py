@@ -20,10 +20,9 @@ from tests.support.records import essence
 from tests.support.served import Till, app_of, client_of, dropping_replies
 from tests.support.store_contract import SharedStoreContract, session_id, start, step
 from tokengym import sdk
-from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime import registry
+from tokengym.environments import Reply, ToolCall, registry
 from tokengym.sdk import http
-from tokengym.sdk.remote import connect
+from tokengym.sdk.http.resources import connect
 
 ENVS = ("wordle", "helpdesk", "function_calling")
 

@@ -21,9 +21,9 @@ from tests.support.scripted_engine import ScriptedEngine, call_text
 from tests.support.tokenizers import nemotron_tokenizer
 from tests.training.toy import metrics
 from tokengym import sdk
-from tokengym.training.config import load_config
-from tokengym.training.learner import Learner
-from tokengym.training.models import choose_dtype, save_merged
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.learner import Learner
+from tokengym.training.grpo.models import choose_dtype, save_merged
 
 RECIPE = ROOT / "examples" / "grpo_wordle_nemotron_nano_v2_9b.yaml"
 COMMANDS = [shlex.split(line) for line in re.findall(r"(?m)^#   (.*)", RECIPE.read_text().replace("\\\n#", ""))]

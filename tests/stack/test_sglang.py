@@ -19,7 +19,7 @@ from tests.training.toy import metrics, toy_config
 from tokengym import sdk
 from tokengym.sdk import background
 from tokengym.sdk.policy import sampler_of
-from tokengym.training.loop import train
+from tokengym.training.grpo.loop import train
 
 SHAPE = {"head_dim": 32, "hidden_size": 64, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CONTEXT, ADMIN_KEY = 1024, "for-tests"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT, on_loopback_alone, running
 from tests.training.toy import CONFIG, TOKENIZER, Letters, metrics
-from tokengym.training.run_folder import RunFolder
+from tokengym.training.grpo.run_folder import RunFolder
 
 LAUNCH = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes=2", "-m", "tokengym"]
 

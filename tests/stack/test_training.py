@@ -17,9 +17,9 @@ from tests.support.tokenizers import nemotron_tokenizer
 from tests.training.toy import CONFIG, largest_difference, metrics, toy_config, weights
 from tokengym import sdk
 from tokengym.environments.wordle import Wordle
-from tokengym.training.config import load_config
-from tokengym.training.learner import Experience
-from tokengym.training.loop import train
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.learner import Experience
+from tokengym.training.grpo.loop import train
 
 NEMOTRON_RECIPE = ROOT / "examples" / "grpo_wordle_nemotron_nano_v2_9b.yaml"
 

@@ -12,7 +12,7 @@ import openai
 from tests.support.scripted_engine import ScriptedEngine, call_text
 from tests.support.served import served
 from tests.support.tokenizers import hazard_tokenizer
-from tokengym.environments.runtime import registry
+from tokengym.environments import registry
 from tokengym.sdk import Policy
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.server.gateway import Gateway, GatewaySettings

@@ -12,10 +12,10 @@ from tests.support.processes import ROOT
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import continuation_ids, odd_split
 from tokengym import sdk
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Opening, Reply, Step, ToolCall
-from tokengym.sdk.tokens import ChatFormat, Renderer
-from tokengym.sdk.tokens.controls import unshield
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Opening, Reply, Step, ToolCall
+from tokengym.sdk.templates import ChatFormat, Renderer
+from tokengym.sdk.templates.controls import unshield
 from tokengym.sdk.types import Generation
 
 DOCS = ROOT / "docs" / "evidence.md"

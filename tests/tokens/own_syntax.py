@@ -14,9 +14,9 @@ from tests.tokens.corpus import tokenizer_with, tokens_of
 from tests.tokens.tapes import Tape
 from tokengym import sdk
 from tokengym.environments import Opening, Reply, ToolCall
-from tokengym.sdk.tokens import ChatFormat
-from tokengym.sdk.tokens.controls import unshield
-from tokengym.sdk.tokens.tracing.sandbox import Sandbox
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.controls import unshield
+from tokengym.sdk.templates.tracing.sandbox import Sandbox
 
 TEXT = {"type": "string"}
 TEXTS = {"type": "array", "items": TEXT}

@@ -5,7 +5,7 @@ from tests.support.tokenizers import continuation_ids
 from tests.tokens.conversations import TOOLS
 from tests.tokens.families import tokenizer_for
 from tokengym import sdk
-from tokengym.sdk.tokens import ChatFormat, Renderer
+from tokengym.sdk.templates import ChatFormat, Renderer
 from tokengym.testing import ScriptedEngine, assert_exact
 
 CALL = '<TOOLCALL>[{"name": "submit_guess", "arguments": {"word": "crane"}}]</TOOLCALL>'

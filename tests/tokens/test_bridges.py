@@ -4,8 +4,8 @@ import itertools
 
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym.environments import ToolCall
-from tokengym.sdk.tokens import ChatFormat
-from tokengym.sdk.tokens.controls import Markup
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.controls import Markup
 
 TEMPLATE = (
     "{% for m in messages %}<SPECIAL_11>{{ m.role }} {{ m.tool_call_id }} {{ m.name }}"

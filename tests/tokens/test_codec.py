@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import hazard_tokenizer, small_backend, wrap
 from tests.tokens.families import tokenizer_for
-from tokengym.sdk.policies.tokenizer_loading import load_tokenizer
-from tokengym.sdk.tokens.cache import Cache
-from tokengym.sdk.tokens.codec import Codec
+from tokengym.sdk.cache import Cache
+from tokengym.sdk.templates.codec import Codec
+from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 
 
 def with_stripping_and_spaces():

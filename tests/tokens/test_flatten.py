@@ -7,7 +7,7 @@ from tests.tokens.conversations import TOOLS, Reference
 from tests.tokens.families import tokenizer_for
 from tests.tokens.tapes import CALL, format_for, trained, user
 from tokengym import sdk, testing
-from tokengym.environments.contract.messages import Reply, ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.errors import UsageError
 from tokengym.sdk.records.trajectory import Trajectory
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.tokenizers import HAZARD_TEMPLATE, hazard_tokenizer
 from tokengym.errors import UsageError
-from tokengym.sdk.policies.tokenizer_loading import load_template, load_tokenizer
+from tokengym.sdk.templates.tokenizer.loading import load_template, load_tokenizer
 
 
 def test_a_tokenizer_is_a_folder_a_file_in_it_or_an_object(tmp_path):

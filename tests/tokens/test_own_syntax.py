@@ -12,7 +12,7 @@ from tests.tokens.tapes import Tape, say, shown
 from tokengym import sdk
 from tokengym.cli.main import app
 from tokengym.environments import Reply, ToolCall
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
 
 LIST = "{% if tools %}<|turn|>system\n{{ tools | tojson }}<|over|>{% endif %}"
 EACH = "{% for key, value in call.arguments.items() %}"

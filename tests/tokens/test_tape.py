@@ -8,7 +8,7 @@ from tests.tokens.families import tokenizer_for
 from tests.tokens.tapes import CALL, Tape, chatting, format_for, opened, played, say, shown, system, trained, user
 from tokengym.errors import HistoryError, TemplateError, UsageError
 from tokengym.sdk import Generation, rollout
-from tokengym.sdk.tokens import ChatFormat, template
+from tokengym.sdk.templates import ChatFormat, template
 from tokengym.testing import ScriptedEngine
 
 HERMES_CALL = '<tool_call>\n{"name": "submit_guess", "arguments": {"word": "crane"}}\n</tool_call>'

@@ -5,10 +5,10 @@ import pytest
 from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.conversations import TOOLS
 from tests.tokens.tapes import Tape, format_for, say, shown, system, user
-from tokengym.environments.contract.messages import Reply, ToolCall
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.environments.core.messages import Reply, ToolCall
+from tokengym.sdk.templates import ChatFormat
 
-pytestmark = pytest.mark.filterwarnings("ignore::tokengym.sdk.tokens.TemplateWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::tokengym.sdk.templates.TemplateWarning")
 
 
 def play(chat_format, text):

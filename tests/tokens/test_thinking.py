@@ -5,7 +5,7 @@ import pytest
 from tests.tokens.families import tokenizer_for
 from tests.tokens.tapes import chatting, format_for, opened, played, say, shown, system, trained, user
 from tokengym.errors import TemplateError
-from tokengym.sdk.tokens import ChatFormat, TemplateWarning
+from tokengym.sdk.templates import ChatFormat, TemplateWarning
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from tests.tokens.conversations import TOOLS
 from tests.tokens.families import tokenizer_for
 from tests.tokens.tapes import Tape, format_for, opened, say, shown, user
 from tokengym.errors import TemplateError
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
 
 UNIT = {"type": "string", "enum": ["celsius", "kelvin"]}
 NULL = {"type": "null"}

@@ -6,11 +6,11 @@ import pytest
 
 from tests.tokens.conversations import TOOLS
 from tests.tokens.tapes import format_for, system, user
-from tokengym.environments.contract.messages import Reply, ToolCall
-from tokengym.sdk.tokens.controls import Controls, unshield
-from tokengym.sdk.tokens.template import Template
+from tokengym.environments.core.messages import Reply, ToolCall
+from tokengym.sdk.templates.controls import Controls, unshield
+from tokengym.sdk.templates.template import Template
 
-pytestmark = pytest.mark.filterwarnings("ignore::tokengym.sdk.tokens.TemplateWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::tokengym.sdk.templates.TemplateWarning")
 
 PIECES = ["a", "b", "B", " ", "\n", '"', "'", "<", "&", "é", "1", "/think", "/no_think", "a,b", "key", "long " * 5]
 

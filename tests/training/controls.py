@@ -11,13 +11,13 @@ from pathlib import Path
 from unittest import mock
 
 from tokengym import sdk
-from tokengym.environments.runtime.registry import import_named
+from tokengym.environments.registry import import_named
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.rules import feedback
-from tokengym.training.config import load_config
-from tokengym.training.learner import Experience
-from tokengym.training.loop import train
-from tokengym.training.monitor import summarize
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.learner import Experience
+from tokengym.training.grpo.loop import train
+from tokengym.training.grpo.monitor import summarize
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 Safe, hints = (import_named(f"{EXAMPLES / 'safe.py'}:{name}") for name in ("Safe", "hints"))

@@ -3,8 +3,8 @@ import pytest
 from tests.support.processes import ROOT, tokengym
 from tests.training.toy import CONFIG, toy_config
 from tokengym.errors import UsageError
-from tokengym.training.config import Lora, load_config
-from tokengym.training.games import Games
+from tokengym.training.grpo.config import Lora, load_config
+from tokengym.training.grpo.games import Games
 
 
 def test_overrides_are_typed_and_reach_nested_keys():

@@ -16,11 +16,11 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import CONFIG, toy_config
 from tokengym import sdk
 from tokengym.cli.main import app
-from tokengym.training.config import Lora, load_config
-from tokengym.training.dry_run import _mamba_kernels, rehearse
-from tokengym.training.loop import train
-from tokengym.training.memory import estimate
-from tokengym.training.models import add_lora
+from tokengym.training.grpo.config import Lora, load_config
+from tokengym.training.grpo.dry_run import _mamba_kernels, rehearse
+from tokengym.training.grpo.loop import train
+from tokengym.training.grpo.memory import estimate
+from tokengym.training.grpo.models import add_lora
 
 NANO_9B = {"hidden_size": 4480, "intermediate_size": 15680, "vocab_size": 131072, "num_attention_heads": 40}
 NANO_9B |= {"num_key_value_heads": 8, "head_dim": 128, "mamba_num_heads": 128, "mamba_head_dim": 80}

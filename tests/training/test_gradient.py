@@ -12,11 +12,11 @@ from tests.support.models import forward_logprobs, tiny_model
 from tokengym import sdk
 from tokengym.errors import TokengymError
 from tokengym.sdk.records.trajectory import RunSettings, Segment
-from tokengym.training.config import Config, Lora
-from tokengym.training.learner import Experience, Learner
-from tokengym.training.logprobs import can_share_prefixes, predict
-from tokengym.training.models import add_lora
-from tokengym.training.packing import pack
+from tokengym.training.grpo.config import Config, Lora
+from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.logprobs import can_share_prefixes, predict
+from tokengym.training.grpo.models import add_lora
+from tokengym.training.grpo.packing import pack
 
 VOCABULARY = 11
 

@@ -12,11 +12,11 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.test_gradient import VOCABULARY, random_episodes
 from tests.training.toy import toy_config
 from tokengym import sdk
-from tokengym.training.config import Config, Lora
-from tokengym.training.dry_run import rehearse
-from tokengym.training.learner import Experience, Learner
-from tokengym.training.models import add_lora, save_merged, save_trained
-from tokengym.training.sharding import shard
+from tokengym.training.grpo.config import Config, Lora
+from tokengym.training.grpo.dry_run import rehearse
+from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.models import add_lora, save_merged, save_trained
+from tokengym.training.grpo.sharding import shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -8,8 +8,8 @@ import pytest
 from tests.training.toy import TOKENIZER, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
-from tokengym.training.dry_run import rehearse
-from tokengym.training.games import Games
+from tokengym.training.grpo.dry_run import rehearse
+from tokengym.training.grpo.games import Games
 
 SHOUTED = "tests.training.toy:Shouted"
 MIX = (

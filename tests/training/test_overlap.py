@@ -8,7 +8,7 @@ import pytest
 from tests.training.toy import TOKENIZER, Letters, metrics, run
 from tokengym import sdk
 from tokengym.errors import UsageError
-from tokengym.training.learner import Experience, Learner
+from tokengym.training.grpo.learner import Experience, Learner
 
 LETTERS = "env=tests.training.toy:Letters"
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from tests.support.processes import ROOT
 from tests.training.toy import CONFIG, TOKENIZER, toy_config
 from tokengym.cli.main import app
-from tokengym.training.reward_check import examine_rewards
+from tokengym.training.grpo.reward_check import examine_rewards
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from tests.support.served import app_of, served
 from tests.training.toy import CONFIG, Letters, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
-from tokengym.training.config import load_config
-from tokengym.training.games import Games
-from tokengym.training.learner import Learner
-from tokengym.training.loop import learning_rate_at, train
-from tokengym.training.run_folder import RunFolder
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.games import Games
+from tokengym.training.grpo.learner import Learner
+from tokengym.training.grpo.loop import learning_rate_at, train
+from tokengym.training.grpo.run_folder import RunFolder
 
 RELEASED_RUN = ROOT / "tests" / "fixtures" / "training_run_format_1"
 WARM_LORA = ("lora.rank=2", "warm_start={steps: 3, episodes: 4, batch_size: 2, check_every: 2}")

@@ -9,11 +9,11 @@ import pytest
 from tests.support.processes import ROOT
 from tokengym import sdk
 from tokengym.environments import Reply, ToolCall
-from tokengym.environments.runtime.registry import import_named
+from tokengym.environments.registry import import_named
 from tokengym.errors import UsageError
-from tokengym.training.config import load_config
-from tokengym.training.games import Games
-from tokengym.training.loop import train
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.games import Games
+from tokengym.training.grpo.loop import train
 
 RECIPE = ROOT / "examples" / "safe_tiny.yaml"
 Safe = import_named(load_config(RECIPE).env)

@@ -17,11 +17,11 @@ from tests.training.toy import CONFIG, TOKENIZER, Letters, largest_difference, m
 from tokengym import sdk
 from tokengym.cli.main import main
 from tokengym.errors import EngineUnavailable, TokengymError
-from tokengym.training import loop
-from tokengym.training.games import Games
-from tokengym.training.learner import Learner
-from tokengym.training.monitor import summarize
-from tokengym.training.run_folder import RunFolder
+from tokengym.training.grpo import loop
+from tokengym.training.grpo.games import Games
+from tokengym.training.grpo.learner import Learner
+from tokengym.training.grpo.monitor import summarize
+from tokengym.training.grpo.run_folder import RunFolder
 
 QUICK = ("env=tests.training.toy:Letters", TOKENIZER, "checkpoint_every=50", "validation.every=3")
 
@@ -29,7 +29,7 @@ QUICK = ("env=tests.training.toy:Letters", TOKENIZER, "checkpoint_every=50", "va
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokengym.training.monitor.draw_curve", lambda lines, path: path.touch())
+        patch.setattr("tokengym.training.grpo.monitor.draw_curve", lambda lines, path: path.touch())
         return run(tmp_path_factory.mktemp("undisturbed"), *QUICK)
 
 
@@ -210,7 +210,7 @@ def test_a_run_that_mostly_trained_nothing_fails_unless_it_improved(command, tmp
 
 
 def test_chance_alone_is_not_taken_for_a_collapse():
-    from tokengym.training.health import what_went_wrong
+    from tokengym.training.grpo.health import what_went_wrong
 
     def validation(step, chance):
         wins = [rng.random() < chance for _ in range(128)]
@@ -304,7 +304,7 @@ def test_a_run_that_plays_while_it_learns_finds_other_weights_at_its_next_valida
     ],
 )
 def test_the_limit_on_the_gap_allows_for_bfloat16_and_for_experts(is_float32, has_experts, allowed, refused):
-    from tokengym.training.logprob_gap import GapLimit
+    from tokengym.training.grpo.logprob_gap import GapLimit
 
     limit = GapLimit(toy_config(), is_float32=is_float32, has_experts=has_experts)
     for gap in allowed:

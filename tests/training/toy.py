@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokengym.environments import Environment, Opening, Reply, Step
-from tokengym.training.config import load_config
+from tokengym.training.grpo.config import load_config
 
 CONFIG = Path(__file__).with_name("toy.yaml")
 TOKENIZER = f"tokenizer={CONFIG.parents[1] / 'fixtures' / 'training_run_format_1' / 'start'}"
@@ -72,7 +72,7 @@ def toy_config(*overrides):
 
 
 def run(out, *overrides, resume=False):
-    from tokengym.training.loop import train
+    from tokengym.training.grpo.loop import train
 
     train(toy_config(*overrides), out, resume=resume)
     return out

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from tokengym.environments.runtime.wire import Code
+from tokengym.environments.core.wire import Code
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from tokengym.environments.contract.messages import Tool, ToolCall
+from tokengym.environments.core.messages import Tool, ToolCall
 from tokengym.errors import TokengymError, require_extra
 from tokengym.serving import guards
 

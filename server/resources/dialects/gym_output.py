@@ -4,8 +4,8 @@ from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from tokengym.environments.contract.messages import Ending, Message, Outcome
-from tokengym.environments.contract.responses_api import chat_messages
+from tokengym.environments.core.messages import Ending, Message, Outcome
+from tokengym.environments.core.responses_api import chat_messages
 from tokengym.serving.guards import Refusal
 
 _READ = ("message", "reasoning", "function_call", "function_call_output")

@@ -6,8 +6,8 @@ Only an environment that is deterministic and declares its state is ever played 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 
-from tokengym.environments.contract.messages import Message, Outcome, Reply, Step, ToolCall, text_of
-from tokengym.environments.runtime.session import LocalSession
+from tokengym.environments.core.messages import Message, Outcome, Reply, Step, ToolCall, text_of
+from tokengym.environments.core.session import LocalSession
 from tokengym.server.resources.dialects.gym_output import ModelResponse
 from tokengym.server.resources.episode import HostedSession
 

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder, encode
 
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Ending, Message, Reply, Step, Task, as_text, text_of
-from tokengym.environments.contract.responses_api import unwrapped_row
-from tokengym.environments.runtime.hooks import call_hook
-from tokengym.environments.runtime.session import LocalSession
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.hooks import call_hook
+from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text, text_of
+from tokengym.environments.core.responses_api import unwrapped_row
+from tokengym.environments.core.session import LocalSession
 from tokengym.server.resources.dialects.gym_output import ModelResponse, reported
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder, encode
 
-from tokengym.environments.contract.messages import Message, Outcome, Reply, Task, ToolCall, text_of
-from tokengym.environments.contract.responses_api import opening_overrides, unwrapped_row
+from tokengym.environments.core.messages import Message, Outcome, Reply, Task, ToolCall, text_of
+from tokengym.environments.core.responses_api import opening_overrides, unwrapped_row
 from tokengym.errors import UsageError
 from tokengym.server.resources.dialects import gym_replay
 from tokengym.server.resources.dialects.gym_output import ModelResponse, reported

@@ -3,8 +3,8 @@
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from tokengym.environments.contract.messages import Reply, Tool, ToolCall, text_of
-from tokengym.environments.runtime import wire
+from tokengym.environments.core import wire
+from tokengym.environments.core.messages import Reply, Tool, ToolCall, text_of
 from tokengym.errors import EnvError
 from tokengym.server.resources.dialects import native
 from tokengym.server.resources.episode import HostedSession

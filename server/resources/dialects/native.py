@@ -7,8 +7,8 @@ import secrets
 import msgspec
 from msgspec.json import Decoder, encode
 
-from tokengym.environments.contract.messages import Outcome, Reply, Step, Task
-from tokengym.environments.runtime import wire
+from tokengym.environments.core import wire
+from tokengym.environments.core.messages import Outcome, Reply, Step, Task
 from tokengym.environments.tasks import check_rows
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route

@@ -12,8 +12,8 @@ from msgspec.json import Decoder, encode
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from tokengym.environments.contract.messages import Message, Reply, Task, Tool, ToolCall
-from tokengym.environments.runtime.wire import Failure, MakeTasks
+from tokengym.environments.core.messages import Message, Reply, Task, Tool, ToolCall
+from tokengym.environments.core.wire import Failure, MakeTasks
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request
 from tokengym.serving import guards

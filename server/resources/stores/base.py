@@ -11,9 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from tokengym.environments.runtime.deadline import Deadline, Late
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.wire import Failure
+from tokengym.environments.core.deadline import Deadline, Late
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.wire import Failure
 from tokengym.errors import TokengymError, UsageError
 from tokengym.server.common.running import SHUTDOWN_SECONDS
 from tokengym.server.resources.episode import HostedSession, Record

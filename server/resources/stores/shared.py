@@ -12,9 +12,9 @@ from typing import Protocol
 
 import msgspec
 
-from tokengym.environments.contract.environment import Progress
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import Snapshot
+from tokengym.environments.core.environment import Progress
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import Snapshot
 from tokengym.errors import EnvError, TokengymError, UsageError
 from tokengym.server.resources.episode import HostedSession, Record
 from tokengym.server.resources.hosted import Hosted

@@ -11,7 +11,7 @@ from reasoning_gym.factory import DATASETS
 
 from tokengym import sdk
 from tokengym.environments import GymnasiumEnv, check_environment
-from tokengym.environments.adapters.schemes.evaluated_answers import _is_formula
+from tokengym.environments.integrations.evaluated_answers import _is_formula
 from tokengym.errors import UsageError
 from tokengym.testing import ScriptedEngine
 

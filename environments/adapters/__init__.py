@@ -1,1 +1,0 @@
-"""Other libraries' environments as ours, and ours as theirs."""

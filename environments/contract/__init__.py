@@ -1,1 +1,0 @@
-"""What an environment is: its messages, its methods and its tools."""

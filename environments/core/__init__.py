@@ -1,0 +1,1 @@
+"""What an environment is, and how one episode of it is run. Start reading at `messages.py`."""

@@ -1,0 +1,203 @@
+"""What passes between a model and an environment, in the order that an episode uses it."""
+
+from operator import attrgetter
+from typing import Any, Literal, Self, TypeAlias, TypedDict
+
+import msgspec
+from msgspec import Struct
+
+from tokengym.environments.core.values import plain
+
+Task: TypeAlias = dict[str, Any]
+"""One row of a task file."""
+
+Message: TypeAlias = dict[str, Any]
+"""An OpenAI chat message."""
+
+Tool: TypeAlias = dict[str, Any]
+"""An OpenAI chat tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+_ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
+_FLAT = frozenset((str, int, float, bool, type(None)))
+_REASON_AND_COUNTS = attrgetter("stop_reason", "turns", "sampled_tokens", "context_tokens")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+
+
+class Opening(Struct, omit_defaults=True):
+    """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
+
+    messages: list[Message]
+    tools: list[Tool] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807 - so that it is always sent
+    steps_on_cut_off: bool = False
+    """Whether a reply that reaches `max_tokens` goes to `step`, with `cut_off` set, and does not end the episode."""
+
+    @property
+    def transcript(self) -> list[Message]:
+        """The messages that a transcript begins with. They leave out a prefill, since the first reply holds that."""
+        return self.messages[: -1 if self.messages and self.messages[-1].get("role") == "assistant" else None]
+
+
+class ToolCall(Struct):
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+
+    def result(self, value: object) -> Message:
+        """The message that answers this call. Anything but text or bytes is sent as JSON."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": result_text(value)}
+
+
+class Reply(Struct, omit_defaults=True):
+    """One whole turn of the model."""
+
+    content: str = ""
+    calls: list[ToolCall] = []
+    reasoning: str = ""
+    errors: list[str] = []
+    """Why each malformed call could not be read, in words for the model."""
+    cut_off: bool = False
+    """Whether a limit on tokens ended it, so that it may stop in the middle of a thought."""
+    turn_id: int | None = None
+    """Tells the SDK which turn sampled it, so that a copy or an edited copy still stands for that turn."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two replies are equal if they say the same, whichever turns they come from."""
+        said = attrgetter("content", "calls", "reasoning", "errors")
+        return said(self) == said(other) if isinstance(other, Reply) else NotImplemented
+
+    def number_calls(self, turn: int) -> None:
+        """Give each call that has no ID a repeatable one, of the nine letters and digits that Mistral demands."""
+        for index, call in enumerate(self.calls):
+            call.id = call.id or f"c{turn:04x}{index:04x}"
+
+    def to_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": as_text(c.arguments)}}
+                for c in self.calls
+            ]
+        return message
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        """Read an assistant message. A call whose arguments are no JSON object goes to `errors`."""
+        reply = cls(
+            content=text_of(message.get("content")),
+            reasoning=message.get("reasoning_content") or message.get("reasoning") or "",
+        )
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            arguments = function.get("arguments") or {}
+            try:
+                checked = _ARGUMENTS.decode(as_text(arguments))
+            except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+                reply.errors.append(f"The arguments must be a JSON object: {error}")
+            else:
+                reply.calls.append(ToolCall(function["name"], checked, call.get("id") or ""))
+        return reply
+
+    def error_messages(self) -> list[Message]:
+        """What tells the model of its malformed calls: a user message, because there is no call to answer."""
+        if not self.errors:
+            return []
+        return [{"role": "user", "content": "Your tool call could not be read. " + " ".join(self.errors)}]
+
+
+class Step(Struct, omit_defaults=True):
+    """The environment's answer to one reply."""
+
+    messages: list[Message] = []
+    reward: float = 0.0
+    done: bool = False
+
+
+class DecodedReply(TypedDict, total=False):
+    """A reply's tokens as unparsed text without special tokens, as TRL's and verl's reward functions read it."""
+
+    text: str
+    """What the model sampled."""
+    before: str
+    """What the chat template put between the previous reply and this one, such as a tool's result."""
+
+
+class Ending(Struct, frozen=True):
+    """Why an episode stopped, and what it took. A count is None where the player does not say, as a solver does not."""
+
+    stop_reason: Literal["done", "max_steps", "length", "context"]
+    """`length` is a reply cut off at `max_tokens`, and `context` a full context window."""
+    turns: int
+    """The model's replies, with a last one that was cut off."""
+    sampled_tokens: int | None = None
+    """Over all turns."""
+    context_tokens: int | None = None
+    """The last turn's prompt and reply."""
+    decoded: tuple[DecodedReply, ...] = ()
+    """One for each of the model's replies in the transcript, or none where the messages say all that is known."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two endings are equal if they have the same reason and counts, whatever the replies said."""
+        return _REASON_AND_COUNTS(self) == _REASON_AND_COUNTS(other) if isinstance(other, Ending) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(_REASON_AND_COUNTS(self))
+
+
+class Outcome(Struct, omit_defaults=True):
+    """How an episode scored."""
+
+    reward: float
+    """The turn rewards plus the final one."""
+    metrics: dict[str, float] = msgspec.field(default_factory=lambda: {})  # noqa: PIE807 - so that it is always sent
+    notes: dict[str, str] = {}
+    unscored: bool = False
+    """A limit stopped the episode, and the environment has no reward for that. `reward` is what it had earned."""
+
+
+def example_turn(number: int, call: ToolCall, result: object) -> list[Message]:
+    """A call and its result, to show in an opening. Its ID differs from those of the episode's own calls."""
+    call = ToolCall(call.name, call.arguments, f"example{number:02d}")
+    return [Reply(calls=[call]).to_message(), call.result(result)]
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and anything else as JSON with the spaces that models are trained on."""
+    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def result_text(value: object) -> str:
+    """What a tool returned, as the model reads it."""
+    if type(value) is str and value.isascii():
+        return value
+    if type(value) is dict and _FLAT.issuperset(map(type, value.values())):  # most are, and need no walk
+        try:
+            return as_text(value)
+        except (TypeError, ValueError):
+            pass
+    return as_text(plain(value))
+
+
+def text_of(content: str | list[dict[str, Any]] | None) -> str:
+    """A message's content, which may be null or a list of text parts, as one string."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""
+
+
+def check_text_only(message: Message) -> None:
+    """Raise ValueError for an image, audio or a file, which `text_of` would drop, in a message or a Responses item."""
+    if type(message.get("content")) is str and "images" not in message and "audio" not in message:
+        return
+    kinds = [key for key in ("images", "audio") if message.get(key)]
+    for content in (message.get("content"), message.get("output")):
+        if isinstance(content, list):
+            parts = [part for part in content if isinstance(part, dict)]
+            kinds += [part["type"] for part in parts if part.get("type") not in _TEXT_PARTS]
+            kinds += [key for part in parts for key in ("image", "image_url", "video", "audio") if part.get(key)]
+    if kinds:
+        raise ValueError(f"a message holds {kinds[0]!r:.40}, and only text can be played.")

@@ -1,0 +1,207 @@
+"""An environment from plain functions: tools, prompts and a reward. It is a class, and runs wherever one does."""
+
+import functools
+import inspect
+import random
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Message, Task
+from tokengym.environments.core.spec import SPLITS, file_rules
+from tokengym.environments.core.tool_environment import ToolEnvironment, tool_methods
+from tokengym.environments.core.tools import ToolMark, check_limits
+from tokengym.environments.integrations.mcp_shapes import McpServer
+from tokengym.environments.rewards.rubric import Part, Rubric
+from tokengym.environments.tasks import TaskRow
+from tokengym.environments.tasks.layouts import prompt_in
+from tokengym.environments.tasks.reading import Source, open_tasks
+from tokengym.environments.tasks.rules import FileRules, TaskFields
+from tokengym.errors import UsageError, unknown_name
+
+Prompt = str | Callable[[Task], str | list[Message]]
+
+
+class _PromptRules(FileRules):
+    plain_field = "prompt"
+
+
+class NoState(msgspec.Struct):
+    """So that a session can move between workers."""
+
+
+class PromptedEnvironment(ToolEnvironment):
+    """Opens with the prompt in a task's row. It ends at the first reply that calls no tool."""
+
+    reward: ClassVar[Rubric]
+    deterministic = False
+    _file_rules = _PromptRules()
+    _system: ClassVar[str | None] = None
+
+    @classmethod
+    def check_task(cls, task: Task, options: Any) -> None:
+        messages = cls._messages(task)
+        if messages[-1].get("role") == "assistant" and "prompt" not in task and "messages" in task:
+            raise ValueError("its `messages` end with the assistant's answer. Leave that out, as in a `prompt` column.")
+        cls.reward._check(task)
+
+    def prompt(self) -> list[Message]:
+        return self._messages(self.task)
+
+    @classmethod
+    def _prompt_of(cls, task: Task) -> str | list[Message]:
+        return prompt_in(task)
+
+    @classmethod
+    def _messages(cls, task: Task) -> list[Message]:
+        prompt = cls._prompt_of(task)
+        if not (prompt and isinstance(prompt, str | list)):
+            raise ValueError(f"its prompt must be text or a list of messages, not {prompt!r:.60}.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if cls._system and messages[0].get("role") != "system":
+            return [{"role": "system", "content": cls._system}, *messages]
+        return messages
+
+
+def make_environment(
+    *,
+    reward: Rubric | Callable[..., Any] | Sequence[Part],
+    tools: Iterable[Callable[..., Any] | str | McpServer] = (),
+    tasks: Source | Mapping[str, Source] | None = None,
+    prompt: Prompt | None = None,
+    system: str | None = None,
+    name: str = "custom",
+    tool_timeout: float | None = 60.0,
+    max_tool_output: int | None = 20_000,
+) -> type[ToolEnvironment]:
+    """An environment in which the model answers a task's prompt, with any calls of `tools`, and is then scored.
+
+    Args:
+        reward: A function, a list of them or a `Rubric`.
+        tools: Typed, documented functions. One whose first parameter is an `Environment` is given its episode.
+            `mcp:URL` or `mcp:COMMAND` stands for all the tools of that server, as does an `McpServer`.
+        tasks: The environment's own: anything that `rollout` takes but a count, or a dict of those by split.
+            A run's `tasks=N` draws N of these.
+        prompt: A format string over the task's columns, or a function of the task. By default the task's `prompt`,
+            `messages`, `question` or `problem`.
+        system: A system message, for tasks that bring none.
+        name: Its name in records and URLs.
+        tool_timeout: Seconds for a call, unless its tool has `@tool(timeout=...)`.
+        max_tool_output: Characters of a result, unless its tool has `@tool(max_output=...)`.
+    """
+    check_limits(tool_timeout, max_tool_output)
+    members: dict[str, Any] = {"name": name, "_system": system, "reward": _as_rubric(reward)}
+    has_state = False
+    servers: list[McpServer] = []
+    for function in [tools] if callable(tools) or isinstance(tools, str) else tools:
+        if isinstance(function, str) and function.startswith("mcp:"):
+            function = McpServer(function.removeprefix("mcp:").strip())
+        if isinstance(function, McpServer):
+            servers.append(function)
+            continue
+        method, takes_episode = _as_method(function, tool_timeout, max_tool_output)
+        if members.setdefault(f"_tool_{vars(method)['tool_mark'].name}", method) is not method:
+            raise UsageError(f"Two tools are called {method.__name__!r}. Rename one with @tool(name=...).")
+        has_state |= takes_episode
+    base = PromptedEnvironment
+    if servers:
+        from tokengym.environments.integrations.from_mcp import WithMcpTools
+
+        base = WithMcpTools
+        members |= {"_servers": servers, "_limits": (tool_timeout, max_tool_output)}
+    elif not has_state:
+        members["__annotations__"] = {"state": NoState}
+    if prompt is not None:
+        members["_prompt_of"] = staticmethod(prompt if callable(prompt) else functools.partial(_filled_in, prompt))
+    if isinstance(prompt, str):
+        members["_file_rules"] = rules = _PromptRules()
+        rules.may_be_blank = tuple(re.findall(r"{([^{}!:]+)", prompt))
+    if tasks is not None:
+        members["tasks"] = classmethod(_own_tasks(tasks))
+    made = type(name, (base,), members | {"__module__": "__main__", "__doc__": ""})
+    tool_methods(made)  # so that a tool which cannot be offered is refused here
+    return made
+
+
+def _as_rubric(reward: Any) -> Rubric:
+    if isinstance(reward, Rubric):
+        return reward
+    return Rubric(*reward) if isinstance(reward, list | tuple) else Rubric(reward)
+
+
+def _as_method(function: Any, timeout: float | None, max_output: int | None) -> tuple[Callable[..., Any], bool]:
+    """The function as a `@tool` method, and whether it takes its episode. The function itself is left unmarked."""
+    inner, bound = getattr(function, "func", function), getattr(function, "keywords", {})  # of a partial
+    if not (inspect.isroutine(inner) and inner.__name__.isidentifier()):
+        raise UsageError(f"A tool must be a function with a name, a docstring and types, not {function!r:.60}.")
+    try:
+        hints = typing.get_type_hints(inner, include_extras=True)
+    except NameError as error:
+        raise UsageError(f"Cannot read the annotations of tool {inner.__name__!r}: {error}") from None
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
+    first = hints.get(parameters[0].name) if parameters else None
+    takes_episode = isinstance(first, type) and issubclass(first, Environment)
+
+    def call(self: Environment, /, **arguments: Any) -> Any:
+        return function(self, **arguments) if takes_episode else function(**arguments)
+
+    async def call_async(self: Environment, /, **arguments: Any) -> Any:
+        return await call(self, **arguments)
+
+    method: Any = call_async if inspect.iscoroutinefunction(function) else call
+    own = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([own, *parameters[takes_episode:]])
+    method.__name__ = method.__qualname__ = inner.__name__
+    method.__doc__, method.__annotations__ = inspect.getdoc(inner), hints
+    mark = getattr(inner, "tool_mark", ToolMark(inner.__name__))
+    method.tool_mark = mark._replace(timeout=mark.timeout or timeout, max_output=mark.max_output or max_output)
+    return method, takes_episode
+
+
+def _filled_in(template: str, task: Task) -> str:
+    try:
+        return template.format_map(task)
+    except (KeyError, IndexError, ValueError) as error:
+        raise ValueError(
+            f"the prompt's format needs {error}, and the task has {', '.join(task)}. Write a plain brace twice."
+        ) from None
+
+
+def _own_tasks(given: Source | Mapping[str, Source]) -> Callable[..., Iterable[Task]]:
+    sources = dict(given) if isinstance(given, Mapping) else {"train": given}
+    if isinstance(given, Mapping) and "test" in sources:  # as many data sets call it
+        sources.setdefault("validation", sources.pop("test"))
+    for split in sources.keys() - set(SPLITS):
+        raise unknown_name("split in `tasks`", split, SPLITS)
+    for split, source in sources.items():
+        if isinstance(source, int):
+            raise UsageError(
+                "An environment's own `tasks` are a list, a file or a data set. A count goes to rollout()."
+            )
+        if isinstance(source, typing.Iterator):
+            sources[split] = list(source)
+
+    def tasks(cls: type[Environment], options: Any, split: str, rng: random.Random) -> Iterable[Task]:
+        """Each once, in random order."""
+        if split not in sources:
+            raise UsageError(
+                f"This environment has no {split} tasks. Give it tasks={{'train': ..., 'validation': ...}}."
+            )
+        found = open_tasks(sources[split], TaskFields((), file_rules(cls)))
+        rows = (_checked(cls, row) for row in found.shuffled(rng.getrandbits(63)).scan())
+        return list(rows) if found.kind == "held" else rows
+
+    return tasks
+
+
+def _checked(cls: type[Environment], row: TaskRow) -> Task:
+    task = row.value if isinstance(row.value, dict) else {"prompt": row.value}
+    try:
+        cls.check_task(task, None)
+    except ValueError as error:
+        raise UsageError(f"{row.place}: Not a valid {cls.name} task: {error}") from None
+    return task

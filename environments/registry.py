@@ -1,0 +1,144 @@
+"""Finds an environment by built-in name, entry point, `module:Class`, `file.py:Class` or another library's scheme."""
+
+import difflib
+import importlib
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from tokengym.environments.core.credentials import Credentials
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.names import ADDED_LATER, BUILT_IN
+from tokengym.environments.core.spec import EnvSpec, file_rules, own_name
+from tokengym.environments.integrations.schemes import SCHEMES, adapt, scheme_name, split_scheme
+from tokengym.environments.tasks.rules import TaskFields
+from tokengym.errors import UsageError, unknown_name
+
+ENTRY_POINT_GROUP = "tokengym.environments"
+
+EnvLike: TypeAlias = str | type[Environment] | gymnasium.Env[Any, Any]
+"""A name, a class, `module:Class`, `SCHEME:TARGET` or a gymnasium `Env`. The SDK also takes a resource server's URL."""
+
+
+def load(env: EnvLike, options: Mapping[str, Any] | None = None, *, has_agents: bool = False) -> EnvSpec:
+    """Only a caller that `has_agents` can play an environment that brings its own."""
+    found, name = _find(env)
+    if not isinstance(found, tuple):
+        return EnvSpec(found, options, name)
+    credentials = Credentials({"target": found[1], **(options or {})})
+    with credentials.hidden_in_errors():
+        spec = EnvSpec(adapt(*found, options or {}), credentials=credentials)
+    if getattr(spec.cls, "_scheme_agent", None) and not has_agents:
+        raise UsageError(
+            f"{name} has several players or a loop of its own, so it cannot be served or stepped. "
+            "Play it with sdk.rollout() or `tokengym rollout`."
+        )
+    return spec
+
+
+def name_of(env: EnvLike) -> str:
+    """The name that `load` would give, without checking any options."""
+    return _find(env)[1]
+
+
+def served_fields(name: str, fields: Iterable[str]) -> TaskFields:
+    """A server's environment has its files read here, so a built-in one has its own rules for them here too."""
+    return TaskFields(fields, file_rules(_import_class(BUILT_IN[name])) if name in BUILT_IN else None)
+
+
+def _find(env: EnvLike) -> tuple[type[Environment] | tuple[str, Any], str]:
+    """A class, or a scheme with its target; and the name."""
+    if scheme := split_scheme(env):
+        return scheme, scheme_name(*scheme)
+    if isinstance(env, str) and env.startswith(("http://", "https://")):
+        raise UsageError(
+            f"{env} is a URL, and this runs an environment in process. Give its name, its class or module:Class. "
+            "A served one is played by sdk.rollout() and `tokengym rollout`."
+        )
+    if not isinstance(env, str) or ":" in env:
+        found = _import_or_suggest(env) if isinstance(env, str) else env
+        if isinstance(found, gymnasium.Env):
+            return _find(found)
+        cls = _checked(found, env if isinstance(env, str) else repr(env))
+        return cls, own_name(cls)
+    targets = BUILT_IN if env in BUILT_IN and env not in ADDED_LATER else BUILT_IN | _installed()
+    if env not in targets:
+        raise UsageError(f"{unknown_name('environment', env, targets)} Name your own as module:Class.")
+    return _import_class(targets[env]), env
+
+
+def _installed() -> dict[str, str]:
+    return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _import_or_suggest(target: str) -> Any:
+    try:
+        return import_named(target)
+    except UsageError as error:
+        given = target.partition(":")[0].lower()
+        for near in ["gymnasium"] if given == "gym" else difflib.get_close_matches(given, SCHEMES, n=1, cutoff=0.75):
+            advice = f"For another library's environment, the scheme is `{near}:`."
+            raise UsageError(f"{str(error).rstrip('.')}. {advice}") from error
+        raise
+
+
+def _import_class(target: str) -> type[Environment]:
+    return _checked(import_named(target), target)
+
+
+def import_named(target: str) -> Any:
+    """What `module:name` or `file.py:name` stands for."""
+    module_name, _, wanted = target.rpartition(":")
+    try:
+        module = _import_file(Path(module_name)) if module_name.endswith(".py") else _import_module(module_name)
+    except Exception as error:
+        raise UsageError(f"Cannot import {module_name!r}: {type(error).__name__}: {error}") from error
+    if not hasattr(module, wanted):
+        names = [name for name, value in vars(module).items() if callable(value)]
+        raise unknown_name(f"name in {module.__file__}:", wanted, names)
+    return getattr(module, wanted)
+
+
+def _import_module(name: str) -> ModuleType:
+    # Console scripts do not have the working directory on their path, as `python` does.
+    if not name.startswith("tokengym.") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name where that leads to it, and else under one that no other module has."""
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"no such file as {path}")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found and found.origin and Path(found.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    name = f"_tokengym_env_{zlib.crc32(bytes(path)):08x}"
+    if name not in sys.modules:
+        sys.modules[name] = module = ModuleType(name)  # before it runs, as dataclasses demand
+        module.__file__ = str(path)
+        try:
+            importlib.machinery.SourceFileLoader(name, str(path)).exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _checked(cls: object, label: str) -> type[Environment]:
+    if isinstance(cls, gymnasium.vector.VectorEnv) or (isinstance(cls, type) and issubclass(cls, gymnasium.Env)):
+        raise UsageError(f"{label} is no single gymnasium Env. Pass one instance, which is copied for each episode.")
+    if not (isinstance(cls, type) and issubclass(cls, Environment)):
+        raise UsageError(f"{label} is not a subclass of tokengym.environments.Environment.")
+    return cls

@@ -1,1 +1,0 @@
-"""Finds an environment, checks its options and tasks, and plays one episode of it."""

@@ -1,0 +1,242 @@
+"""OpenAI's chat completions, with the token fields of NeMo Gym, vLLM and Dynamo.
+
+All of those give the same split: every generated ID was sampled, after exactly the prompt IDs.
+"""
+
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from tokengym.environments.core.messages import Message, Tool
+from tokengym.sdk.chat_api.errors import invalid, unsupported
+from tokengym.sdk.chat_api.matching import Said
+from tokengym.sdk.chat_api.request import (
+    NULL,
+    Ask,
+    Codec,
+    Json,
+    Name,
+    chat_call,
+    not_text,
+    read_body,
+    read_field,
+    sampling_of,
+)
+from tokengym.sdk.chat_api.token_fields import TokenIds, TokenOptions, usage_of, with_token_fields
+from tokengym.sdk.options import Count, Stops
+
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "prediction", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    # Routers add these. They shape an engine's text, which is never read.
+    *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim", "separate_reasoning", "stream_reasoning"),
+}
+_ONLY_AS: dict[str, Any] = {
+    **dict.fromkeys(("top_logprobs", "presence_penalty", "frequency_penalty", "min_p", "min_tokens"), 0),
+    **dict.fromkeys(("best_of", "repetition_penalty"), 1),
+    **dict.fromkeys(("echo", "ignore_eos", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("return_hidden_states", "use_beam_search"), False),
+    "logit_bias": {},
+    "modalities": ["text"],
+    "include_reasoning": True,
+}
+
+
+class _Part(Struct):
+    type: str = "text"
+    text: str | None = None
+
+
+class _Function(Struct):
+    name: Name
+    arguments: str | dict[str, Any] | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    """A call, a tool, or the tool that `tool_choice` names."""
+
+    function: _Function
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: Any = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    prompt_token_ids: Raw = NULL
+    generation_token_ids: Raw = NULL
+
+
+class _Schema(Struct):
+    schema: Json = {}
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Request(TokenOptions, kw_only=True):
+    model: str | None = None
+    messages: Raw = NULL
+    """Left unread beside `nvext.token_data`."""
+    tools: list[Tool] = msgspec.field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | _Call = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _Format | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    seed: int | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Stops | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+
+
+class ChatCompletions(Codec):
+    def __init__(self, body: bytes) -> None:
+        harmless = _HARMLESS if self.released else {*_HARMLESS, "reasoning_effort"}
+        self.request = request = read_body(body, _Request, _ONLY_AS, harmless, strict=True)
+        self.stream, self.token_fields = request.stream, False
+        self.items = [] if request.token_data else read_field("messages", request.messages, list[Raw])
+        last = len(self.items) - 1
+        _check(request, ends_in_reply=bool(self.items) and self._sent(last).role == "assistant")
+        choice, format_ = request.tool_choice, request.response_format or _Format("text")
+        has_tokens = request.required_prefix_token_ids or (self.items and self.token_ids(last)[1])
+        self.ask = Ask(
+            tools=[] if choice == "none" else request.tools,
+            model=request.model,
+            sampling=sampling_of(request, request.max_completion_tokens or request.max_tokens, request.stop),
+            seed=request.seed,
+            choices=request.n,
+            forced_call=choice.function.name if isinstance(choice, _Call) else "" if choice == "required" else None,
+            one_call=not request.parallel_tool_calls,
+            schema=None if format_.type == "text" else (format_.json_schema or _Schema()).schema,
+            ends_in_prefill=request.continue_final_message or (False if has_tokens else None),
+            thinking=request.chat_template_kwargs.get("enable_thinking"),
+        )
+
+    def read_item(self, index: int, messages: list[Message]) -> None:
+        messages.append(_plain(self._sent(index)))
+
+    def token_ids(self, index: int) -> tuple[list[int], list[int]]:
+        sent = self._sent(index)
+
+        def ids(name: str) -> list[int]:
+            raw = getattr(sent, name)
+            return [] if raw == NULL else read_field(f"messages[{index}].{name}", raw, TokenIds)
+
+        prompt, generation = ids("prompt_token_ids"), ids("generation_token_ids")
+        if bool(prompt) != bool(generation):
+            advice = "Send both prompt_token_ids and generation_token_ids back, or neither."
+            raise invalid(f"messages[{index}]", f"`messages[{index}]` has half of its token fields. {advice}")
+        return prompt, generation
+
+    def _sent(self, index: int) -> _Message:
+        sent: _Message = read_field("messages", self.items[index], _Message, index)
+        return sent
+
+    def reply(self, turns: list[Said], model: str) -> Json:
+        reply: Json = {
+            "id": f"chatcmpl-{turns[0].id}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": model,
+            "choices": [_choice(index, said) for index, said in enumerate(turns)],
+        }
+        prompt, generated, cached = usage_of([said.turn for said in turns])
+        reply["usage"] = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        if cached is not None:
+            reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
+        return with_token_fields(
+            reply, [said.turn for said in turns], self.request, self.token_fields, turns[0].completer
+        )
+
+    def events(self, reply: Json) -> bytes:
+        """The token fields come once, in the chunk that finishes a choice."""
+        choices, usage = reply.pop("choices"), reply.pop("usage")
+        head = {name: reply[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        chunks = []
+        for choice in choices:
+            message, going = choice.pop("message"), {"index": choice["index"], "finish_reason": None}
+            names = "role", "reasoning_content", "content"
+            deltas = [{name: text} for name in names if (text := message.pop(name, None)) is not None]
+            deltas += [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", ()))]
+            chunks += [head | {"choices": [going | {"delta": delta}]} for delta in deltas]
+            chunks.append(reply | head | {"choices": [choice | {"delta": message}]})
+        if self.request.stream_options and self.request.stream_options.include_usage:
+            chunks.append(head | {"choices": [], "usage": usage})
+        return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks) + b"data: [DONE]\n\n"
+
+
+class ReleasedChat(ChatCompletions):
+    released = True
+
+
+def _check(request: _Request, ends_in_reply: bool) -> None:
+    if request.chat_template_kwargs.keys() - {"enable_thinking"}:
+        raise unsupported("chat_template_kwargs", "one template serves all requests. Set it with --chat-template")
+    if request.continue_final_message and not ends_in_reply:
+        raise invalid("continue_final_message", "`continue_final_message` needs a last message from the assistant.")
+    if not (request.add_generation_prompt or request.continue_final_message):
+        raise unsupported("add_generation_prompt", "the model always answers as the assistant")
+    if request.token_data is None and request.stop_token_ids:
+        raise unsupported("stop_token_ids", "the chat template decides which tokens end a turn")
+    if request.token_data is not None and (request.stop or request.n > 1):
+        raise unsupported("stop" if request.stop else "n", "`nvext.token_data` takes one choice and `stop_token_ids`")
+    try:
+        msgspec.convert(request.tools, list[_Call])
+    except msgspec.ValidationError as error:
+        raise invalid("tools", f"`tools` must be OpenAI function tools: {str(error)[:300]}") from None
+
+
+def _plain(sent: _Message) -> Message:
+    content = sent.content or ""
+    if isinstance(content, list):
+        if other := next((part for part in content if part.text is None), None):
+            raise not_text("messages", other.type)
+        content = "".join([part.text or "" for part in content])
+    if sent.function_call:
+        raise unsupported("messages", "`function_call` has been replaced by `tool_calls`")
+    # Most templates know no `developer`, and some drop it without a word.
+    message: Message = {"role": "system" if sent.role == "developer" else sent.role, "content": content}
+    if sent.role == "assistant":
+        if reasoning := sent.reasoning_content or sent.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := sent.tool_calls:
+            message["tool_calls"] = [chat_call(call.id, call.function.name, call.function.arguments) for call in calls]
+        return message
+    if sent.role == "tool":
+        message["tool_call_id"] = sent.tool_call_id or ""
+    if sent.name:
+        message["name"] = sent.name
+    return message
+
+
+def _choice(index: int, said: Said) -> Json:
+    message, errors = said.message, said.turn.reply.errors
+    has_calls = "tool_calls" in message
+    message["content"] = message["content"] or (None if has_calls else "")
+    finish_reason = "length" if said.turn.completion.cut_off else "tool_calls" if has_calls else "stop"
+    choice = {"index": index, "id": said.id, "message": message, "logprobs": None, "finish_reason": finish_reason}
+    return choice | {"tool_call_errors": errors} if errors else choice

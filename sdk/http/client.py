@@ -1,0 +1,143 @@
+"""The process's HTTP/1.1 client. It follows no redirect and never sends a request twice.
+
+Each event loop has its own connections, which are kept between calls and closed with the loop, however that ends.
+The environment's proxy variables are obeyed, except that loopback is always reached directly.
+"""
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import os
+import ssl
+import urllib.request
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from functools import cache, lru_cache
+
+from yarl import URL
+
+from tokengym.environments.core.deadline import Deadline
+from tokengym.sdk.http.direct import Direct
+from tokengym.sdk.http.transport import ConnectError, Response, Route, Transport
+
+TransportError = (OSError,)
+"""All that a request raises when no reply comes; TimeoutError is an OSError."""
+
+_PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
+
+Keeper = AsyncGenerator[None, None]
+_transports: dict[tuple[asyncio.AbstractEventLoop, str | None], tuple[Transport, Keeper]] = {}
+_keepers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.WeakSet[Keeper]] = weakref.WeakKeyDictionary()
+
+
+async def request(
+    method: str,
+    url: str,
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    cookies: dict[str, str] | None = None,
+) -> Response:
+    """The reply to a JSON request. `cookies` are sent, and updated from the reply."""
+    route = _route(method, url)
+    if cookies:
+        headers = {**(headers or {}), "Cookie": "; ".join(map("=".join, cookies.items()))}
+    lines = route.headers.copy()
+    for name, value in headers.items() if headers else ():
+        lines[name.lower()] = f"{name}: {value}"
+    if not "".join(head := [*lines.values()]).isprintable():
+        raise ConnectError("a header holds a line break or another control character")
+    key = asyncio.get_running_loop(), _proxy(route)
+    transport, _ = _transports.get(key) or await _open(key)
+    if timeout is None:
+        response = await transport.exchange(route, head, body or b"")
+    else:
+        with Deadline(timeout):
+            response = await transport.exchange(route, head, body or b"")
+    if cookies is not None:
+        pairs = (cookie.partition(";")[0].partition("=") for cookie in response.values(b"set-cookie"))
+        cookies.update({name.strip(): value.strip() for name, _, value in pairs})
+    return response
+
+
+def shown(url: str) -> str:
+    """The address for a message: with no login, and with the proxy, which may be what failed."""
+    route = _route("GET", url)
+    proxy = (_proxy(route) or "").rpartition("@")[2]
+    return f"{route.url.with_user(None)}" + (f" (through the proxy {proxy})" if proxy else "")
+
+
+async def closed_with_loop(aclose: Callable[[], Awaitable[None]]) -> Keeper:
+    """Awaits `aclose` when the running loop ends, or when the result is dropped."""
+
+    async def keep() -> Keeper:
+        try:
+            yield
+        finally:
+            await aclose()
+
+    # A loop's only shutdown hook is that it closes the async generators still open, and `loop.close()` skips that.
+    loop = asyncio.get_running_loop()
+    if loop not in _keepers:
+        _keepers[loop], close = weakref.WeakSet(), loop.close
+
+        def tidy_and_close() -> None:
+            if not (loop.is_closed() or asyncio._get_running_loop()):
+                for left in [left for left in _keepers[loop] if left.ag_frame]:  # type: ignore[attr-defined]
+                    loop.run_until_complete(left.aclose())
+            close()
+
+        with contextlib.suppress(AttributeError):  # a loop written in C may take no attributes
+            loop.close = tidy_and_close  # type: ignore[method-assign]
+    _keepers[loop].add(keeper := keep())
+    await anext(keeper)
+    return keeper
+
+
+async def _open(key: tuple[asyncio.AbstractEventLoop, str | None]) -> tuple[Transport, Keeper]:
+    if proxy := key[1]:
+        from tokengym.sdk.http.proxied import Proxied
+
+        transport: Transport = Proxied(proxy, _tls_context())
+    else:
+        transport = Direct(_tls_context)
+    _transports[key] = transport, await closed_with_loop(lambda: _transports.pop(key)[0].aclose())
+    return _transports[key]
+
+
+@lru_cache(maxsize=1024)
+def _route(method: str, url: str) -> Route:
+    parsed = URL(url)
+    defaults = {"Host": parsed.host_port_subcomponent, "Content-Type": "application/json", "User-Agent": "tokengym"}
+    if parsed.user is not None:
+        login = f"{parsed.user}:{parsed.password or ''}"
+        defaults["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    origin = parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https"
+    lines = {name.lower(): f"{name}: {value}" for name, value in defaults.items()}
+    return Route(method, parsed, origin, f"{method} {parsed.raw_path_qs} HTTP/1.1", lines)
+
+
+def _proxy(route: Route) -> str | None:
+    if route.origin[0] in ("127.0.0.1", "localhost"):
+        return None
+    return _proxy_under(route.origin, *map(os.environ.get, _PROXY_VARIABLES))
+
+
+@lru_cache(maxsize=1024)
+def _proxy_under(origin: tuple[str, int, bool], *variables: str | None) -> str | None:
+    (host, port, tls), proxies = origin, urllib.request.getproxies_environment()
+    proxy = proxies.get("https" if tls else "http") or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(f"{host}:{port}"):
+        return None
+    # Clusters list their pods as ranges, which urllib does not read.
+    for exempt in ("127.0.0.0/8", "::1", "0.0.0.0", *proxies.get("no", "").split(",")):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(exempt.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,6 +1,0 @@
-"""Runs vLLM Router or SMG before a set of workers."""
-
-from tokengym.sdk.routers.config import RouterConfig
-from tokengym.sdk.routers.launch import run_router
-
-__all__ = ["RouterConfig", "run_router"]

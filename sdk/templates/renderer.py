@@ -1,0 +1,224 @@
+"""Turns a conversation into the model's prompt, turn by turn, and parses what the model samples.
+
+Sampled IDs are only ever appended, after exactly the prompt that the engine was given, and are never encoded again.
+Every method takes a state and returns a new one, so two branches can go on from the same turn.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall, text_of
+from tokengym.errors import HistoryError, UsageError
+from tokengym.sdk.cache import Cache
+from tokengym.sdk.parsers import parse_reply
+from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
+from tokengym.sdk.templates.inspection import probes as p
+from tokengym.sdk.templates.template import Conversation
+from tokengym.sdk.types import Prompt
+
+
+class RenderState(Struct, frozen=True, eq=False):
+    """A conversation's tokens so far, and what the chat template needs to know to go on from them."""
+
+    prompt: Prompt
+    tools: list[Tool]
+    opening: Conversation
+    turns: int
+    """How many assistant turns have ended. Their calls are numbered by it."""
+    since: tuple[Message, ...] = ()
+    """What the template must see of all that came after the opening."""
+    switches: Mapping[str, Message] = {}
+    """The last message with each string that the template looks for, such as `/no_think`."""
+    turn_start: int = 0
+    """Where the current turn begins in the prompt."""
+    open_reasoning: str = ""
+    """The opening of reasoning that the template put before the current turn, if any."""
+    reply: Reply | None = None
+    """The current turn, once it has ended."""
+    given_turn: Message | None = None
+    """The current turn as a client sent it, where its tokens came from that client."""
+
+
+class Renderer:
+    """A turn is `open` or `extend`, then `add_sampled` once or more, then `parse`."""
+
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self.chat_format = chat_format
+        self._codec, self._seam = chat_format.codec, chat_format.seam
+        self._keeps_history = chat_format.history != "append" or chat_format.seam.looks_back
+        self._openings: Cache[Hashable, RenderState] = Cache(2_000_000)
+
+    def open(self, messages: list[Message], tools: list[Tool] | None = None) -> RenderState:
+        """Render the first prompt of a conversation."""
+        try:
+            key = msgspec.json.encode([messages, tools]), self.chat_format.template.now()
+        except (TypeError, ValueError):
+            return self._open(messages, tools)
+        # The episodes of a group, and often of a whole run, open alike.
+        return self._openings.get(key) or self._openings.keep(key, self._open(messages, tools), len(key[0]) + 2000)
+
+    def resume(self, messages: list[Message], tools: list[Tool] | None, token_ids: list[int]) -> RenderState:
+        """Return the state after the assistant turn that ends `messages`, given the tokens up to that turn's end."""
+        opening, exchanges = split_turns(messages)
+        if not exchanges or len(exchanges[-1]) > 1:
+            raise UsageError("To resume from token IDs, the messages must end with the assistant turn that they hold.")
+        turns = len(exchanges)
+        while len(exchanges) > 1 and not any(message.get("role") == "user" for message in opening):
+            opening += exchanges.pop(0)  # Many templates need a user's message in every conversation.
+        context, offered = self.chat_format.context(opening, tools), self.chat_format.offered(tools)
+        state = RenderState(Prompt.of(token_ids), offered, context, turns)
+        for turn, *answers in exchanges[:-1]:
+            state = self._remember(state, turn, answers)
+        return replace(state, given_turn=messages[-1], reply=Reply.from_message(messages[-1]))
+
+    def extend(self, state: RenderState, messages: list[Message]) -> RenderState:
+        """End the current turn, and render the prompt for the next one, which follows `messages`."""
+        chat_format, (state, reply) = self.chat_format, self.parse(state)
+        later = self._remember(state, self._turn_message(state, reply) if self._keeps_history else {}, messages)
+        if chat_format.history == "template":
+            shown = chat_format.template.render(_conversation(later))
+            prompt = _rewritten(state.prompt, self._codec.encode(shown))
+        else:
+            shown, ids = chat_format.bridge(_conversation(state), reply.calls, messages, reused=not state.since)
+            prompt = state.prompt.extended(self._after_turn(state, ids))
+            if chat_format.history == "strict":
+                self._check_against(chat_format.template.render(_conversation(later)), prompt.ids(), state.turns + 1)
+        chat_format.warn_of_altered_text(messages)
+        return self._begin_turn(later, prompt, shown)
+
+    def prefill(self, state: RenderState, message: Message) -> RenderState:
+        """Begin the turn with this assistant message, which the model then goes on with."""
+        if message.get("tool_calls"):
+            raise UsageError("A conversation cannot end with an assistant's call. Add its result.")
+        shield, opening = self._codec.controls.shield, self.chat_format.reasoning_tags[0]
+        markup, reasons = "", bool(state.open_reasoning)
+        if thought := message.get("reasoning_content"):
+            markup, reasons = ("" if reasons else opening) + shield(thought), True
+        if text := text_of(message.get("content")):
+            markup += (self.chat_format.reasoning_end if reasons else self._seam.head) + shield(text)
+        return self.add_sampled(state, self._codec.encode(markup, continues=True))
+
+    def begin_call(self, state: RenderState, name: str) -> RenderState:
+        """Begin the turn with a call of this tool or, with no name, with all that the calls of every tool share."""
+        codec, render = self._codec, self.chat_format.dialect.format.render_calls
+        names = [name] if name else [function_of(tool)["name"] for tool in state.tools]
+        calls = [render([ToolCall(codec.controls.shield(name), values)]) for name in names for values in ({}, {"a": 1})]
+        ids = codec.encode(functools.reduce(p.shared_start, calls).removeprefix(self._seam.primer), continues=True)
+        # The model might have joined the last piece to what follows it, so that piece is left to the model.
+        whole = ids if len(ids) == 1 or ids[-1] in codec.ids.values() else ids[:-1]
+        return self.add_sampled(self.close_reasoning(state), whole)
+
+    def add_sampled(self, state: RenderState, token_ids: list[int]) -> RenderState:
+        """Add tokens to the current turn, exactly as they are."""
+        if state.reply is not None:
+            raise UsageError("This turn has ended. Call `extend` before sampling the next one.")
+        return replace(state, prompt=state.prompt.extended(token_ids))
+
+    def in_reasoning(self, state: RenderState) -> bool:
+        opening, closing = self.chat_format.reasoning_tags
+        text = state.open_reasoning + self._codec.decode(self._turn_ids(state))
+        return text.lstrip().startswith(opening) and closing not in text
+
+    def close_reasoning(self, state: RenderState) -> RenderState:
+        """End open reasoning with the template's own words, which are not trained."""
+        if not self.in_reasoning(state):
+            return state
+        return self.add_sampled(state, self._codec.encode(self.chat_format.reasoning_end, continues=True))
+
+    def parse(self, state: RenderState) -> tuple[RenderState, Reply]:
+        """End the current turn, and read its reasoning, text and calls."""
+        if state.reply is not None:
+            return state, state.reply
+        tool_format = self.chat_format.dialect.format if state.tools else self.chat_format.text_only_format
+        text = self._seam.unframed(self._codec.decode(self._turn_ids(state)))
+        reply = parse_reply(text, tool_format, state.tools, in_reasoning=bool(state.open_reasoning))
+        reply.number_calls(state.turns)
+        return replace(state, reply=reply, turns=state.turns + 1), reply
+
+    def _open(self, messages: list[Message], tools: list[Tool] | None) -> RenderState:
+        context = self.chat_format.context(messages, tools)
+        turns, shown = sum(m["role"] == "assistant" for m in messages), self.chat_format.template.render(context)
+        state = RenderState(Prompt(), self.chat_format.offered(tools), context, turns)
+        return self._begin_turn(state, Prompt.of(self._codec.encode(shown)), shown)
+
+    def _begin_turn(self, state: RenderState, prompt: Prompt, shown: str) -> RenderState:
+        opening = self.chat_format.reasoning_tags[0]
+        reasoning = shown[shown.rindex(opening) :] if shown[-64:].rstrip().endswith(opening) else ""
+        return replace(
+            state, prompt=prompt, turn_start=prompt.length, open_reasoning=reasoning, reply=None, given_turn=None
+        )
+
+    def _turn_ids(self, state: RenderState) -> list[int]:
+        ids = state.prompt.ids(state.turn_start)
+        return ids[:-1] if ids and ids[-1] in self.chat_format.stop_token_ids else ids
+
+    def _after_turn(self, state: RenderState, ids: list[int]) -> list[int]:
+        """Return the IDs that follow a turn, less the end token if the model has sampled one."""
+        codec, seam = self._codec, self._seam
+        ending = state.prompt.ids(max(state.turn_start, state.prompt.length - max(len(seam.lead), 1)))
+        last = ending[-1] if ending else None
+        if last == ids[0] or any(last == codec.ids[token] for token in seam.other_ends):
+            return ids[1:]
+        if last in self.chat_format.stop_token_ids or not seam.lead or codec.decode(ending).endswith(seam.lead):
+            return ids
+        return codec.encode(seam.lead, continues=True) + ids
+
+    def _turn_message(self, state: RenderState, reply: Reply) -> Message:
+        """Return the turn as a message: the model's very text, unless the template has fields for its parts."""
+        if state.given_turn is not None:
+            return state.given_turn
+        dialect, codec, opened = self.chat_format.dialect, self._codec, state.open_reasoning
+        markup = self._seam.unframed(codec.decode_markup(self._turn_ids(state)))
+        thought, closing, answer = (opened + markup).partition(self.chat_format.reasoning_tags[1])
+        if dialect.format.framing or (dialect.reads_reasoning and (reply.reasoning or closing or opened)):
+            return reply.to_message()
+        if not (reply.calls and dialect.shows_calls):
+            return p.assistant(codec.controls.content(thought + closing + answer if closing else markup))
+        text = codec.controls.shield(reply.content)
+        if closing and (reply.reasoning or opened):
+            gap = answer[: len(answer) - len(answer.lstrip())] if text else ""
+            text = thought + closing + gap + text.lstrip()
+        return reply.to_message() | {"content": codec.controls.content(text)}
+
+    def _remember(self, state: RenderState, turn: Message, answers: list[Message]) -> RenderState:
+        """Keep what the template will need of a turn and its answers: all of it, or only what may steer later turns."""
+        exchange = self.chat_format.dialect.exchange
+        if self._keeps_history:
+            return replace(state, since=state.since + tuple(exchange([turn, *answers])))
+        for message in answers:
+            for needle in self.chat_format.template.needles if message["role"] != "tool" else ():
+                if needle in text_of(message.get("content")):
+                    switches = {key: old for key, old in state.switches.items() if key != needle} | {needle: message}
+                    turns = [each for switch in switches.values() for each in (p.assistant(), switch)]
+                    state = replace(state, switches=switches, since=tuple(exchange(turns)))
+        return state
+
+    def _check_against(self, rendered: str, ids: list[int], turn: int) -> None:
+        codec = self._codec
+        ours, theirs = codec.decode(ids), codec.decode(codec.encode(rendered))
+        if ours != theirs:
+            shared = p.shared_start(ours, theirs)
+            index = codec.index_at(ids, len(shared))
+            place = len(p.shared_start(shared, codec.decode(ids[:index])))
+            raise HistoryError(
+                f"The prompt for turn {turn} differs from the chat template's at token index "
+                f"{index}, after {ours[max(0, place - 40) : place]!r}: the "
+                f"model saw {ours[place : place + 40]!r}, and the template shows {theirs[place : place + 40]!r}. "
+                'Set `history` to "append" to keep what the model saw, or to "template" to follow the template.'
+            )
+
+
+def _conversation(state: RenderState) -> Conversation:
+    return state.opening.extended(list(state.since)) if state.since else state.opening
+
+
+def _rewritten(earlier: Prompt, ids: list[int]) -> Prompt:
+    """Make a prompt that was rendered whole. It extends the earlier one if the template has changed nothing in that."""
+    if ids[: earlier.length] == earlier.ids():
+        return earlier.extended(ids[earlier.length :])
+    return Prompt.of(ids, reusing=earlier.all_chunks())

@@ -1,0 +1,1 @@
+"""Loads a tokenizer and its chat template."""

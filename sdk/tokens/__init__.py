@@ -1,6 +1,0 @@
-"""From chat messages to exact token IDs, on any model's own chat template. Pure: no I/O."""
-
-from tokengym.sdk.tokens.chat_format import ChatFormat, TemplateWarning
-from tokengym.sdk.tokens.renderer import Renderer, RenderState
-
-__all__ = ["ChatFormat", "RenderState", "Renderer", "TemplateWarning"]

@@ -1,1 +1,0 @@
-"""The ways in which `sdk.http` gets a request to a server."""

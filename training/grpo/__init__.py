@@ -1,0 +1,1 @@
+"""Our own GRPO trainer, which `tokengym train` runs. Start reading at `loop.py`."""

@@ -1,0 +1,186 @@
+"""Plays a run's episodes through the SDK. Which tasks a run plays depends on the seed and their numbers alone."""
+
+import functools
+import itertools
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from tokengym import sdk
+from tokengym.environments.core.messages import Task
+from tokengym.environments.registry import import_named
+from tokengym.errors import UsageError
+from tokengym.sdk import background
+from tokengym.sdk.options import GroupScorer, RolloutOptions, read_options
+from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
+from tokengym.sdk.runs.sources import Assignment, Sources
+from tokengym.sdk.runs.streams import Stream
+from tokengym.sdk.runs.tasks import TaskList
+from tokengym.sdk.seeds import derive_seed
+from tokengym.training.grpo.config import Config, Part
+
+_SHARED = ("agent", "env_options", "max_steps", "max_tokens", "max_context", "temperature", "top_p")
+
+
+@dataclass
+class _Supply:
+    """One part's tasks: a file's in shuffled passes, or else those that its environment makes."""
+
+    part: Part
+    key: str
+    """The prefix of its environment's options, which is empty for the run's own."""
+    rows: list[Assignment]
+    seed: int
+
+    def row(self, number: int) -> Assignment:
+        epoch, place = divmod(number, len(self.rows))
+        return self.rows[_shuffled(len(self.rows), derive_seed(self.seed, "epoch", epoch))[place]]
+
+    def endless(self) -> sdk.Tasks:
+        rows = (self.row(number).task for number in itertools.count())
+        return sdk.Tasks(rows if self.rows else None, env=self.part.env)
+
+
+class Games:
+    def __init__(self, config: Config) -> None:
+        """Refuses a wrong environment, agent, option or task file now, before a model is loaded."""
+        self._config = config
+        self._options: dict[str, Any] = config.rollout | {name: getattr(config, name) for name in _SHARED}
+        # Making a policy checks its options, and neither loads nor connects.
+        make_policy(config, "model", None, config.router.workers[0] if config.router else config.url)
+        if config.agent and not (":" in config.agent and callable(import_named(config.agent))):
+            raise UsageError(f"`agent` must name a function, as module:name or file.py:name, not {config.agent!r}.")
+        if score_group := self._options.get("score_group"):
+            self._options["score_group"] = _keeping_own_rewards(score_group)
+        background.run(self._read_tasks())
+
+    def play(self, policy: sdk.Policy, purpose: str, tasks: int, first: int = 0, **options: Any) -> sdk.Batch:
+        """Training tasks. `first` counts the tasks taken before these."""
+        chosen: list[tuple[sdk.Tasks, int]] = []
+        keys: set[str] = set()
+        for supply, numbers in self._shares(first, tasks):
+            rows = [supply.row(number) for number in numbers] if supply.rows else []
+            keys |= {supply.key, *(row.env for row in rows)}
+            source: list[Task] | int = [row.task for row in rows] or len(numbers)
+            chosen.append((sdk.Tasks(source, env=supply.part.env), len(numbers)))
+        seed = derive_seed(self._config.seed, purpose, first)
+        return sdk.rollout(self._config.env, policy, _together(chosen), seed=seed, **self._options_for(keys) | options)
+
+    def stream(self, policy: sdk.Policy, state: dict[str, Any] | None) -> Stream:
+        """Groups of training tasks without end, played while the trainer learns."""
+        config, supplies = self._config, [supply for supply in self._supplies if supply.part.weight]
+        keys = {supply.key for supply in supplies} | {row.env for supply in supplies for row in supply.rows}
+        return sdk.stream(
+            config.env,
+            policy,
+            sdk.Tasks.mix({supply.endless(): supply.part.weight for supply in supplies}),
+            seed=derive_seed(config.seed, "stream"),
+            group_size=config.group_size,
+            max_staleness=config.max_staleness,
+            groups_per_update=config.tasks_per_step,
+            look_ahead=(config.max_staleness + 1) * config.tasks_per_step,
+            state=state,
+            **self._options_for(keys),
+        )
+
+    def validate(self, policy: sdk.Policy) -> sdk.Batch:
+        """Play each validation task once, or as a whole group if `score_group` has to compare its episodes."""
+        validation = self._config.validation
+        if isinstance(validation.tasks, str):
+            tasks, keys = sdk.Tasks(validation.tasks), self._validation_keys
+        else:
+            shares = self._shares(0, validation.tasks)
+            tasks = _together([(sdk.Tasks(len(own), env=supply.part.env), len(own)) for supply, own in shares])
+            keys = {supply.key for supply, _ in shares}
+        temperature: dict[str, Any] = {} if validation.temperature is None else {"temperature": validation.temperature}
+        seed, options = derive_seed(self._config.seed, "validation"), self._options_for(keys) | temperature
+        options["group_size"] = self._config.group_size if options.get("score_group") else 1
+        batch = sdk.rollout(self._config.env, policy, tasks, split=validation.split, seed=seed, **options)
+        # An episode that was cut off has no group to rank below, and its 0 would raise the mean where others pay costs.
+        for env in {episode.env for episode in batch if costs_of(episode)}:
+            rank_unscored_last([episode for episode in batch if episode.env == env])
+        return batch
+
+    async def _read_tasks(self) -> None:
+        config, validation = self._config, self._config.validation
+        sources = Sources(config.env, read_options(RolloutOptions, self._options))
+
+        async def read(tasks: int | str, env: str | None, split: str) -> list[Assignment]:
+            """A task file's tasks. With a count, it only proves that the environment can make them."""
+            found = await TaskList(sources, split, 0).read(sdk.Tasks(tasks, env=env), lazily=False)
+            return [assignment async for assignment in found] if isinstance(tasks, str) else []
+
+        parts = config.parts()
+        keys = {name: await sources.key_for(part.env) for name, part in parts.items()}
+        self._supplies = []
+        for name, part in parts.items():
+            rows = await read(part.task_file or 1, part.env, "train")
+            seed = derive_seed(config.seed, name) if name else config.seed
+            self._supplies.append(_Supply(part, keys[name], rows, seed))
+            if isinstance(validation.tasks, int) and part.weight:
+                await read(1, part.env, validation.split)
+        rows = await read(validation.tasks, None, validation.split) if isinstance(validation.tasks, str) else []
+        self._validation_keys = {row.env for row in rows}
+        trained = (row.env for supply in self._supplies for row in supply.rows)
+        self._other_keys = {*keys.values(), *trained, *self._validation_keys} - {""}
+
+    def _shares(self, first: int, count: int) -> list[tuple[_Supply, range]]:
+        """Which of each part's own tasks are among these of the run. A light part has none in some steps."""
+        weights = [supply.part.weight for supply in self._supplies]
+        ranges = map(range, _apportion(first, weights), _apportion(first + count, weights))
+        return [(supply, numbers) for supply, numbers in zip(self._supplies, ranges, strict=True) if numbers]
+
+    def _options_for(self, keys: set[str]) -> dict[str, Any]:
+        """A rollout refuses an option for an environment that none of its tasks names."""
+        absent, given = self._other_keys - keys, self._config.env_options.items()
+        return self._options | {"env_options": {name: v for name, v in given if name.rpartition(".")[0] not in absent}}
+
+
+def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> sdk.Policy:
+    """`url` is the engine's, or that of the router before it."""
+    options = config.policy | {"tokenizer": tokenizer}
+    if config.engine == "local":
+        if config.max_staleness and not config.temperature == config.top_p == 1:
+            options.setdefault("logprob_mode", "processed")  # an importance weight needs the odds that were sampled
+        return sdk.Policy.local(model, **options)
+    if config.router and config.engine == "vllm":
+        options["workers"] = config.router.workers
+    policy: sdk.Policy = getattr(sdk.Policy, config.engine)(url, **options)
+    return policy
+
+
+def _keeping_own_rewards(given: Any) -> GroupScorer:
+    """Wrap `score_group` so that it keeps the rewards that it replaces, since a mean of ranks shows no progress."""
+    score_group = import_named(given) if isinstance(given, str) and ":" in given else given
+    if not callable(score_group):
+        raise UsageError(f"`rollout.score_group` must name a function, as module:name or file.py:name, not {given!r}.")
+
+    @functools.wraps(score_group)
+    def score(episodes: Sequence[sdk.Trajectory]) -> Any:
+        for episode in episodes:
+            episode.metrics = episode.metrics | {"own_reward": episode.reward or 0.0}
+        return score_group(episodes)
+
+    return score
+
+
+def _together(counted: Sequence[tuple[sdk.Tasks, int]]) -> sdk.Tasks:
+    if len(counted) == 1:
+        return counted[0][0]
+    return sdk.Tasks.mix(dict(counted)).limit(sum(count for _, count in counted))
+
+
+def _apportion(total: int, weights: Sequence[float]) -> Iterable[int]:
+    """Whole shares that sum to `total`. None of them shrinks as `total` grows."""
+    rest = sum(map(Fraction, weights))
+    for weight in map(Fraction, weights):
+        yield (share := math.floor(total * weight / rest + Fraction(1, 2)) if weight else 0)
+        total, rest = total - share, rest - weight
+
+
+@functools.lru_cache(maxsize=32)
+def _shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

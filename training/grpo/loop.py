@@ -1,0 +1,247 @@
+"""The GRPO loop: play groups of episodes, take a step on them, and hand the new weights to the engine.
+
+A step depends on the config, its own number and the last checkpoint's contents alone, so a resumed run goes on exactly.
+Under `max_staleness` it depends on timing too, and a resumed run neither repeats a task nor skips one.
+Ctrl-C, SIGTERM and an outage all save the last complete step before they end the run.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from rich.console import Console
+
+from tokengym import sdk
+from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.engines.routers import run_router
+from tokengym.sdk.records.files import encode
+from tokengym.sdk.runs.streams import Stream
+from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
+from tokengym.training.grpo import health
+from tokengym.training.grpo.config import Config
+from tokengym.training.grpo.games import Games, make_policy
+from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.logprob_gap import GapLimit, measure_gap
+from tokengym.training.grpo.models import save_merged
+from tokengym.training.grpo.monitor import Monitor, staleness, summarize
+from tokengym.training.grpo.processes import from_main, on_any_process, shard_count, start_accelerator, writing_on_main
+from tokengym.training.grpo.publishing import LocalCopy, Publisher
+from tokengym.training.grpo.run_folder import RunFolder
+from tokengym.training.grpo.signals import Signals
+from tokengym.training.grpo.start import prepare_start
+
+_SAMPLES = 16
+_STREAM = "stream.json"
+_RAW_WEIGHTS = (
+    "With a temperature or top_p, `max_staleness` needs the logprobs that tokens were sampled with, or its importance "
+    "weights are wrong. This engine's are from before those. Have it give processed ones, as vLLM does with "
+    "--logprobs-mode processed_logprobs, or set temperature and top_p to 1, or max_staleness to 0."
+)
+
+
+def train(config: Config, out: Path, *, resume: bool = False) -> str | None:
+    """Take all the run's steps and save its model. Return why that model is no good, or None if all went well."""
+    games, folder, accelerator = Games(config), RunFolder(out), start_accelerator()
+    shard_count(config)  # refuses what cannot be sharded, before anything is written
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    with ExitStack() as stack:
+        monitor, url = Monitor(folder, Console(stderr=True)), config.url
+        if accelerator.is_main_process:
+            stack.enter_context(folder.claimed(config, resume))
+            stack.enter_context(monitor.running(config))
+            if config.router:
+                url = stack.enter_context(run_router(config.router, api_key=config.policy.get("api_key")))
+        source = prepare_start(config, games, folder, monitor, accelerator)
+        _Run(config, source, games, folder, monitor, accelerator).run(url)
+    accelerator.end_training()
+    return health.what_went_wrong(monitor.lines)
+
+
+def learning_rate_at(config: Config, step: int) -> float:
+    """Steps count from 1. The rate climbs over the warm-up, holds, and falls towards zero over the decay."""
+    rising = step / (config.warmup_steps + 1)
+    falling = (config.steps + 1 - step) / (config.decay_share * config.steps + 1)
+    return config.learning_rate * min(rising, 1, falling)
+
+
+class _Run:
+    def __init__(
+        self, config: Config, source: str, games: Games, folder: RunFolder, monitor: Monitor, accelerator: Accelerator
+    ) -> None:
+        self.config, self.games, self.folder, self.monitor = config, games, folder, monitor
+        self.accelerator, self.source = accelerator, source
+        self.done = from_main(accelerator, lambda: max(folder.checkpoint_steps(), default=0))
+        if self.done > config.steps:
+            raise UsageError(f"{folder.path} is already at step {self.done}, past steps={config.steps}.")
+        checkpoint = folder.checkpoint(self.done) if self.done else None
+        self.tokenizer = load_tokenizer(config.tokenizer or source)
+        self.learner = Learner.load(source, config, accelerator, checkpoint)
+        self.gap_limit = GapLimit(
+            config,
+            is_float32=self.learner.dtype == torch.float32,
+            has_experts=any(hasattr(module, "experts") for module in self.learner.model.modules()),
+        )
+        self.signals = Signals()
+        self.stream: Stream | None = None
+        self.place: dict[str, Any] | None = None
+        """The stream's place among its tasks at the end of step `done`."""
+        self.has_unsaved_step = False
+        """Whether the weights are those of the end of step `done`, and no checkpoint holds them yet."""
+
+    def run(self, url: str | None) -> None:
+        config, is_main = self.config, self.accelerator.is_main_process
+        with self.signals.deferred(), ExitStack() as stack:
+            self.connect(from_main(self.accelerator, lambda: url))
+            stack.enter_context(self.saving_on_stop())
+            if is_main:
+                self.monitor.begin("GRPO", self.done, config.steps)
+            # The run that saved this step may have stopped before its validation.
+            self.validate_if_due()
+            if is_main and config.max_staleness:
+                self.stream = stack.enter_context(closing(self.games.stream(self.policy, self.saved_place())))
+            while self.done < config.steps:
+                self.take_step(self.done + 1)
+
+        with writing_on_main(self.accelerator, self.folder, self.folder.model) as draft:
+            save_merged(self.learner.model, self.tokenizer, draft)
+        where = f"The model is in {self.folder.model}, and the curve in {self.folder.curve}."
+        from_main(self.accelerator, partial(self.monitor.say, where))
+
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        """Save the last complete step if the block is stopped by something that all processes know of."""
+        try:
+            try:
+                yield
+            except (KeyboardInterrupt, TokengymError) as error:
+                if self.has_unsaved_step and not self.signals.forced:
+                    if self.accelerator.is_main_process:
+                        self.monitor.say(f"Saving step {self.done}. Ctrl-C leaves without it.")
+                    # After an error the older checkpoints stay, since these weights may be its cause.
+                    self.save_checkpoint(prune=isinstance(error, KeyboardInterrupt))
+                raise
+        except (TokengymError, OSError):
+            if self.accelerator.is_main_process:
+                self.monitor.say(self.folder.describe_progress())
+            raise
+
+    def connect(self, url: str | None) -> None:
+        """Only the main process plays. A local policy samples from the live model, unless that learns meanwhile."""
+        config, model = self.config, self.learner.model
+        self.publisher: Publisher | LocalCopy | None = None
+        if config.engine != "local":
+            self.policy = make_policy(config, model, self.tokenizer, url)
+            self.publisher = Publisher(self.learner, self.tokenizer, self.folder, self.policy, self.monitor.say)
+            self.publisher.begin(self.done, base_is_new=self.source != config.model)
+        elif config.max_staleness and self.accelerator.is_main_process:
+            self.publisher = LocalCopy(model, lambda copy: make_policy(config, copy, self.tokenizer, None))
+            self.policy = self.publisher.policy
+        else:
+            self.policy = make_policy(config, model, self.tokenizer, None)
+
+    def saved_place(self) -> dict[str, Any] | None:
+        if not self.done:
+            return None
+        file = self.folder.checkpoint(self.done) / _STREAM
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot read the run's place among its tasks from {file}: {error}.") from None
+
+    def take_step(self, step: int) -> None:
+        config = self.config
+        if on_any_process(self.signals.received):
+            raise KeyboardInterrupt
+        figures, experience = from_main(self.accelerator, partial(self.play, step))
+        # From here until the checks have passed, the weights are not to be saved or published.
+        self.has_unsaved_step = False
+        learning_rate = learning_rate_at(config, step)
+        figures |= self.learner.grpo_step(experience, learning_rate) | {"learning_rate": learning_rate}
+        health.check_finite(step, figures)
+        if not figures.get("max_staleness"):  # old tokens are further away because of the updates since
+            from_main(self.accelerator, partial(self.gap_limit.check, step, figures["logprob_gap"]))
+        from_main(self.accelerator, partial(self.monitor.log, "train", step, figures))
+        self.done, self.has_unsaved_step = step, True
+
+        try:
+            # A stream counts steps by updates, so it must hear of one that changed nothing too.
+            if figures["trained_tokens"] or config.max_staleness:
+                self.publish()
+        finally:
+            self.place = self.stream.state_dict() if self.stream else None
+        self.validate_if_due()
+        if step % config.checkpoint_every == 0 or step == config.steps:
+            self.save_checkpoint()
+
+    def publish(self) -> None:
+        if isinstance(publisher := self.publisher, Publisher):
+            publisher.publish(self.done)
+        else:
+            from_main(self.accelerator, lambda: publisher.publish(self.done) if publisher else None)
+
+    def play(self, step: int) -> tuple[dict[str, Any], Experience]:
+        config, tasks = self.config, self.config.tasks_per_step
+        with self.signals.interruptible():
+            if self.stream:
+                batch = sdk.Batch(episode for group in itertools.islice(self.stream, tasks) for episode in group)
+                ages = staleness(batch, self.policy.weight_step) | {"replayed_groups": self.stream.dropped["stale"]}
+            else:
+                batch = self.games.play(self.policy, "train", tasks, (step - 1) * tasks, group_size=config.group_size)
+                ages = {}
+        self.monitor.check_failures("train", step, batch)
+        figures = summarize(batch, by_env=bool(config.mix)) | ages
+        experience = Experience.from_batch(batch)
+        if config.max_staleness and experience.logprob_mode == "raw" and not config.temperature == config.top_p == 1:
+            raise UsageError(_RAW_WEIGHTS)
+        return figures | {"no_gradient_groups": experience.no_gradient_groups}, experience
+
+    def validate_if_due(self) -> None:
+        config = self.config
+        if self.done % config.validation.every and self.done != config.steps:
+            return
+        samples = from_main(self.accelerator, self.validate)
+        if config.max_staleness and self.has_unsaved_step:
+            # A stream's tokens are seldom fresh, so only a validation's can show that the engine has other weights.
+            self.has_unsaved_step = False
+            from_main(self.accelerator, partial(self.gap_limit.check, self.done, measure_gap(self.learner, samples)))
+            self.has_unsaved_step = True
+
+    def validate(self) -> list[sdk.Trajectory]:
+        """Play and log the validation of step `done`, unless an earlier launch did. Return a few of its episodes."""
+        if self.monitor.has_logged("validation", step := self.done):
+            return []
+        with self.signals.interruptible():
+            batch = self.games.validate(self.policy)
+        self.monitor.check_failures("validation", step, batch)
+        figures = summarize(batch, by_env=bool(self.config.mix))
+        with self.folder.writing(self.folder.samples / f"step-{step}.jsonl") as draft:
+            draft.write_bytes(b"".join(map(encode, batch[:_SAMPLES])))
+        self.monitor.log("validation", step, figures)
+        self.monitor.draw()
+        if best := health.validation_before_collapse(self.monitor.lines):
+            self.monitor.say(f"Validation has collapsed since step {best['step']}. Unless it recovers, the run fails.")
+        return list(batch[:_SAMPLES])
+
+    def save_checkpoint(self, prune: bool = True) -> None:
+        with writing_on_main(self.accelerator, self.folder, self.folder.checkpoint(self.done)) as draft:
+            self.learner.save(draft)
+            if draft:
+                self.tokenizer.save_pretrained(draft)
+            if draft and self.place:
+                (draft / _STREAM).write_text(json.dumps(self.place))
+        self.has_unsaved_step = False
+        # The others wait here, since a launcher ends all its processes soon after one of them has left.
+        from_main(self.accelerator, lambda: self.remove_old_checkpoints() if prune else None)
+
+    def remove_old_checkpoints(self) -> None:
+        """Keep the newest ones, and while validation has collapsed also the oldest, which may be the last good one."""
+        first = 1 if health.validation_before_collapse(self.monitor.lines) else 0
+        for step in self.folder.checkpoint_steps()[first : -self.config.keep_checkpoints]:
+            self.folder.remove(self.folder.checkpoint(step))

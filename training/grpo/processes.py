@@ -1,0 +1,74 @@
+"""The processes of a run. All of them compute gradients; the main one alone plays episodes and writes files."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env, patch_environment
+
+from tokengym.errors import TokengymError, UsageError
+from tokengym.training.grpo.config import Config
+from tokengym.training.grpo.run_folder import RunFolder
+
+T = TypeVar("T")
+
+_LONGEST_ROLLOUT = timedelta(days=1)
+
+
+def start_accelerator() -> Accelerator:
+    # Unless told that they are on a CPU, launched processes would each take themselves for the only one.
+    patience = InitProcessGroupKwargs(backend=None, timeout=_LONGEST_ROLLOUT)
+    # accelerate shards only on a GPU, so we do it, in one way everywhere. Every process must then load real weights.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    with patch_environment(accelerate_use_fsdp="false"):
+        accelerator = Accelerator(cpu=not torch.accelerator.is_available(), kwargs_handlers=[patience])
+    if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
+        raise UsageError(f"`tokengym train` cannot use {accelerator.distributed_type}. Launch it with --use_fsdp.")
+    return accelerator
+
+
+def shard_count(config: Config) -> int:
+    """Over how many processes `accelerate launch --use_fsdp` asks for the model to be spread."""
+    count = int(os.environ.get("WORLD_SIZE", 1)) if parse_flag_from_env("ACCELERATE_USE_FSDP") else 1
+    if count > 1 and (config.engine == "local" or (config.warm_start and config.warm_start.until)):
+        raise UsageError(
+            "The local engine cannot sample from a sharded model, so --use_fsdp needs a server as its `engine`, "
+            "and no `warm_start.until`. Or launch with --multi_gpu."
+        )
+    return count
+
+
+def writing_on_main(accelerator: Accelerator, folder: RunFolder, target: Path) -> AbstractContextManager[Path | None]:
+    """`folder.writing`, for what all processes must gather together. The others get None."""
+    return folder.writing(target) if accelerator.is_main_process else nullcontext()
+
+
+def from_main(accelerator: Accelerator, function: Callable[[], T]) -> T:
+    """Run `function` on the main process. The others wait for it, and get its result or raise as it does."""
+    try:
+        result = function() if accelerator.is_main_process else None
+    except BaseException as error:
+        broadcast_object_list([None, _plain_copy(error)])
+        raise
+    shared: list[Any] = broadcast_object_list([result, None])
+    if shared[1]:
+        raise shared[1]
+    return cast(T, shared[0])
+
+
+def on_any_process(condition: bool) -> bool:
+    """Tell all processes whether `condition` holds on at least one of them."""
+    return any(gather_object([condition]))
+
+
+def _plain_copy(error: BaseException) -> BaseException:
+    """Return an exception that is handled in the same way, and that can be pickled whatever the original holds."""
+    for kind in KeyboardInterrupt, UsageError, TokengymError, OSError:
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RuntimeError(f"The main process failed with {error!r}.")
