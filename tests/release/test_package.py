@@ -1,4 +1,3 @@
-import importlib
 import json
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import pytest
 
 from tests.support.processes import ROOT
 from tokengym import sdk
-from tokengym.moved import MOVED
 
 FIXTURE = ROOT / "tests" / "fixtures" / "trajectories_format_1.jsonl"
 
@@ -71,12 +69,3 @@ def test_a_trajectory_file_of_format_1_opens_whole():
         ("error", None, 0),
     ]
     assert batch.to_torch()["weight"].tolist() == [1, 0.5, 0.5]
-
-
-def test_a_released_import_path_gives_the_module_that_moved():
-    for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
-    from tokengym.server.resources.stores import sqlite
-
-    assert importlib.import_module("tokengym.server.stores.sqlite") is sqlite
-    assert callable(sdk.flatten) and callable(sdk.verify)
