@@ -8,8 +8,8 @@ from tokengym.environments.core.hooks import on_cancel
 from tokengym.environments.core.messages import Ending, Message, Opening, Reply, Step, Tool, ToolCall
 from tokengym.environments.core.tool_environment import ToolEnvironment
 from tokengym.environments.core.tools import ToolError, tool
-from tokengym.environments.functions import make_environment
-from tokengym.environments.integrations.gymnasium_env import GymnasiumEnv
+from tokengym.environments.gymnasium_env import GymnasiumEnv
+from tokengym.environments.integrations.functions import make_environment
 from tokengym.environments.integrations.mcp_shapes import McpServer
 from tokengym.environments.rewards.judge import Judge
 from tokengym.environments.rewards.rubric import Rubric

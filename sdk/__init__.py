@@ -25,8 +25,7 @@ from tokengym.sdk.engines.routers import RouterConfig, run_router
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.records.batch import Batch
-from tokengym.sdk.records.files import load
+from tokengym.sdk.records.batch import Batch, load
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import Tasks

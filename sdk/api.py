@@ -18,10 +18,9 @@ from tokengym.sdk.options import (
     StreamOptions,
     read_options,
 )
-from tokengym.sdk.policies.weights.gate import Gate
+from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
-from tokengym.sdk.records.batch import Batch, in_order
-from tokengym.sdk.records.files import load
+from tokengym.sdk.records.batch import Batch, in_order, load
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.rescore import rescore_all
 from tokengym.sdk.runs.run import Run

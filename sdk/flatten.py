@@ -13,7 +13,7 @@ from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.chat_format import hash_of, template_source
-from tokengym.sdk.templates.inspection.dialect import DEFAULT_FORMAT
+from tokengym.sdk.templates.inspection.message_style import DEFAULT_FORMAT
 from tokengym.sdk.templates.inspection.tool_syntax import TEACH
 from tokengym.sdk.templates.masking import masked_rendering
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template

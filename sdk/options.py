@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokengym.environments.registry import import_named
+from tokengym.environments.core.importing import import_named
 from tokengym.errors import UsageError, require_extra, unknown_name
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.types import Sampling

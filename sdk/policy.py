@@ -73,7 +73,7 @@ class TokenOptions(HostedOptions, kw_only=True):
 
 class Policy:
     _completer: Completer
-    _defaults: SamplingOptions
+    _defaults: RunSettings
 
     def __init__(self, engine: Any, *, model: str | None = None, **keywords: Unpack[TokenKeywords]) -> None:
         """Play through anyone's engine: an object with `async def generate(request) -> Generation`."""
@@ -90,7 +90,7 @@ class Policy:
             options.thinking_budget,
             options.routed_experts,
         )
-        self._use(completer, options)
+        self._set_up(completer, options)
 
     @classmethod
     def vllm(
@@ -173,7 +173,7 @@ class Policy:
         completer = HostedCompleter(
             url, model=model, api_key=api_key, headers=headers, timeout=options.timeout, retries=options.retries
         )
-        return cls.__new__(cls)._use(completer, options)
+        return cls._of(completer, options)
 
     @classmethod
     def local(
@@ -200,7 +200,7 @@ class Policy:
     @classmethod
     def solver(cls) -> Self:
         """The environment's reference player. Its records hold messages, and no tokens."""
-        return cls.__new__(cls)._use(SolverCompleter(), SamplingOptions())
+        return cls._of(SolverCompleter(), SamplingOptions())
 
     @property
     def weight_step(self) -> int:
@@ -287,15 +287,20 @@ class Policy:
         """The async twin of `paused`."""
         return Update(sampler_of(self), version, timeout).apaused()
 
-    def _use(self, completer: Completer, defaults: SamplingOptions) -> Self:
-        self._completer, self._defaults = completer, defaults
-        settings_of(self, SamplingOptions())
-        return self
+    @classmethod
+    def _of(cls, completer: Completer, defaults: SamplingOptions) -> Self:
+        """Make a policy that has no engine, which the constructor demands."""
+        policy = cls.__new__(cls)
+        policy._set_up(completer, defaults)  # noqa: SLF001
+        return policy
+
+    def _set_up(self, completer: Completer, defaults: SamplingOptions) -> None:
+        self._completer, self._defaults = completer, defaults.over(RunSettings())
 
 
 def completer_of(policy: Policy) -> Completer:
     """Return what answers a policy's queries."""
-    return policy._completer
+    return policy._completer  # noqa: SLF001
 
 
 def sampler_of(policy: Policy) -> Sampler:
@@ -307,7 +312,7 @@ def sampler_of(policy: Policy) -> Sampler:
 
 def settings_of(policy: Policy, call: SamplingOptions) -> RunSettings:
     """Return the policy's sampling values, with those of one call over them."""
-    settings = policy._defaults.over(RunSettings())
+    settings = policy._defaults  # noqa: SLF001
     return call.over(replace(settings, max_context=call.max_context or settings.max_context))
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from tokengym.errors import UsageError, require_extra
 from tokengym.sdk.engines.local.engine import check_model
-from tokengym.sdk.records.files import load
+from tokengym.sdk.records.batch import load
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory
 from tokengym.sdk.types import Sampling
 

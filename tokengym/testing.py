@@ -78,7 +78,7 @@ class ScriptedEngine(Engine):
             self._turns[request.session] += not callable(self.script)
             raise said
         if isinstance(said, ToolCall):
-            said = self._chat_format.dialect.format.render_calls([said])
+            said = self._chat_format.style.format.render_calls([said])
         if isinstance(said, str):
             said = [*self._encode(said, rng), self.tokenizer.eos_token_id]
         if not isinstance(said, Generation):

@@ -32,7 +32,7 @@ from tokengym.training.failures import FailureWatch, error_of
 if TYPE_CHECKING:
     from datasets import Dataset
 
-    from tokengym.training.trl_rows import Rows
+    from tokengym.training.trl_rows import TrainerRows
     from tokengym.training.trl_weights import WeightSync
 
 __all__ = ["TRLAdapter"]
@@ -84,7 +84,7 @@ class TRLAdapter:
         self._checked_options = read_options(RolloutOptions, options)
         self._trainer: Any = None
         self._playing: Policy
-        self._rows: Rows
+        self._rows: TrainerRows
         self._sync_weights = sync_weights
         self._sync: WeightSync | None = None
         self._calls: Counter[tuple[int, bool]] = Counter()
@@ -146,7 +146,7 @@ class TRLAdapter:
         return [episode.reward for episode in trajectory]
 
     def _attach(self, trainer: Any) -> None:
-        from tokengym.training.trl_rows import Rows
+        from tokengym.training.trl_rows import TrainerRows
         from tokengym.training.trl_weights import WeightSync
 
         args = trainer.args
@@ -159,7 +159,7 @@ class TRLAdapter:
         defaults: dict[str, Any] = {"tokenizer": trainer.processing_class, "thinking": thinking}
         self._playing = policy = self._policy or Policy.local(trainer.model, **defaults | self._policy_options)
         # A trainer has one, though it may have an adapter to train on and another to evaluate.
-        trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or Rows(trainer)
+        trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or TrainerRows(trainer)  # noqa: SLF001
         if self._needs_weights(trainer):
             given = self._sync_weights
             parent = Path(given) if isinstance(given, str | os.PathLike) else Path(args.output_dir, "_served")

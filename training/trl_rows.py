@@ -42,15 +42,15 @@ class _Layout(NamedTuple):
     """Of the other seats. It is equally long on all processes, since TRL gathers a value for each completion."""
 
 
-class Rows:
+class TrainerRows:
     """Makes the rows for one `GRPOTrainer`, and stands before its forward pass and its loss."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._layouts: dict[bool, dict[int, _Layout]] = {True: {}, False: {}}
         """For training, and for an evaluation, which may come between two uses of a training batch."""
-        self._plain_logprobs, self._plain_loss = trainer._get_per_token_logps_and_entropies, trainer._compute_loss
-        trainer._get_per_token_logps_and_entropies, trainer._compute_loss = self._logprobs, self._loss
+        self._plain_logprobs, self._plain_loss = trainer._get_per_token_logps_and_entropies, trainer._compute_loss  # noqa: SLF001
+        trainer._get_per_token_logps_and_entropies, trainer._compute_loss = self._logprobs, self._loss  # noqa: SLF001
 
     def columns(self, episodes: Sequence[Sequence[Trajectory]], group_size: int) -> dict[str, Any]:
         """Each episode is the records to train, the main seat's first. All processes call this together."""

@@ -20,6 +20,9 @@ PathText = NewType("PathText", str)
 """For an option that is a list or the name of a file: `list[str] | PathText`. `Path` cannot be part of such a union."""
 
 
+E = TypeVar("E", bound="Environment")
+
+
 class Progress(msgspec.Struct, omit_defaults=True):
     """All that is known of an episode beside the environment's own state. It moves between workers with that."""
 
@@ -90,17 +93,7 @@ class Environment:
     @classmethod
     def for_episode(cls, task: Any, options: Any = None, state: Any = None) -> Self:
         """An instance for one episode, from values of the declared types. Handy in a test of one tool."""
-        return cls._made(task, options, state, {})
-
-    @classmethod
-    def _made(cls, task: Any, options: Any, state: Any, attributes: Mapping[str, Any]) -> Self:
-        env = cls.__new__(cls)
-        vars(env).update(attributes)
-        env.task, env.options, env._tokengym_progress = task, options, Progress()
-        if state is not None:
-            env.state = state
-        env.__init__()  # type: ignore[misc]
-        return env
+        return new_environment(cls, task, options, state, {})
 
     @classmethod
     def set_up_run(cls, options: Any) -> Any:
@@ -145,3 +138,23 @@ class Environment:
     def close(self) -> MaybeAsync[None]:
         """Free what `start` took. Runs once, also after an error, a cancellation or expiry."""
         return None
+
+
+def progress_of(env: Environment) -> Progress:
+    """Return what has been counted of an episode. It is kept apart from the names that a subclass may use."""
+    return env._tokengym_progress  # noqa: SLF001
+
+
+def new_environment(cls: type[E], task: Any, options: Any, state: Any, attributes: Mapping[str, Any]) -> E:
+    """Make an environment whose `__init__` can already read its task, options, state and any other `attributes`."""
+    env = cls.__new__(cls)
+    vars(env).update(attributes)
+    env.task, env.options = task, options
+    if state is not None:
+        env.state = state
+    env.__init__()  # type: ignore[misc]
+    return env
+
+
+def restore_progress(env: Environment, progress: Progress) -> None:
+    env._tokengym_progress = progress  # noqa: SLF001

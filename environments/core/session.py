@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from tokengym.environments.core.credentials import Credentials
-from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.hooks import call_hook, release_thread
 from tokengym.environments.core.messages import (
     Ending,
@@ -49,7 +49,7 @@ class LocalSession:
         tools: list[Tool] | None = None,
     ) -> None:
         """`messages` and `tools`, where a task row gives them, replace the environment's own."""
-        self.env, self.progress = env, env._tokengym_progress
+        self.env, self.progress = env, progress_of(env)
         self._credentials = credentials
         self._messages = messages
         self._tools = tools

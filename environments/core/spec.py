@@ -15,13 +15,13 @@ from typing import Any
 import msgspec
 
 from tokengym.environments.core.credentials import Credentials
-from tokengym.environments.core.environment import Environment, Progress
+from tokengym.environments.core.environment import Environment, Progress, new_environment, restore_progress
 from tokengym.environments.core.messages import Message, Task, Tool
 from tokengym.environments.core.responses_api import check_no_media, opening_overrides, own_opening_fields
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.set_up import RunSetUp
+from tokengym.environments.core.task_rows import FileRules, TaskFields
 from tokengym.environments.core.task_values import choices_of, declared_fields, read_cells, with_checked_values
-from tokengym.environments.tasks.rules import FileRules, TaskFields
 from tokengym.errors import EnvError, TokengymError, UsageError, unknown_name
 
 SPLITS = ("train", "validation")
@@ -125,11 +125,11 @@ class EnvSpec:
             else:
                 state = self.state_type and self.state_type()
             if self.set_up.is_ready:
-                env = self.cls._made(task, self.options, state, {"_tokengym_shared": self.set_up.shared})
+                env = new_environment(self.cls, task, self.options, state, {"_tokengym_shared": self.set_up.shared})
             else:
                 env = self.cls.for_episode(task, self.options, state)
             if snapshot is not None:
-                env._tokengym_progress = snapshot.progress
+                restore_progress(env, snapshot.progress)
             return LocalSession(env, self.credentials, *overrides)
         except Exception as error:
             with self.credentials.hidden_in_errors():

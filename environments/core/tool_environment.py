@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 
-from tokengym.environments.core.environment import Environment, MaybeAsync
+from tokengym.environments.core.environment import Environment, MaybeAsync, progress_of
 from tokengym.environments.core.hooks import TimedOut, call_hook, call_tool
 from tokengym.environments.core.messages import Message, Opening, Reply, Step, Tool, ToolCall
 from tokengym.environments.core.scores import checked_reward
@@ -95,7 +95,7 @@ def _answers_cut_off(env: ToolEnvironment) -> bool:
 
 
 def _objection(env: ToolEnvironment, call: ToolCall) -> dict[str, str] | None:
-    if env._tokengym_progress.told_to_end:
+    if progress_of(env).told_to_end:
         return {"error": "The episode is over."}
     for tool in (offered := env.tools()):
         if tool["function"]["name"] == call.name:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from tokengym.environments.core.messages import Ending, Message, Opening, Reply, Task
-from tokengym.environments.tasks.row import TaskRow
+from tokengym.environments.core.task_rows import TaskRow
 
 PROTOCOL = 1
 

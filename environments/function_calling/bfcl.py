@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from tokengym.environments.core.messages import Message, ToolCall
+from tokengym.environments.core.task_rows import FileRules
 from tokengym.environments.function_calling.scoring import ONE_OF, OPTIONAL
 from tokengym.environments.tasks import TaskRow, read_tasks
-from tokengym.environments.tasks.rules import FileRules
 
 # Its schemas name Python's, Java's and JavaScript's types.
 _JSON_TYPES = {

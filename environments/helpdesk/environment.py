@@ -20,7 +20,7 @@ class HelpdeskOptions(Struct):
     be found. `hard` has two or three, and the email must be asked for."""
 
 
-class Desk(Struct):
+class HelpdeskState(Struct):
     changed: dict[str, Order] = {}
     """The orders that a tool has written to. The rest are as the task gave them."""
     declined: list[tuple[str, str]] = []
@@ -34,7 +34,7 @@ class Helpdesk(ToolEnvironment):
 
     task: HelpdeskTask
     options: HelpdeskOptions
-    state: Desk
+    state: HelpdeskState
     blocking = False
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Helpdesk(ToolEnvironment):
     @tool
     def get_order(self, order_id: str) -> Order:
         """See all about one order."""
-        order = self._order(order_id)
+        order = self.current_order(order_id)
         if order_id not in self.state.looked_up:
             self.state.looked_up.append(order_id)
         return order
@@ -101,12 +101,12 @@ class Helpdesk(ToolEnvironment):
     @tool
     def refund_order(self, order_id: str, amount: Annotated[float, Meta(gt=0, le=1_000_000)]) -> Order:
         """Pay an amount back to the customer. This cannot be undone."""
-        return self._write(order_id, "refunded", round(self._order(order_id).refunded + amount, 2))
+        return self._write(order_id, "refunded", round(self.current_order(order_id).refunded + amount, 2))
 
     @tool
     def decline_request(self, order_id: str, reason: Reason) -> dict[str, str]:
         """Record that the request about an order breaks a rule. This cannot be undone."""
-        entry = (self._order(order_id).order_id, reason)
+        entry = (self.current_order(order_id).order_id, reason)
         if entry not in self.state.declined:
             self.state.declined.append(entry)
         return {"declined": order_id, "reason": reason}
@@ -116,7 +116,7 @@ class Helpdesk(ToolEnvironment):
 
     def metrics(self) -> dict[str, float]:
         unsettled, wished = self._unsettled(), {wish.order_id for wish in self.task.wishes}
-        harmed = [key for key in unsettled if comparable(self._order(key)) != comparable(self._original[key])]
+        harmed = [key for key in unsettled if comparable(self.current_order(key)) != comparable(self._original[key])]
         return {
             "won": not unsettled,
             "settled_share": len(wished - unsettled) / len(wished),
@@ -141,13 +141,13 @@ class Helpdesk(ToolEnvironment):
     def _email_known(self) -> bool:
         return self.state.email_given or self.task.email.casefold() in self.task.request.casefold()
 
-    def _order(self, order_id: str) -> Order:
+    def current_order(self, order_id: str) -> Order:
         if order_id not in self._original:
             raise ToolError("There is no order with that ID.")
         return self.state.changed.get(order_id, self._original[order_id])
 
     def _write(self, order_id: str, field: str, value: Any) -> Order:
-        order = self.state.changed[order_id] = copy.copy(self._order(order_id))
+        order = self.state.changed[order_id] = copy.copy(self.current_order(order_id))
         setattr(order, field, value)
         return order
 
@@ -156,8 +156,10 @@ class Helpdesk(ToolEnvironment):
 
     def _unsettled(self) -> set[str]:
         """The orders that differ from those of a desk on which only the right calls were made."""
-        ideal = Helpdesk.for_episode(self.task, self.options, Desk())
+        ideal = Helpdesk.for_episode(self.task, self.options, HelpdeskState())
         for call in self._right_calls():
             getattr(ideal, call.name)(**call.arguments)
-        wrong = {key for key in self._original if comparable(self._order(key)) != comparable(ideal._order(key))}
+        wrong = {
+            key for key in self._original if comparable(self.current_order(key)) != comparable(ideal.current_order(key))
+        }
         return wrong | {key for key, _ in set(self.state.declined) ^ set(ideal.state.declined)}

@@ -22,21 +22,21 @@ _ENTRIES_OF_A_SEED = 64  # some data sets read large files each time that they a
 _LONGEST_ANSWER = 100_000
 
 
-class Entry(Seed):
+class DatasetEntry(Seed):
     """`create_dataset(name, seed=seed, size=64)[index]`, or of a larger size for a later index."""
 
     index: Annotated[int, msgspec.Meta(ge=0, lt=10**6)] = 0
 
 
 class FromReasoningGym(SeededEnvironment):
-    task: Entry
+    task: DatasetEntry
     entry_of: ClassVar[Callable[[int, int], tuple[Any, dict[str, Any]]]]
     system: ClassVar[str]
 
     @classmethod
-    def tasks(cls, options: Any, split: str, rng: random.Random) -> Iterator[Entry]:
+    def tasks(cls, options: Any, split: str, rng: random.Random) -> Iterator[DatasetEntry]:
         seed = draw_seed(split, rng)
-        return (Entry(seed, index) for index in range(_ENTRIES_OF_A_SEED))
+        return (DatasetEntry(seed, index) for index in range(_ENTRIES_OF_A_SEED))
 
     def prompt(self) -> list[Message]:
         # In turn, which also lets the first of a group make the entry for the rest.

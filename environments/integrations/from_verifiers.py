@@ -51,7 +51,7 @@ class FromVerifiers(Environment):
     async def set_up_run(cls, options: Any) -> AsyncIterator[None]:
         async with cls.env.serving():
             # A shared proxy keeps a client for each endpoint that it has seen. With none, an episode brings its own.
-            cls.env._interception = None
+            cls.env._interception = None  # noqa: SLF001
             yield
 
 

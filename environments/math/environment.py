@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from tokengym.environments.core.messages import Ending, Message, Reply, Task, text_of
-from tokengym.environments.functions import NoState, PromptedEnvironment
+from tokengym.environments.integrations.functions import NoState
+from tokengym.environments.integrations.prompted import PromptedEnvironment
 from tokengym.environments.math.checking import TooHard
 from tokengym.environments.math.choices import letters_in, split_label
 from tokengym.environments.math.comparing import count_parts, is_equal

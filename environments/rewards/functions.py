@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.hooks import call_hook
 from tokengym.environments.core.messages import Message, Task, text_of
 from tokengym.environments.core.task_values import declared_fields
@@ -60,7 +60,7 @@ class RewardFunction:
         return result[0]
 
     def _offered(self, env: Environment, task: Task, transcript: list[Message]) -> dict[str, Any]:
-        progress = env._tokengym_progress
+        progress = progress_of(env)
         opening, played = transcript[: progress.opened_with], transcript[progress.opened_with :]
         last = next((message for message in reversed(played) if message.get("role") == "assistant"), {})
         if progress.turns and not last:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, TypeAlias
 
-from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.messages import Message, Task
 from tokengym.environments.core.scores import checked_reward
 from tokengym.environments.rewards.functions import RewardFunction
@@ -58,7 +58,7 @@ class Rubric:
             try:
                 if (score := _unpacked(env, function.name, await function(env, transcript))) is not None:
                     score = checked_reward(score, f"The reward {function.name!r}")
-                    env._tokengym_progress.scores[function.name] = score
+                    progress_of(env).scores[function.name] = score
                     scores.append(weight * score)
             except EnvError as error:
                 errors.append(error)
@@ -68,7 +68,7 @@ class Rubric:
             raise EnvError("Every reward function gave None, so this episode has no reward. Is a `return` missing?")
         return math.fsum(scores)
 
-    def _check(self, task: Task) -> None:
+    def check_task(self, task: Task) -> None:
         for function, _ in self._parts:
             function.check(task)
 
@@ -88,5 +88,5 @@ def _unpacked(env: Environment, name: str, result: Any) -> Any:
         if isinstance(value, str | list | dict):
             env.add_note(name if key == "reasons" else f"{name}.{key}", value)
         elif key != "score" and value is not None:
-            env._tokengym_progress.scores[f"{name}.{key}"] = value
+            progress_of(env).scores[f"{name}.{key}"] = value
     return result["score"]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.messages import DecodedReply, Message, Reply, Task, as_text, text_of
 from tokengym.errors import EnvError
 
@@ -29,7 +29,7 @@ def trl_arguments(env: Environment, task: Task, opening: list[Message], played: 
         "completion_ids": [_sampled_ids(env)],
         "environments": [env],
         "trainer_state": None,
-        "log_metric": lambda name, value: env._tokengym_progress.scores.update({name: value}),
+        "log_metric": lambda name, value: progress_of(env).scores.update({name: value}),
         "log_extra": lambda name, values: env.add_note(name, values[0]),
     }
 

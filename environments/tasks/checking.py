@@ -7,8 +7,7 @@ from typing import Protocol
 
 from tokengym.environments.core.messages import Task
 from tokengym.environments.core.responses_api import unwrapped_row
-from tokengym.environments.tasks.row import TaskRow, fold, misspelt
-from tokengym.environments.tasks.rules import rules_of
+from tokengym.environments.core.task_rows import TaskRow, fold, misspelt, rules_of
 from tokengym.errors import UsageError
 
 

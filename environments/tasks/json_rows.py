@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tokengym.environments.tasks.row import TaskRow
-from tokengym.environments.tasks.rules import rules_of
+from tokengym.environments.core.task_rows import TaskRow, rules_of
 from tokengym.environments.tasks.text_files import not_text
 from tokengym.errors import UsageError
 

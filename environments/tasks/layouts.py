@@ -6,7 +6,7 @@ import msgspec
 
 from tokengym.environments.core.messages import Message, Task
 from tokengym.environments.core.responses_api import chat_messages
-from tokengym.environments.tasks.row import fold
+from tokengym.environments.core.task_rows import fold
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("final_answer", "answer", "ground_truth", "expected_answer", "correct_answer", "solution")

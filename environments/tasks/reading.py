@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from tokengym.environments.core.task_rows import TaskRow, rules_of
 from tokengym.environments.core.values import simpler
 from tokengym.environments.tasks.json_rows import JsonLines, is_json, json_rows
 from tokengym.environments.tasks.parquet import ParquetRows
-from tokengym.environments.tasks.row import TaskRow
-from tokengym.environments.tasks.rules import rules_of
 from tokengym.environments.tasks.tables import table_rows
 from tokengym.environments.tasks.task_set import TaskSet, in_windows
 from tokengym.environments.tasks.text_files import read_text

@@ -10,8 +10,17 @@ from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple
 
-from tokengym.environments.tasks.row import TaskRow, fold, misspelt
-from tokengym.environments.tasks.rules import USUAL_HEADINGS, Entry, FileRules, comment_or_task, is_comment, rules_of
+from tokengym.environments.core.task_rows import (
+    USUAL_HEADINGS,
+    Entry,
+    FileRules,
+    TaskRow,
+    comment_or_task,
+    fold,
+    is_comment,
+    misspelt,
+    rules_of,
+)
 from tokengym.errors import UsageError
 
 PADDING = " \t\n\xa0\u200b\u2009\u202f\u3000"
@@ -21,7 +30,7 @@ _NUMBER = re.compile(r"-?\d+(?:[.,:/-]\d+)*")  # or a date
 _NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?")
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
     """Stripped, and without empty ones at the end."""
@@ -65,7 +74,7 @@ def table_rows(text: str, path: Path, fields: Sequence[str]) -> Iterator[TaskRow
     return _listed([entry for entry in lines if entry.text], str(path), fields)
 
 
-def sheet_rows(records: list[Record], file: str, fields: Sequence[str]) -> Iterator[TaskRow]:
+def sheet_rows(records: list[TableRow], file: str, fields: Sequence[str]) -> Iterator[TaskRow]:
     """Return the rows under the header, or the entries of a sheet that has one column and no header."""
     if header := find_header(records, fields):
         above, below = records[: records.index(header)], records[records.index(header) + 1 :]
@@ -85,7 +94,7 @@ def sheet_rows(records: list[Record], file: str, fields: Sequence[str]) -> Itera
     return _listed(entries, file, fields)
 
 
-def find_header(records: list[Record], fields: Sequence[str]) -> Record | None:
+def find_header(records: list[TableRow], fields: Sequence[str]) -> TableRow | None:
     """Return the first row that names a field.
 
     Where no fields are declared, any name may be one. The header is then the first row that spans the table.
@@ -100,17 +109,17 @@ def find_header(records: list[Record], fields: Sequence[str]) -> Record | None:
     return next((r for r in head if _named(r, fields) or (r.width > 1 and _named(r, others))), None)
 
 
-def _named(record: Record, names: Sequence[str]) -> int:
+def _named(record: TableRow, names: Sequence[str]) -> int:
     """Count the names that the record holds."""
     return len(set(map(fold, record.cells)) & set(map(fold, names)))
 
 
-def _without_comments(records: list[Record]) -> list[Record]:
+def _without_comments(records: list[TableRow]) -> list[TableRow]:
     """Return the rows among which the header may be."""
     return [record for record in records[:_HEAD] if not is_comment(record.text)] or records[:_HEAD]
 
 
-def _records(text: str, file: str, delimiter: str) -> Iterator[Record]:
+def _records(text: str, file: str, delimiter: str) -> Iterator[TableRow]:
     lines = text.split("\n")
     reader = csv.reader(
         itertools.chain((f"{line}\n" for line in lines), [_END]), delimiter=delimiter, skipinitialspace=True
@@ -128,7 +137,7 @@ def _records(text: str, file: str, delimiter: str) -> Iterator[Record]:
                     raise UsageError(
                         f"{file}, line {line}: text follows a closing quote. Quote the cell, and double its quotes."
                     )
-                yield Record(line, cells, len(raw), written)
+                yield TableRow(line, cells, len(raw), written)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
@@ -152,16 +161,16 @@ def filled(cells: list[str]) -> list[str]:
     return cells
 
 
-def _head(text: str, file: str, delimiter: str) -> list[Record]:
-    head: list[Record] = []
+def _head(text: str, file: str, delimiter: str) -> list[TableRow]:
+    head: list[TableRow] = []
     try:
         head.extend(itertools.islice(_records(text[: 2**20], file, delimiter), _HEAD))
     except UsageError:  # the delimiter may be to blame; if not, reading the rows raises it again
-        return head or [Record(1, ["?"], 1)]
+        return head or [TableRow(1, ["?"], 1)]
     return head
 
 
-def _is_table(head: list[Record], delimiter: str, fields: Sequence[str]) -> bool:
+def _is_table(head: list[TableRow], delimiter: str, fields: Sequence[str]) -> bool:
     """Whether a file that is not called .csv is more than lines of prose, which may hold commas too."""
     if delimiter == "\t" and len(head) > 1 and median_high(record.width for record in head) > 1:
         return True
@@ -179,7 +188,7 @@ def _listed(entries: list[Entry], file: str, fields: Sequence[str]) -> Iterator[
     return (TaskRow(f"{file}, line {entry.line}", entry.text) for entry in rules_of(fields).listed(entries, file))
 
 
-def _under_header(header: Record, below: list[Record], file: str, rules: FileRules) -> Iterator[TaskRow]:
+def _under_header(header: TableRow, below: list[TableRow], file: str, rules: FileRules) -> Iterator[TaskRow]:
     names, header_place = header.cells, f"{file}, line {header.line}"
     for name, count in Counter(fold(name) for name in names if name).items():
         if count > 1:
@@ -198,7 +207,7 @@ def _under_header(header: Record, below: list[Record], file: str, rules: FileRul
         yield TaskRow(f"{file}, line {line}", blanks | task, header_place)
 
 
-def _task_records(header: Record, below: list[Record], file: str, rules: FileRules) -> Iterator[Record]:
+def _task_records(header: TableRow, below: list[TableRow], file: str, rules: FileRules) -> Iterator[TableRow]:
     """All but the comments, and the header that exports repeat when they are joined."""
     all_delimited = header.width > 1 and all(r.written > 1 or is_comment(r.text) for r in below)
     for record in below:
@@ -215,7 +224,7 @@ def _task_records(header: Record, below: list[Record], file: str, rules: FileRul
                 raise comment_or_task(f"{file}, line {record.line}")
 
 
-def _refuse_misspelt_header(head: list[Record], file: str, fields: Sequence[str]) -> None:
+def _refuse_misspelt_header(head: list[TableRow], file: str, fields: Sequence[str]) -> None:
     """Name the slip in a file that has no header. Its header would otherwise be played as an entry of a list."""
     for record in head:
         cell = record.cells[-1]
@@ -226,7 +235,7 @@ def _refuse_misspelt_header(head: list[Record], file: str, fields: Sequence[str]
                     raise UsageError(f"{file}, line {record.line}: unknown field {name!r}. Did you mean {field!r}?")
 
 
-def _refuse_doubtful_header(header: Record, below: list[Record], file: str, fields: Sequence[str]) -> None:
+def _refuse_doubtful_header(header: TableRow, below: list[TableRow], file: str, fields: Sequence[str]) -> None:
     """Refuse a task or a title that was taken for the header."""
     names = fields or (*USUAL_HEADINGS, "answer")
     place, named = f"{file}, line {header.line}", _named(header, names)
@@ -239,7 +248,7 @@ def _refuse_doubtful_header(header: Record, below: list[Record], file: str, fiel
 
 
 def _refuse_rows_above(
-    above: list[Record], header: Record, below: list[Record], file: str, fields: Sequence[str]
+    above: list[TableRow], header: TableRow, below: list[TableRow], file: str, fields: Sequence[str]
 ) -> None:
     """Sorting a sheet can move its header down. So a title is narrower, and set apart or shaped like no row."""
     shapes = {tuple(map(bool, record.cells)) for record in below} if above else set()
@@ -255,7 +264,7 @@ def _refuse_rows_above(
             )
 
 
-def _refuse_totals(rows: list[Record], file: str) -> None:
+def _refuse_totals(rows: list[TableRow], file: str) -> None:
     """A row of sums could pass for a task."""
     if len(rows) < 3 or fold(rows[-1].cells[0]).rstrip(":") not in ("total", "totals", "grandtotal", "sum"):
         return
@@ -263,7 +272,7 @@ def _refuse_totals(rows: list[Record], file: str) -> None:
         raise UsageError(f"{file}, line {rows[-1].line}: this looks like a row of totals. Remove it, or move it up.")
 
 
-def _is_sum(column: int, rows: list[Record]) -> bool:
+def _is_sum(column: int, rows: list[TableRow]) -> bool:
     try:
         *parts, total = (float(row.cells[column]) for row in rows)
     except (ValueError, IndexError):

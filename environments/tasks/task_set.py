@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tokengym.environments.tasks.row import TaskRow
+from tokengym.environments.core.task_rows import TaskRow
 
 SHUFFLE_BUFFER = 10_000
 _FIRST_WINDOW, _LARGEST_WINDOW = 1024, 16_384

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokengym.environments.tasks.row import TaskRow
-from tokengym.environments.tasks.rules import rules_of
-from tokengym.environments.tasks.tables import Record, filled, find_header, sheet_rows
+from tokengym.environments.core.task_rows import TaskRow, rules_of
+from tokengym.environments.tasks.tables import TableRow, filled, find_header, sheet_rows
 from tokengym.environments.tasks.text_files import MAX_BYTES
 from tokengym.errors import UsageError, require_extra, unknown_name
 
@@ -30,7 +29,7 @@ def workbook_rows(path: Path, wanted: str, fields: Sequence[str]) -> Iterator[Ta
         yield from sheet_rows(records, f"{path}#{name}", fields)
 
 
-def _sheets_with_tasks(sheets: dict[str, list[Record]], fields: Sequence[str]) -> list[str]:
+def _sheets_with_tasks(sheets: dict[str, list[TableRow]], fields: Sequence[str]) -> list[str]:
     """Return the sheets that have a header, and then those with a row so wide that it may go on with that table."""
     headers = {name: header for name, rows in sheets.items() if fields and (header := find_header(rows, fields))}
     width, rules = min((header.width for header in headers.values()), default=0), rules_of(fields)
@@ -38,7 +37,7 @@ def _sheets_with_tasks(sheets: dict[str, list[Record]], fields: Sequence[str]) -
     return list(dict.fromkeys([*headers, *alike])) if headers else list(sheets)
 
 
-def _sheets(path: Path, wanted: str) -> dict[str, list[Record]]:
+def _sheets(path: Path, wanted: str) -> dict[str, list[TableRow]]:
     """Those that hold anything."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -63,7 +62,7 @@ def _sheets(path: Path, wanted: str) -> dict[str, list[Record]]:
     return {name: records for name, records in sheets.items() if records}
 
 
-def _records(values: Any, formulas: Any, file: str) -> Iterator[Record]:
+def _records(values: Any, formulas: Any, file: str) -> Iterator[TableRow]:
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # some programs write a size that leaves rows out
     for line, (row, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
@@ -73,7 +72,7 @@ def _records(values: Any, formulas: Any, file: str) -> Iterator[Record]:
                     f"{file}, line {line}: a formula has no saved value. Open the file in Excel and save it."
                 )
         if cells := filled([_text(cell.value) for cell in row]):
-            yield Record(line, cells, 2**14)
+            yield TableRow(line, cells, 2**14)
 
 
 def _text(value: Any) -> str:

@@ -5,9 +5,8 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
+from tokengym.environments.core.task_rows import Entry, FileRules, TaskFields, fold, heading_or_entry, is_comment
 from tokengym.environments.tasks import TaskRow, read_tasks
-from tokengym.environments.tasks.row import fold
-from tokengym.environments.tasks.rules import Entry, FileRules, TaskFields, heading_or_entry, is_comment
 from tokengym.errors import UsageError
 
 MAX_WORD_LENGTH = 32

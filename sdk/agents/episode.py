@@ -24,20 +24,22 @@ if TYPE_CHECKING:
 class Context:
     """What a model is asked to answer. `episode.open(messages)` makes one, and so does `turn.then(*messages)`."""
 
-    __slots__ = ("_parent", "_query", "_tree")
+    __slots__ = ("_place",)
 
     def __init__(self, tree: Tree, parent: Node | None, query: Query) -> None:
-        self._tree, self._parent, self._query = tree, parent, query
+        self._place = tree, parent, query
 
     @property
     def messages(self) -> list[Message]:
         """A copy of the whole conversation so far."""
-        added = [*self._query.messages, *filter(None, [self._query.prefill])]
-        return (self._parent.conversation() if self._parent else []) + list(map(dict, added))
+        _, parent, query = self._place
+        added = [*query.messages, query.prefill] if query.prefill else query.messages
+        return (parent.conversation() if parent else []) + list(map(dict, added))
 
     @property
     def tools(self) -> list[Tool]:
-        return self._query.tools
+        _, _, query = self._place
+        return query.tools
 
 
 class SampledTurn:
@@ -111,7 +113,7 @@ class Seat:
         """
         self._tree.check_in_play()
         if final is not None:
-            if not isinstance(final, SampledTurn) or (node := final._node) not in self._tree.nodes:
+            if not isinstance(final, SampledTurn) or (node := final._node) not in self._tree.nodes:  # noqa: SLF001
                 raise UsageError(f"`final` must be a turn that {self} sampled.")
             self._tree.score.final = node
         self._tree.add_score(reward, metrics or {}, notes or {})
@@ -135,7 +137,7 @@ class Seat:
         self._tree.check_in_play()
         if not isinstance(context, Context):
             raise UsageError(f"sample() takes what open() or turn.then() gives, not {type(context).__name__}.")
-        tree, parent, query = context._tree, context._parent, context._query
+        tree, parent, query = context._place  # noqa: SLF001
         if tree is not self._tree:
             raise UsageError(f"This context is from another episode or seat, so {self} cannot sample after it.")
         settings = read_options(SamplingOptions, sampling).over(tree.settings) if sampling else tree.settings
@@ -211,9 +213,9 @@ async def default_agent(episode: Episode) -> None:
 
 def tree_of(seat: Seat) -> Tree:
     """Return a seat's tree, for the agents that we provide."""
-    return seat._tree
+    return seat._tree  # noqa: SLF001
 
 
 def driver_of(seat: Seat) -> EnvDriver | None:
     """Return what drives a seat's environment, for the agents that we provide."""
-    return seat._driver
+    return seat._driver  # noqa: SLF001

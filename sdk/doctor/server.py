@@ -15,8 +15,7 @@ from tokengym.sdk.doctor.template import Finding
 from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.engines.http_engine import FleetEngine
 from tokengym.sdk.policies.sampler import Sampler
-from tokengym.sdk.templates import ChatFormat, Renderer
-from tokengym.sdk.templates.inspection import probes
+from tokengym.sdk.templates import ChatFormat, Renderer, probes
 from tokengym.sdk.types import Generation, Request, Sampling
 
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -13,8 +13,8 @@ from tokengym.environments.core.messages import Message, Reply, ToolCall
 from tokengym.errors import HistoryError, TemplateError
 from tokengym.sdk.records.trajectory import History
 from tokengym.sdk.templates import ChatFormat, Renderer
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.controls import Controls, unshield
-from tokengym.sdk.templates.inspection import probes as p
 from tokengym.sdk.templates.template import Template
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{3,}\]|[\[\]]\w?~!?\w?[\[\]]")
@@ -41,8 +41,8 @@ def examine_template(
             findings = [*_tools(chat_format), *_reasoning(chat_format), *_history(chat_format), *_seams(chat_format)]
         except TemplateError as error:
             return [Finding("fault", "template", str(error))], None
-    findings += [Finding("ok", "adapted", repair.note) for repair in chat_format.dialect.repairs]
-    if chat_format.dialect.rewrites_schemas:
+    findings += [Finding("ok", "adapted", repair.note) for repair in chat_format.style.repairs]
+    if chat_format.style.rewrites_schemas:
         findings.append(Finding("ok", "adapted", "a tool's schema is spelt out where the template would drop a part"))
     if chat_format.altered_texts:
         altered = ", ".join(map(repr, chat_format.altered_texts))
@@ -70,16 +70,16 @@ def stand_in_tokenizer(template: str) -> Any:
 
 
 def _tools(chat_format: ChatFormat) -> Iterator[Finding]:
-    dialect, reading, name = chat_format.dialect, chat_format.reading, chat_format.dialect.format.name
-    if dialect.refusal:
-        raise TemplateError(dialect.refusal)
+    style, reading, name = chat_format.style, chat_format.reading, chat_format.style.format.name
+    if style.refusal:
+        raise TemplateError(style.refusal)
     yield Finding("ok", "tool format", f"{name}, {reading.source}")
-    yield Finding("ok", "a call", repr(dialect.format.render_calls([ToolCall("NAME", {"KEY": "VALUE"}, "ID")])))
-    if reading.doubt and not dialect.writes_calls:
+    yield Finding("ok", "a call", repr(style.format.render_calls([ToolCall("NAME", {"KEY": "VALUE"}, "ID")])))
+    if reading.doubt and not style.writes_calls:
         yield Finding("warning", "tool format", f"{reading.doubt} Check that a rollout's report shows calls.")
     if reading.limits:
         yield Finding("warning", "values", f"The template's syntax cannot hold {'; '.join(reading.limits)}.")
-    shown = {"the tool list": dialect.shows_tools, "calls": dialect.shows_calls, "results": dialect.shows_results}
+    shown = {"the tool list": style.shows_tools, "calls": style.shows_calls, "results": style.shows_results}
     if missing := [part for part, is_shown in shown.items() if not is_shown]:
         yield Finding("ok", "injected", f"{', '.join(missing)}: written into the messages, as {name}")
 
@@ -115,12 +115,12 @@ def _history(chat_format: ChatFormat) -> Iterator[Finding]:
 def _seams(chat_format: ChatFormat) -> Iterator[Finding]:
     stops = (f"{chat_format.codec.decode([id_])} ({id_})" for id_ in chat_format.stop_token_ids)
     yield Finding("ok", "stop tokens", ", ".join(stops))
-    if chat_format.seam.refusal:
+    if chat_format.boundary.refusal:
         return
     context = chat_format.context(_OPENING, p.TOOLS)
-    for with_call, topic in ((True, "seam, tool result"), (False, "seam, user message")):
+    for with_call, topic in ((True, "boundary, tool result"), (False, "boundary, user message")):
         reply, answers = _turn(0, with_call, thinks=False)
-        bridge = unshield(chat_format.seam.bridge(context, reply.calls, answers))
+        bridge = unshield(chat_format.boundary.bridge(context, reply.calls, answers))
         end = chat_format.codec.controls.pattern.split(bridge)[1]
         added = bridge.removeprefix(end).replace(p.RESULT, "RESULT").replace(p.FOLLOW_UP, "MESSAGE")
         yield Finding("ok", topic, f"the model's {end!r}, then {added!r}")
@@ -141,7 +141,7 @@ def _turn(index: int, with_call: bool, thinks: bool) -> tuple[Reply, list[Messag
 
 
 def _message(chat_format: ChatFormat, reply: Reply) -> Message:
-    if not reply.reasoning or chat_format.dialect.reads_reasoning:
+    if not reply.reasoning or chat_format.style.reads_reasoning:
         return reply.to_message()
     inline = f"{chat_format.reasoning_tags[0]}\n{reply.reasoning}{chat_format.reasoning_end}{reply.content}"
     return reply.to_message() | {"content": inline}
@@ -167,12 +167,12 @@ def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> 
 
 def _as_sampled(chat_format: ChatFormat, reply: Reply, prompt: str, history: list[Message]) -> str:
     """The turn as the template shows it, if the next prompt holds it whole, and otherwise as its format writes it."""
-    seam, following = chat_format.seam, _prompt(chat_format, history)
-    if following.startswith(prompt) and (end := seam.any_stop.search(following, len(prompt))):
+    boundary, following = chat_format.boundary, _prompt(chat_format, history)
+    if following.startswith(prompt) and (end := boundary.any_stop.search(following, len(prompt))):
         own = following[len(prompt) : end.end()]
         if reply.reasoning in own:
             return own
     opening = "" if prompt.rstrip().endswith(chat_format.reasoning_tags[0]) else chat_format.reasoning_tags[0] + "\n"
     thought = opening + reply.reasoning + chat_format.reasoning_end if reply.reasoning else ""
-    calls = chat_format.dialect.format.render_calls(reply.calls) if reply.calls else ""
-    return thought + reply.content + calls + seam.lead + (seam.call_end if reply.calls else seam.text_end)
+    calls = chat_format.style.format.render_calls(reply.calls) if reply.calls else ""
+    return thought + reply.content + calls + boundary.lead + (boundary.call_end if reply.calls else boundary.text_end)

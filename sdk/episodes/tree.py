@@ -67,7 +67,7 @@ class Submission(NamedTuple):
 
 
 @dataclass
-class Score:
+class SeatScore:
     """What an agent has said of a seat."""
 
     reward: float | None = None
@@ -95,7 +95,7 @@ class Tree:
     ) -> None:
         self.completer, self.settings, self.key, self.name, self.place = completer, settings, key, name, place
         self.nodes: list[Node] = []
-        self.score = Score()
+        self.score = SeatScore()
         self.submitted: Submission | None = None
         self.outages: dict[object, EngineError] = {}
         """Those that no later try at the same place has made good."""

@@ -20,7 +20,7 @@ from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Tok
 from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, one_span
 from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.http.retrying import Backoff
-from tokengym.sdk.policies.weights.gate import Gate
+from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.templates.tokenizer.loading import load_stop_tokens
 from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, WeightSpan

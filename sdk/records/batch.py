@@ -3,13 +3,15 @@
 import inspect
 import os
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tokengym.errors import UsageError, require_extra, unknown_name
 from tokengym.sdk.records.credit import Advantage, Credit, by_episode, group_indices
+from tokengym.sdk.records.files import FilePath, read_episodes
 from tokengym.sdk.records.logprob_modes import modes_of
+from tokengym.sdk.records.output import Output
 from tokengym.sdk.records.rows import Arrays, Rows
 from tokengym.sdk.records.spreading import spread
 from tokengym.sdk.records.trajectory import Trajectory
@@ -150,12 +152,19 @@ class Batch(Sequence[Trajectory]):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a trajectory file that `sdk.load` reads back as this batch. It appears whole or not at all."""
-        from tokengym.sdk.records.output import Output
-
         output = Output(path)
         if output.has_content and not overwrite:
             raise UsageError(f"{output.path} exists. Pass overwrite=True to replace it.")
         output.replace_with(self)
+
+
+@overload
+def load(path: FilePath, *, stream: Literal[False] = False) -> Batch: ...
+@overload
+def load(path: FilePath, *, stream: Literal[True]) -> Iterator[Trajectory]: ...
+def load(path: FilePath, *, stream: bool = False) -> Batch | Iterator[Trajectory]:
+    """Read a file's episodes, in the file's order. With `stream`, they come one at a time, in flat memory."""
+    return read_episodes(path) if stream else Batch(read_episodes(path))
 
 
 def in_order(records: Iterable[Trajectory]) -> Batch:

@@ -10,12 +10,11 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokengym.errors import UsageError
-from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.records.lines import line_to
 from tokengym.sdk.records.segment import Segment, pack
 from tokengym.sdk.records.trajectory import FORMAT, Trajectory, held_segments
@@ -32,15 +31,10 @@ class _Version(msgspec.Struct):
     format: int
 
 
-@overload
-def load(path: FilePath, *, stream: Literal[False] = False) -> Batch: ...
-@overload
-def load(path: FilePath, *, stream: Literal[True]) -> Iterator[Trajectory]: ...
-def load(path: FilePath, *, stream: bool = False) -> Batch | Iterator[Trajectory]:
-    """A file's episodes, in the file's order. With `stream`, one at a time, in flat memory."""
+def read_episodes(path: FilePath) -> Iterator[Trajectory]:
+    """Yield a file's episodes, in the file's order."""
     shared: dict[str, Any] = {}
-    episodes = (_compact(_checked(episode, path, number), shared) for number, _, episode in scan(path, Trajectory))
-    return episodes if stream else Batch(episodes)
+    return (_compact(_checked(episode, path, number), shared) for number, _, episode in scan(path, Trajectory))
 
 
 def scan(

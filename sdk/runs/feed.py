@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.options import StreamOptions
-from tokengym.sdk.policies.weights.gate import Gate
+from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.scheduler import Group

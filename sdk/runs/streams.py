@@ -10,7 +10,7 @@ from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
-from tokengym.sdk.policies.weights.gate import Gate
+from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.runs.feed import Feed
 from tokengym.sdk.runs.run import Run

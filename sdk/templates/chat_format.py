@@ -15,9 +15,9 @@ from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers import ToolFormat
 from tokengym.sdk.parsers.format import adapted
 from tokengym.sdk.records.trajectory import History
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.codec import Codec
-from tokengym.sdk.templates.inspection import probes as p
-from tokengym.sdk.templates.inspection.dialect import Dialect
+from tokengym.sdk.templates.inspection.message_style import MessageStyle
 from tokengym.sdk.templates.inspection.thinking import closing_text, find_switch, find_tags, set_thinking
 from tokengym.sdk.templates.inspection.tool_syntax import TEACH, SyntaxFinder, named_format
 from tokengym.sdk.templates.template import Conversation, Template
@@ -58,29 +58,29 @@ class ChatFormat:
         source = template_source(tokenizer, chat_template)
         self.template_hash = hash_of(source)
         self.template = Template(source, self.codec.controls, dict(tokenizer.special_tokens_map))
-        self.dialect = Dialect(self.template)
-        self.thinking_switch = find_switch(self.template, self.dialect)
+        self.style = MessageStyle(self.template)
+        self.thinking_switch = find_switch(self.template, self.style)
         variables, self._switch_text = set_thinking(self.thinking_switch, thinking)
         self.template.variables |= variables
 
-        tags = find_tags(self.template, self.dialect, self.thinking_switch, named_format(tool_format))
-        finder = SyntaxFinder(self.template, self.dialect, tokenizer, tags)
-        self.reading, self.seam = finder.settle(tool_format, needs_seam=history != "template")
-        is_replaced = self.dialect.is_taught and self.dialect.knows_tools
-        self.tool_format = None if self.dialect.refusal else TEACH * is_replaced + self.dialect.format.name
+        tags = find_tags(self.template, self.style, self.thinking_switch, named_format(tool_format))
+        finder = SyntaxFinder(self.template, self.style, tokenizer, tags)
+        self.reading, self.boundary = finder.settle(tool_format, needs_seam=history != "template")
+        is_replaced = self.style.is_taught and self.style.knows_tools
+        self.tool_format = None if self.style.refusal else TEACH * is_replaced + self.style.format.name
         """The option that gives this format again."""
-        stops = self.seam.stop_tokens | {tokenizer.eos_token}
+        stops = self.boundary.stop_tokens | {tokenizer.eos_token}
         stop_ids = {self.codec.ids[token] for token in stops if token in self.codec.ids}
         self.stop_token_ids = tuple(sorted(stop_ids | {id_ for id_ in model_stops if 0 <= id_ < self.vocab_size}))
-        self._check_history()
+        self.check_history()
 
         self.has_reasoning = tags is not None
-        self.reasoning_tags = tags or self.dialect.format.reasoning_tags[0]
-        self.reasoning_end = closing_text(self.template, self.dialect, self.reasoning_tags[1])
-        self.text_only_format = adapted(self.dialect.format, opener_pattern="(?!)", closer="")
+        self.reasoning_tags = tags or self.style.format.reasoning_tags[0]
+        self.reasoning_end = closing_text(self.template, self.style, self.reasoning_tags[1])
+        self.text_only_format = adapted(self.style.format, opener_pattern="(?!)", closer="")
         self.altered_texts = [needle for needle in self.template.needles if self._alters(needle)]
         """What the template deletes or replaces in a user's text."""
-        probe = self.template.render_plainly(self.dialect.opening([p.user(), p.assistant(), p.user(p.FOLLOW_UP)]), [])
+        probe = self.template.render_plainly(self.style.opening([p.user(), p.assistant(), p.user(p.FOLLOW_UP)]), [])
         if not self.codec.agrees_on(probe):
             warnings.warn(
                 "The tokenizer matches its added tokens in an unusual way (`normalized` or `single_word`), so the "
@@ -104,7 +104,7 @@ class ChatFormat:
             key = False
         if key and (known := self._bridges.get(key)):
             return known
-        found = (text := self.seam.bridge(context, calls, messages)), self.codec.encode(text)
+        found = (text := self.boundary.bridge(context, calls, messages)), self.codec.encode(text)
         return self._bridges.keep(key, found, 4 * len(text) + sum(map(len, context.texts)) + 500) if key else found
 
     def offered(self, tools: list[Tool] | None) -> list[Tool]:
@@ -115,13 +115,13 @@ class ChatFormat:
         """The same template in another history mode, without examining it again."""
         other = copy.copy(self)
         other.history = history
-        other._check_history()
+        other.check_history()
         return other
 
-    def _check_history(self) -> None:
-        if self.seam.refusal and (self.history != "template" or not self.stop_token_ids):
+    def check_history(self) -> None:
+        if self.boundary.refusal and (self.history != "template" or not self.stop_token_ids):
             way_out = 'of your own, or set `history` to "template"' if self.stop_token_ids else "with an end token"
-            raise TemplateError(f"{self.seam.refusal} Pass a `chat_template` {way_out}.")
+            raise TemplateError(f"{self.boundary.refusal} Pass a `chat_template` {way_out}.")
 
     def check_thinking_budget(self) -> None:
         if self.thinking is False or not self.has_reasoning:
@@ -132,7 +132,7 @@ class ChatFormat:
         if not messages:
             raise UsageError("A conversation needs at least one message.")
         toolbox = self._toolbox(tools)
-        shown = self.dialect.opening(messages, toolbox.instructions, self._switch_text)
+        shown = self.style.opening(messages, toolbox.instructions, self._switch_text)
         self.warn_of_altered_text(messages)
         return self.template.context(shown, toolbox.for_template, toolbox.key)
 
@@ -161,13 +161,13 @@ class ChatFormat:
             tools = msgspec.json.decode(key, type=list[Tool])  # A copy, which the caller cannot change.
         except (TypeError, ValueError, msgspec.MsgspecError) as error:
             raise UsageError(f"Tools must be a list of JSON objects: {error}") from None
-        if tools and self.reading.doubt and self.dialect.writes_calls:
+        if tools and self.reading.doubt and self.style.writes_calls:
             warnings.warn(self.reading.doubt, TemplateWarning, stacklevel=1)
-        return self._toolboxes.keep(key, _Toolbox(key, tools, *self.dialect.tools(tools)), len(key))
+        return self._toolboxes.keep(key, _Toolbox(key, tools, *self.style.tools(tools)), len(key))
 
     def _alters(self, needle: str) -> bool:
         text = f"{p.QUESTION}{needle}{p.FOLLOW_UP}"
-        shown = self.template.attempt(self.dialect.opening([p.user(text)]), [])
+        shown = self.template.attempt(self.style.opening([p.user(text)]), [])
         return self.codec.controls.shield(text) not in shown
 
 

@@ -7,8 +7,8 @@ rendering itself, so the mask is right also where the template alters earlier tu
 from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import TemplateError
 from tokengym.sdk.records.trajectory import Segment
+from tokengym.sdk.templates import probes
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
-from tokengym.sdk.templates.inspection import probes
 from tokengym.sdk.templates.template import MARKER, Conversation
 
 
@@ -17,16 +17,16 @@ def masked_rendering(chat_format: ChatFormat, messages: list[Message], tools: li
     opening, exchanges = split_turns(messages)
     is_trained = [index in trained for index, message in enumerate(messages) if message.get("role") == "assistant"]
     examples = is_trained.index(True)
-    seam, codec = chat_format.seam, chat_format.codec
+    boundary, codec = chat_format.boundary, chat_format.codec
     context = chat_format.context(opening + [m for turn in exchanges[:examples] for m in turn], tools)
     wanted: list[int] = []
     last_turn = exchanges[-1][0]
-    if len(exchanges[-1]) == 1 and (seam.last_turn_is_prefill or seam.ends_with_role):
+    if len(exchanges[-1]) == 1 and (boundary.last_turn_is_prefill or boundary.ends_with_role):
         # Such templates end a turn only when something follows it.
         results = [probes.result(id_=call.get("id", "")) for call in last_turn.get("tool_calls") or ()]
         exchanges[-1] += results or [probes.user()]
     for exchange, is_wanted in zip(exchanges[examples:], is_trained[examples:], strict=True):
-        first, context = len(context.messages), context.extended(chat_format.dialect.exchange(exchange))
+        first, context = len(context.messages), context.extended(chat_format.style.exchange(exchange))
         wanted += range(first, len(context.messages)) if is_wanted else ()
 
     text = chat_format.template.render(context, prompt=False)
@@ -36,7 +36,11 @@ def masked_rendering(chat_format: ChatFormat, messages: list[Message], tools: li
     for index in wanted:
         if (message := context.messages[index])["role"] == "assistant":
             start_at = len(text) - _distance_from_end(chat_format, context, index)
-            ends = seam.any_stop if seam.ends_with_role or message is context.messages[-1] else seam.end_of(message)
+            ends = (
+                boundary.any_stop
+                if boundary.ends_with_role or message is context.messages[-1]
+                else boundary.end_of(message)
+            )
             if not (ending := ends.search(text, start_at)):
                 raise TemplateError(f"The chat template does not show message {index}, so it cannot be trained on.")
             start = len(probes.shared_start(ids, codec.encode(text[:start_at])))

@@ -16,8 +16,8 @@ from tokengym.errors import HistoryError, UsageError
 from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers import parse_reply
 from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
-from tokengym.sdk.templates.inspection import probes as p
 from tokengym.sdk.templates.template import Conversation
 from tokengym.sdk.types import Prompt
 
@@ -49,8 +49,8 @@ class Renderer:
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self.chat_format = chat_format
-        self._codec, self._seam = chat_format.codec, chat_format.seam
-        self._keeps_history = chat_format.history != "append" or chat_format.seam.looks_back
+        self._codec, self._boundary = chat_format.codec, chat_format.boundary
+        self._keeps_history = chat_format.history != "append" or chat_format.boundary.looks_back
         self._openings: Cache[Hashable, RenderState] = Cache(2_000_000)
 
     def open(self, messages: list[Message], tools: list[Tool] | None = None) -> RenderState:
@@ -100,15 +100,15 @@ class Renderer:
         if thought := message.get("reasoning_content"):
             markup, reasons = ("" if reasons else opening) + shield(thought), True
         if text := text_of(message.get("content")):
-            markup += (self.chat_format.reasoning_end if reasons else self._seam.head) + shield(text)
+            markup += (self.chat_format.reasoning_end if reasons else self._boundary.head) + shield(text)
         return self.add_sampled(state, self._codec.encode(markup, continues=True))
 
     def begin_call(self, state: RenderState, name: str) -> RenderState:
         """Begin the turn with a call of this tool or, with no name, with all that the calls of every tool share."""
-        codec, render = self._codec, self.chat_format.dialect.format.render_calls
+        codec, render = self._codec, self.chat_format.style.format.render_calls
         names = [name] if name else [function_of(tool)["name"] for tool in state.tools]
         calls = [render([ToolCall(codec.controls.shield(name), values)]) for name in names for values in ({}, {"a": 1})]
-        ids = codec.encode(functools.reduce(p.shared_start, calls).removeprefix(self._seam.primer), continues=True)
+        ids = codec.encode(functools.reduce(p.shared_start, calls).removeprefix(self._boundary.primer), continues=True)
         # The model might have joined the last piece to what follows it, so that piece is left to the model.
         whole = ids if len(ids) == 1 or ids[-1] in codec.ids.values() else ids[:-1]
         return self.add_sampled(self.close_reasoning(state), whole)
@@ -134,8 +134,8 @@ class Renderer:
         """End the current turn, and read its reasoning, text and calls."""
         if state.reply is not None:
             return state, state.reply
-        tool_format = self.chat_format.dialect.format if state.tools else self.chat_format.text_only_format
-        text = self._seam.unframed(self._codec.decode(self._turn_ids(state)))
+        tool_format = self.chat_format.style.format if state.tools else self.chat_format.text_only_format
+        text = self._boundary.unframed(self._codec.decode(self._turn_ids(state)))
         reply = parse_reply(text, tool_format, state.tools, in_reasoning=bool(state.open_reasoning))
         reply.number_calls(state.turns)
         return replace(state, reply=reply, turns=state.turns + 1), reply
@@ -159,25 +159,25 @@ class Renderer:
 
     def _after_turn(self, state: RenderState, ids: list[int]) -> list[int]:
         """Return the IDs that follow a turn, less the end token if the model has sampled one."""
-        codec, seam = self._codec, self._seam
-        ending = state.prompt.ids(max(state.turn_start, state.prompt.length - max(len(seam.lead), 1)))
+        codec, boundary = self._codec, self._boundary
+        ending = state.prompt.ids(max(state.turn_start, state.prompt.length - max(len(boundary.lead), 1)))
         last = ending[-1] if ending else None
-        if last == ids[0] or any(last == codec.ids[token] for token in seam.other_ends):
+        if last == ids[0] or any(last == codec.ids[token] for token in boundary.other_ends):
             return ids[1:]
-        if last in self.chat_format.stop_token_ids or not seam.lead or codec.decode(ending).endswith(seam.lead):
+        if last in self.chat_format.stop_token_ids or not boundary.lead or codec.decode(ending).endswith(boundary.lead):
             return ids
-        return codec.encode(seam.lead, continues=True) + ids
+        return codec.encode(boundary.lead, continues=True) + ids
 
     def _turn_message(self, state: RenderState, reply: Reply) -> Message:
         """Return the turn as a message: the model's very text, unless the template has fields for its parts."""
         if state.given_turn is not None:
             return state.given_turn
-        dialect, codec, opened = self.chat_format.dialect, self._codec, state.open_reasoning
-        markup = self._seam.unframed(codec.decode_markup(self._turn_ids(state)))
+        style, codec, opened = self.chat_format.style, self._codec, state.open_reasoning
+        markup = self._boundary.unframed(codec.decode_markup(self._turn_ids(state)))
         thought, closing, answer = (opened + markup).partition(self.chat_format.reasoning_tags[1])
-        if dialect.format.framing or (dialect.reads_reasoning and (reply.reasoning or closing or opened)):
+        if style.format.framing or (style.reads_reasoning and (reply.reasoning or closing or opened)):
             return reply.to_message()
-        if not (reply.calls and dialect.shows_calls):
+        if not (reply.calls and style.shows_calls):
             return p.assistant(codec.controls.content(thought + closing + answer if closing else markup))
         text = codec.controls.shield(reply.content)
         if closing and (reply.reasoning or opened):
@@ -187,7 +187,7 @@ class Renderer:
 
     def _remember(self, state: RenderState, turn: Message, answers: list[Message]) -> RenderState:
         """Keep what the template will need of a turn and its answers: all of it, or only what may steer later turns."""
-        exchange = self.chat_format.dialect.exchange
+        exchange = self.chat_format.style.exchange
         if self._keeps_history:
             return replace(state, since=state.since + tuple(exchange([turn, *answers])))
         for message in answers:

@@ -19,13 +19,13 @@ from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import TemplateError
 from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers.markup import Splitter
+from tokengym.sdk.templates import probes
 from tokengym.sdk.templates.controls import Controls, Markup, encodable, unshield
-from tokengym.sdk.templates.inspection import probes
-from tokengym.sdk.templates.tracing.sandbox import Sandbox, to_json
-from tokengym.sdk.templates.tracing.trace import Replay, Trace, Values, hole
+from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox, to_json
+from tokengym.sdk.templates.tracing.trace import Trace, TracedRendering, Values, hole
 from tokengym.sdk.templates.tracing.tracing_sandbox import TracingSandbox
 
-MARKER = f"Seam{secrets.token_hex(8)}"
+MARKER = f"TurnBoundary{secrets.token_hex(8)}"
 """Marks a place in a rendering. It is random so that no other text holds it."""
 
 _ANY_TIME = datetime(2025, 1, 1)
@@ -55,7 +55,7 @@ class Conversation:
         parts = (tools_key, now, *_take_apart(messages, [], self.texts))
         self.shape = shapes.get(parts) or shapes.keep(parts, object(), len(tools_key) + 8 * len(parts))
         """Stands for the shape, and is hashed at no cost however long the messages are."""
-        self.prepared: Cache[Replay, Values | None] = Cache(64)
+        self.prepared: Cache[TracedRendering, Values | None] = Cache(64)
 
     def extended(self, messages: list[Message]) -> "Conversation":
         return self.replaced(self.messages + messages)
@@ -72,8 +72,8 @@ class Template:
         self.splitter = Splitter(controls.pattern.pattern)
         self._carry_tools: Carrier = _as_variable("tools", list)
         try:
-            tree = Sandbox().parse(source)
-            self._plain = Sandbox().from_string(source)
+            tree = JinjaSandbox().parse(source)
+            self._plain = JinjaSandbox().from_string(source)
             self._traced = TracingSandbox().compile_traced(source)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
@@ -88,7 +88,7 @@ class Template:
         """How many renderings could not be traced, and so were slower."""
         self._tells_time = "strftime_now" in source
         self._shapes: Cache[Hashable, object] = Cache(8_000_000)
-        self._replays: Cache[Hashable, list[Replay]] = Cache(8_000_000)
+        self._replays: Cache[Hashable, list[TracedRendering]] = Cache(8_000_000)
 
     def _find_carrier(self, variables: set[str]) -> None:
         """Most templates take the tools as `tools`. Others want another variable, JSON text, or a message's field."""
@@ -175,7 +175,7 @@ class Template:
                 raise self.blame(error, self._culprit(whole, context.tools)) from error.__cause__
             self.untraced += 1
             return markup
-        replay = Replay(trace, output, start_near)
+        replay = TracedRendering(trace, output, start_near)
         self._replays.keep(key, [*replays[1 - _PATHS_PER_SHAPE :], replay], len(output) + 400 * len(trace.values))
         return replay.fill(trace.values)
 
@@ -190,7 +190,7 @@ class Template:
             expected = self._plain.render(self._variables(with_texts, context.tools, prompt, context.now))
         except Exception:  # If the fault is the template's, the plain run that follows reports it.
             return None
-        return output if unshield(Replay(trace, output).fill(trace.values)) == expected else None
+        return output if unshield(TracedRendering(trace, output).fill(trace.values)) == expected else None
 
     def _variables(self, messages: list[Message], tools: list[Tool], prompt: bool, now: datetime) -> dict[str, Any]:
         given = {"messages": messages, "add_generation_prompt": prompt, "strftime_now": now.strftime}

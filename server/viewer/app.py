@@ -16,7 +16,7 @@ from tokengym.server.common.running import is_loopback
 from tokengym.server.viewer.episode import describe
 from tokengym.server.viewer.index import PAGE, Address, Index
 from tokengym.server.viewer.library import Library
-from tokengym.server.viewer.query import Only, Order, Query
+from tokengym.server.viewer.query import Only, Order, Selection
 from tokengym.server.viewer.tokens import TokenTexts
 from tokengym.server.viewer.training import describe_training, same_task
 
@@ -106,7 +106,7 @@ def create_app(
         page: Annotated[int, fastapi.Query(ge=0)] = 0,
     ) -> Response:
         index = library.open(file)
-        numbers = index.matching(Query(search, stop_reason, only, order, descending))
+        numbers = index.matching(Selection(search, stop_reason, only, order, descending))
         rows = [index.row(number) for number in numbers[page * PAGE : (page + 1) * PAGE]]
         return _json({"total": len(numbers), "page_size": PAGE, "rows": rows})
 

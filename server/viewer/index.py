@@ -21,7 +21,7 @@ from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.report.digest import Digest, digests
 from tokengym.sdk.report.summary import Report, summarize
 from tokengym.server.viewer.growing import GrowingFile
-from tokengym.server.viewer.query import Query, Search, label, won
+from tokengym.server.viewer.query import Search, Selection, label, won
 
 PAGE = 100
 _CHEAP_SECONDS = 0.1
@@ -52,7 +52,7 @@ class Index:
         self._order: list[tuple[int, int, int, str, int]] = []
         """Run, group, sample, seat and number. A file holds episodes as they finished, and this keeps them together."""
         self._search = Search(self.episodes)
-        self._last_match: tuple[tuple[Query, int], list[int]] | None = None
+        self._last_match: tuple[tuple[Selection, int], list[int]] | None = None
         self._report: Report | None = None
         self._reported, self._report_due = 0, 0.0
         self._lock = threading.Lock()
@@ -83,7 +83,7 @@ class Index:
                 self._report_due = started + 10 * cost if cost > _CHEAP_SECONDS else 0.0
         return self._report
 
-    def matching(self, query: Query) -> list[int]:
+    def matching(self, query: Selection) -> list[int]:
         """The numbers of the episodes that `query` keeps, in its order."""
         key = query, len(self._order)
         if not (last := self._last_match) or last[0] != key:

@@ -17,7 +17,7 @@ Only = Literal["", "won", "lost", "malformed", "gradient", "no_gradient"]
 Order = Literal["episode", "reward", "turns", "sampled_tokens"]
 
 
-class Query(Struct, frozen=True):
+class Selection(Struct, frozen=True):
     search: str = ""
     stop_reason: str = ""
     only: Only = ""
@@ -31,7 +31,7 @@ class Search:
         self._episodes = episodes
         self._task_texts: dict[int, str] = {}
 
-    def run(self, query: Query, numbers: list[int]) -> list[int]:
+    def run(self, query: Selection, numbers: list[int]) -> list[int]:
         episodes = self._episodes
         if query.only:
             keeps = _test(query.only, [episodes[number] for number in numbers])

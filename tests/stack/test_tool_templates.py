@@ -29,7 +29,7 @@ def outcome(path):
         return "refused", re.split(r"\. (?:Pass|Add|Name) ", str(error))[0]
     print(path.name)  # The last one printed is the one that failed.
     chat_format = check(path.stem, path.read_text(), calls=50, seeds=[1, 2]).format
-    unproved = "" if chat_format.dialect.writes_calls else ", unproved"
+    unproved = "" if chat_format.style.writes_calls else ", unproved"
     return f"`{chat_format.tool_format}`{unproved}", ", ".join(chat_format.reading.limits) or "-"
 
 

@@ -63,7 +63,7 @@ def make_plan(seed, chat_format, *, rough):
     thinks = chat_format.has_reasoning and chat_format.thinking is not False and seed % 3 != 2
     turns = []
     for index, kind in enumerate(kinds):
-        count = {"text": 0, "calls": 1 if chat_format.dialect.one_call_a_turn else 2}.get(kind, 1)
+        count = {"text": 0, "calls": 1 if chat_format.style.one_call_a_turn else 2}.get(kind, 1)
         calls = [
             ToolCall(rng.choice(TOOLS)["function"]["name"], {"count": index, "word": rng.choice(WORDS[:7])})
             for _ in range(count)
@@ -85,10 +85,10 @@ class Reference:
         self.tokenizer = chat_format.tokenizer
 
     def text(self, messages, *, prompt=True):
-        chat_format, dialect = self.format, self.format.dialect
+        chat_format, style = self.format, self.format.style
         context = chat_format.context(messages, TOOLS)
         shown = json.loads(unshield(json.dumps(context.messages, ensure_ascii=False)))
-        if dialect.shows_tools and dialect.shows_calls and not dialect.repairs and chat_format.thinking is None:
+        if style.shows_tools and style.shows_calls and not style.repairs and chat_format.thinking is None:
             assert shown == [_with_argument_objects(message) for message in messages]
         if "message['tools']" in chat_format.template.source:
             system = shown.pop(0) if shown[0]["role"] == "system" else {"role": "system", "content": ""}
@@ -108,7 +108,7 @@ class Reference:
         """The turn's text and stop token: the template's own, where it shows the turn after its prompt."""
         chat_format, reply = self.format, planned.reply
         prompt = self.text(history)
-        stops = "|".join(map(re.escape, chat_format.seam.stop_tokens))
+        stops = "|".join(map(re.escape, chat_format.boundary.stop_tokens))
         said = [*history, reply.to_message()]
         for shown in (self.text(said + planned.answers), self.text(said, prompt=False)):
             found = re.match(f"(.*?)({stops})", shown[len(prompt) :], re.DOTALL)
@@ -119,21 +119,23 @@ class Reference:
                 and self._reads(prompt, found[1], reply)
             ):
                 return found.groups()
-        opening, tool_format = chat_format.reasoning_tags[0], chat_format.dialect.format
-        text = "" if reply.calls else chat_format.seam.head
+        opening, tool_format = chat_format.reasoning_tags[0], chat_format.style.format
+        text = "" if reply.calls else chat_format.boundary.head
         if prompt.rstrip().endswith(opening):
             text = reply.reasoning + chat_format.reasoning_end
         elif reply.reasoning and not tool_format.framing:
             text = f"{opening}\n{reply.reasoning}{chat_format.reasoning_end}"
         text += reply.content + tool_format.render_calls(reply.calls)
         if reply.calls:
-            return text + chat_format.seam.lead * (not tool_format.framing), chat_format.seam.call_end
-        stop = chat_format.seam.text_end
-        return text + chat_format.seam.lead, stop if stop in chat_format.seam.stop_tokens else "<|return|>"
+            return text + chat_format.boundary.lead * (not tool_format.framing), chat_format.boundary.call_end
+        stop = chat_format.boundary.text_end
+        return text + chat_format.boundary.lead, stop if stop in chat_format.boundary.stop_tokens else "<|return|>"
 
     def _reads(self, prompt, text, reply):
         is_open = prompt.rstrip().endswith(self.format.reasoning_tags[0])
-        read = sdk.parse_reply(self.format.seam.unframed(text), self.format.dialect.format, TOOLS, in_reasoning=is_open)
+        read = sdk.parse_reply(
+            self.format.boundary.unframed(text), self.format.style.format, TOOLS, in_reasoning=is_open
+        )
         return reply.content == read.content and _calls(read) == _calls(reply)
 
 
@@ -205,12 +207,12 @@ def check_append(reference, plan, generations):
         seen = before + sampled.token_ids
         assert prompt[: len(seen)] == seen
         added, expected = prompt[len(seen) :], reference.ids(reference.text(history))
-        if planned.ending != "stop" and (lead := chat_format.seam.lead):
+        if planned.ending != "stop" and (lead := chat_format.boundary.lead):
             lead_ids = continuation_ids(reference.tokenizer, lead)
             added = added[len(lead_ids) :] if added[: len(lead_ids)] == lead_ids else added
         assert added == expected[-len(added) :]
         # Nothing is left out between the turn's end and what was added, and nothing of the turn is said again.
-        ends = {*chat_format.stop_token_ids, chat_format.codec.ids[chat_format.seam.text_end]}
+        ends = {*chat_format.stop_token_ids, chat_format.codec.ids[chat_format.boundary.text_end]}
         assert (expected[-len(added) - 1] if planned.ending == "stop" else added[0]) in ends
         text = chat_format.codec.decode(added)
         assert re.findall(r"text\d+", text)[-len(planned.answers) :] == [
@@ -228,12 +230,12 @@ def served_prompts(reference, plan):
         prompt, (text, _) = reference.text(history), reference.turn(history, planned)
         yield reference.ids(prompt)
         message = planned.reply.to_message()
-        if closing in text and not chat_format.dialect.reads_reasoning:
+        if closing in text and not chat_format.style.reads_reasoning:
             text = opening + prompt.rpartition(opening)[2] + text if prompt.rstrip().endswith(opening) else text
-            if planned.reply.calls and chat_format.dialect.shows_calls:
+            if planned.reply.calls and chat_format.style.shows_calls:
                 message["content"] = text.partition(closing)[0] + closing
             else:
-                message = {"role": "assistant", "content": chat_format.seam.unframed(text)}
+                message = {"role": "assistant", "content": chat_format.boundary.unframed(text)}
         history += [message, *planned.answers]
 
 
@@ -302,8 +304,8 @@ def table_row(name, tokenizer, seeds=range(3), thinking=None):
         warnings.simplefilter("error")
         reference = Reference(ChatFormat(tokenizer, thinking=thinking))
     outcomes = [check_conversation(reference, seed) for seed in seeds]
-    dialect = reference.format.dialect
-    parts = {"list": dialect.shows_tools, "calls": dialect.shows_calls, "results": dialect.shows_results}
+    style = reference.format.style
+    parts = {"list": style.shows_tools, "calls": style.shows_calls, "results": style.shows_results}
     refusals = [outcome.refusal for outcome in outcomes if outcome.refusal]
     cells = (
         f"{name} (`{reference.format.tool_format}`)",

@@ -16,7 +16,7 @@ from tokengym import sdk
 from tokengym.environments import Opening, Reply, ToolCall
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.controls import unshield
-from tokengym.sdk.templates.tracing.sandbox import Sandbox
+from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox
 
 TEXT = {"type": "string"}
 TEXTS = {"type": "array", "items": TEXT}
@@ -75,7 +75,7 @@ class Model:
             warnings.simplefilter("error")
             self.format = ChatFormat(tokenizer, **options)
             Tape(self.format, [USER], TOOLS)
-        self.most_calls = 1 if self.format.dialect.one_call_a_turn else 2
+        self.most_calls = 1 if self.format.style.one_call_a_turn else 2
 
     def render(self, messages, *, prompt):
         context = self.format.context(messages, TOOLS)
@@ -86,7 +86,7 @@ class Model:
 
     @functools.cached_property
     def _bare_template(self):
-        return Sandbox().from_string(self.tokenizer.chat_template)
+        return JinjaSandbox().from_string(self.tokenizer.chat_template)
 
     @functools.cached_property
     def _prompt(self):
@@ -94,13 +94,13 @@ class Model:
 
     def says(self, reply):
         """The text and the stop token of a turn with no reasoning."""
-        seam, dialect = self.format.seam, self.format.dialect
+        boundary, style = self.format.boundary, self.format.style
         reply.number_calls(0)
-        if reply.calls and not dialect.writes_calls:
+        if reply.calls and not style.writes_calls:
             write = next(write for family, write in IN_TEXT.items() if family in self.name.lower())
-            return write(reply.calls), seam.text_end
+            return write(reply.calls), boundary.text_end
         answers = [call.result("Result.") for call in reply.calls] or [USER | {"content": "More."}]
-        if reply.calls and not dialect.shows_calls:
+        if reply.calls and not style.shows_calls:
             messages = [USER, reply.to_message() | {"content": None}]  # `apply_chat_template` would drop the null.
             shown = self._bare_template.render(messages=messages)
         else:
@@ -110,11 +110,11 @@ class Model:
         if self._prompt.endswith(opening):
             prompt = _PART.findall(self._prompt.removesuffix(opening))
         start = next((n for n, (a, b) in enumerate(zip(prompt, turn, strict=False)) if a != b), len(prompt))
-        ends = "|".join(map(re.escape, {seam.call_end} if reply.calls else {seam.text_end}))
+        ends = "|".join(map(re.escape, {boundary.call_end} if reply.calls else {boundary.text_end}))
         text = re.sub(rf"\A\s*(?:{re.escape(opening)})?\s*{re.escape(closing)}", "", "".join(turn[start:]))
         found = re.search(ends, text)
-        text, stop = (text[: found.start()], found[0]) if found else (text, seam.text_end)
-        return text, stop if stop in seam.stop_tokens else min(seam.other_ends - {seam.call_end})
+        text, stop = (text[: found.start()], found[0]) if found else (text, boundary.text_end)
+        return text, stop if stop in boundary.stop_tokens else min(boundary.other_ends - {boundary.call_end})
 
     def play(self):
         """A call, then parallel calls where the template has them, then an answer."""
@@ -164,7 +164,7 @@ class Model:
         rng, limits = random.Random(seed), self.format.reading.limits
         written = self.says(Reply(calls=[ToolCall("look_up", {"word": "w", "count": 1})]))[0]
         markers = {*_MARKER.findall(written), *self.format.reasoning_tags} - {'<|"|>'}
-        markers = sorted(marker for marker in markers if not self.format.seam.any_stop.search(marker))
+        markers = sorted(marker for marker in markers if not self.format.boundary.any_stop.search(marker))
         if "the end of a call in a string" in limits:
             markers = [f"a {marker} b" for marker in markers]
         kinds = {
@@ -195,7 +195,7 @@ class Model:
                 for _ in range(rng.randint(1, self.most_calls))
             ]
             text = self.says(Reply(calls=calls))[0]
-            read = sdk.parse_reply(self.format.seam.unframed(text), self.format.dialect.format, TOOLS)
+            read = sdk.parse_reply(self.format.boundary.unframed(text), self.format.style.format, TOOLS)
             found = [(call.name, call.arguments) for call in read.calls]
             assert (found, read.errors, read.content) == ([(c.name, c.arguments) for c in calls], [], ""), text
 
@@ -220,7 +220,7 @@ def check(name, source, *, calls, seeds):
     model = Model(name, tokenizer_with(source, eos, tokens))
     model.play()
     model.check_random_calls(calls)
-    for seed in seeds if model.format.dialect.writes_calls else ():
+    for seed in seeds if model.format.style.writes_calls else ():
         rename = renamer(f"{name} {seed}")
         other = Model(name, tokenizer_with(rename(source), rename(eos), list(map(rename, tokens))))
         assert other.format.tool_format == "derived" or model.format.tool_format == "llama3_json"  # It has no markers.

@@ -114,7 +114,7 @@ def test_a_real_template_is_read_also_with_its_markers_renamed(name):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_new_syntax_needs_no_code(shape):
     model = check(shape, SHAPES[shape], calls=20, seeds=[])
-    tool_format, call = model.format.dialect.format, ToolCall("look_up", {"word": "real", "tags": ["a"]})
+    tool_format, call = model.format.style.format, ToolCall("look_up", {"word": "real", "tags": ["a"]})
     assert model.format.tool_format == "derived"
     assert "look_up" in shown(Tape(model.format, [USER], TOOLS))
     text = tool_format.render_calls([call])
@@ -124,13 +124,13 @@ def test_a_new_syntax_needs_no_code(shape):
 
 
 def test_a_value_with_no_closing_tag_keeps_its_white_space():
-    tool_format = ChatFormat(tokenizer(SHAPES["values with no closing tag"])).dialect.format
+    tool_format = ChatFormat(tokenizer(SHAPES["values with no closing tag"])).style.format
     call = ToolCall("look_up", {"word": " a\n", "note": "\n" * 200_000 + "b \n"})
     assert sdk.parse_reply(tool_format.render_calls([call]), tool_format, TOOLS) == Reply(calls=[call])
 
 
 def test_an_element_left_open_does_not_swallow_the_next_call():
-    tool_format = ChatFormat(tokenizer(SHAPES["nested elements"])).dialect.format
+    tool_format = ChatFormat(tokenizer(SHAPES["nested elements"])).style.format
     text = tool_format.render_calls([ToolCall("look_up", {"word": word}) for word in "ab"])
     reply = sdk.parse_reply(text.replace("<|n|></word>", "", 1), tool_format, TOOLS)
     assert reply.errors and all(call.arguments == {"word": "b"} for call in reply.calls)

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from tokengym import sdk
-from tokengym.environments.registry import import_named
+from tokengym.environments.core.importing import import_named
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.rules import feedback
 from tokengym.training.grpo.config import load_config

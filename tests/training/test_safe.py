@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import ROOT
 from tokengym import sdk
 from tokengym.environments import Reply, ToolCall
-from tokengym.environments.registry import import_named
+from tokengym.environments.core.importing import import_named
 from tokengym.errors import UsageError
 from tokengym.training.grpo.config import load_config
 from tokengym.training.grpo.games import Games

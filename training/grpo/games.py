@@ -10,8 +10,8 @@ from fractions import Fraction
 from typing import Any
 
 from tokengym import sdk
+from tokengym.environments.core.importing import import_named
 from tokengym.environments.core.messages import Task
-from tokengym.environments.registry import import_named
 from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.options import GroupScorer, RolloutOptions, read_options

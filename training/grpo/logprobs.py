@@ -54,7 +54,7 @@ def can_share_prefixes(model: Any) -> bool:
     return bool(
         getattr(model, "_supports_attention_backend", False)
         and not getattr(model, "_is_stateful", False)
-        and config._attn_implementation == "sdpa"
+        and config._attn_implementation == "sdpa"  # noqa: SLF001
         and not getattr(config, "sliding_window", None)
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
     )

@@ -27,7 +27,7 @@ def choose_dtype(precision: Literal["auto", "float32", "bfloat16"], device: torc
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
         precision = "bfloat16" if native else "float32"
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
@@ -111,7 +111,7 @@ def save_merged(
 ) -> None:
     """Save a whole model, with any adapter added in. A narrower type than float32 would round a small update away."""
     base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
-    kept = base._keep_in_fp32_modules_strict or ()
+    kept = base._keep_in_fp32_modules_strict or ()  # noqa: SLF001
 
     def cast(name: str, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(dtype) if weight.is_floating_point() and not any(part in name for part in kept) else weight

@@ -29,7 +29,7 @@ MaskFunction = Callable[..., Tensor]
 _current = threading.local()
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """The last `size` tokens of a path through the pool, which sit at `offset` in the packed row."""
 
     size: int
@@ -67,7 +67,7 @@ class Pool:
 class _Group:
     """Runs of like shape, padded into one batch. The slots that all of them begin with are read once."""
 
-    def __init__(self, runs: list[Run], device: torch.device) -> None:
+    def __init__(self, runs: list[TokenRun], device: torch.device) -> None:
         sizes, lengths, offsets = np.array([run[:3] for run in runs]).T
         slots = np.frombuffer(b"".join([run.path for run in runs]), np.int64)
         starts = np.cumsum([0, *(len(run.path) for run in runs[:-1])])
@@ -159,7 +159,7 @@ def _read(stored: Tensor, rows: Tensor) -> Tensor:
 class PackedPass:
     """One forward pass: token `i` of the row is stored in `slots[i]`, and `runs` cover the row."""
 
-    def __init__(self, pool: Pool, slots: Tensor, runs: list[Run]) -> None:
+    def __init__(self, pool: Pool, slots: Tensor, runs: list[TokenRun]) -> None:
         self._pool, self._slots, self._layer = pool, slots, 0
         self._groups = [_Group(like, slots.device) for like in _like_runs(runs)]
         padded = torch.cat([group.queries for group in self._groups])
@@ -177,20 +177,20 @@ class PackedPass:
     @contextmanager
     def installed(self, config: Any) -> Iterator[None]:
         """Routes the model's attention here. Other threads that call the model still get its own."""
-        own = config._attn_implementation
+        own = config._attn_implementation  # noqa: SLF001
         name = f"tokengym_{own}"
         if name not in AttentionMaskInterface():
             AttentionInterface.register(name, partial(_attention, own))
             AttentionMaskInterface.register(name, partial(_mask, own))
-        _current.packed, config._attn_implementation_internal = self, name
+        _current.packed, config._attn_implementation_internal = self, name  # noqa: SLF001
         try:
             yield
         finally:
-            _current.packed, config._attn_implementation_internal = None, own
+            _current.packed, config._attn_implementation_internal = None, own  # noqa: SLF001
 
 
-def _like_runs(runs: list[Run]) -> Iterator[list[Run]]:
-    by_size: dict[int, list[Run]] = {}
+def _like_runs(runs: list[TokenRun]) -> Iterator[list[TokenRun]]:
+    by_size: dict[int, list[TokenRun]] = {}
     for run in sorted(runs, key=lambda run: -run.length):
         by_size.setdefault((run.size - 1).bit_length(), []).append(run)
     for bits, like in by_size.items():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from tokengym.sdk.engines.local.model import CausalLM
     from tokengym.sdk.engines.local.runner import Runner
-    from tokengym.sdk.engines.local.scheduler import Scheduler
+    from tokengym.sdk.engines.local.scheduler import BatchScheduler
 
 
 class LocalEngine(Engine):
@@ -56,20 +56,20 @@ class LocalEngine(Engine):
         self._max_batch, self._cache_tokens = max_batch, cache_tokens
         self._module: Any = None if isinstance(model, str | PathLike) else model
         self._new_runner: Callable[[CausalLM], Runner] | None = None
-        self._scheduler: Scheduler | None = None
+        self._scheduler: BatchScheduler | None = None
         self._users = 0
         self._loading, self._counting = threading.Lock(), threading.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
         model, new_runner = await asyncio.to_thread(self._prepare)
-        from tokengym.sdk.engines.local.scheduler import Scheduler
+        from tokengym.sdk.engines.local.scheduler import BatchScheduler
 
         with self._counting:
             if self._scheduler:
                 self._scheduler.forget()
             on_change = self._count_change if self._module is self.source else None
-            scheduler = self._scheduler = self._scheduler or Scheduler(
+            scheduler = self._scheduler = self._scheduler or BatchScheduler(
                 model, new_runner, self._max_batch, on_change=on_change, processed=self._logprob_mode == "processed"
             )
             self._users += 1
@@ -97,7 +97,7 @@ class LocalEngine(Engine):
     def _count_change(self) -> None:
         self.weight_changes += 1
 
-    def _leave(self, scheduler: "Scheduler") -> None:
+    def _leave(self, scheduler: "BatchScheduler") -> None:
         """The scheduler, and its cache, last as long as any call or request."""
         with self._counting:
             self._users -= 1
@@ -143,7 +143,7 @@ def check_model(model: object, device: object, dtype: object) -> None:
         raise UsageError("A live module is never moved or cast: leave out device and dtype, or call model.to() first.")
 
 
-def _checked(request: Request, scheduler: "Scheduler") -> Request:
+def _checked(request: Request, scheduler: "BatchScheduler") -> Request:
     """A bad request fails here, alone, and not in a forward pass with its whole batch."""
     ids, vocab_size = request.prompt_ids, scheduler.model.vocab_size
     if not ids or request.max_tokens < 1:

@@ -102,12 +102,16 @@ def load(source: str | PathLike[str], device: Any = None, dtype: Any = None) -> 
     return module.to(device)
 
 
+_WRAPPED = {"module", "_orig_mod"}
+"""The names under which DDP and torch.compile hold the real module."""
+
+
 def _unwrap(module: Any) -> nn.Module:
     """Strips wrappers that would talk to other ranks, or compile again, on each forward pass."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model must be a name, a folder or a torch module, not {type(module).__name__}.")
-    while not isinstance(module, PreTrainedModel) and (inner := module._modules.keys() & {"module", "_orig_mod"}):
-        module = module._modules[inner.pop()]
+    while not isinstance(module, PreTrainedModel) and (inner := dict(module.named_children()).keys() & _WRAPPED):
+        module = module.get_submodule(inner.pop())
     if any(hasattr(p, "ds_id") or hasattr(p, "device_mesh") or hasattr(p, "_fqns") for p in module.parameters()):
         raise UsageError(
             "This model's weights are sharded over processes (FSDP, ZeRO-3 or tensor parallelism), and the local "

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, Run
+from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, TokenRun
 from tokengym.sdk.engines.local.kernels import fast_kernels
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Sequence
@@ -36,7 +36,7 @@ class PackedRunner:
         row: dict[int, int] = {}  # slot -> its place in this pass
         token_ids: list[int] = []
         positions: list[int] = []
-        runs: list[Run] = []
+        runs: list[TokenRun] = []
         ready: dict[int, int] = {}  # index in the batch -> the place whose logits it needs
         for index, sequence in enumerate(batch):
             tokens, path = sequence.tokens, sequence.path
@@ -58,7 +58,7 @@ class PackedRunner:
                 row[slot] = len(row)
             for first in range(start, end, MAX_RUN):
                 last = min(first + MAX_RUN, end)
-                runs.append(Run(last - first, last, len(token_ids), path))
+                runs.append(TokenRun(last - first, last, len(token_ids), path))
                 token_ids += tokens[first:last]
                 positions += range(first, last)
             if sequence.cached_tokens is None:
@@ -82,7 +82,7 @@ class PackedRunner:
         self._parked.pop(session, None)
 
     def _forward(
-        self, token_ids: list[int], positions: list[int], slots: list[int], runs: list[Run], wanted: list[int]
+        self, token_ids: list[int], positions: list[int], slots: list[int], runs: list[TokenRun], wanted: list[int]
     ) -> Tensor:
         model = self._model
         position_ids = model.tensor([positions])

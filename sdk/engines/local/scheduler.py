@@ -51,7 +51,7 @@ class _Job(Sequence):
             self.outcome = Generation(sampled, self.logprobs, "stop" if token in self.stops else "length", cached)
 
 
-class Scheduler:
+class BatchScheduler:
     def __init__(
         self,
         model: CausalLM,

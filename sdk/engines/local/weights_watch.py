@@ -36,7 +36,7 @@ class WeightsWatch:
         return changed
 
     def _glance(self) -> tuple[list[Any], list[Tensor]]:
-        marks: list[Any] = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]
+        marks: list[Any] = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]  # noqa: SLF001
         marks += [(layer.disable_adapters, *layer.active_adapters, *layer.scaling.values()) for layer in self._adapted]
         return marks, [torch.cat(views) for views in self._samples]
 
@@ -57,9 +57,10 @@ class WeightsWatch:
 def _saved(modules: list[nn.Module]) -> Iterable[Tensor]:
     """What a checkpoint holds. Other buffers, such as RoPE's, may change in an ordinary pass."""
     for module in modules:
-        for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield tensor
+        yield from module.parameters(recurse=False)
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:  # noqa: SLF001
+                yield buffer
 
 
 def _differ(old: list[Tensor], new: list[Tensor]) -> bool:

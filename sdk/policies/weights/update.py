@@ -56,7 +56,7 @@ class Update:
         self._blocked: asyncio.AbstractEventLoop | None = None
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
-        self._blocked = asyncio._get_running_loop()
+        self._blocked = asyncio._get_running_loop()  # noqa: SLF001
         background.run(work)
 
     async def from_folder(self, path: str | os.PathLike[str], check: bool) -> None:

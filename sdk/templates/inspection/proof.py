@@ -8,9 +8,9 @@ from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import ToolFormat, parse_reply
 from tokengym.sdk.parsers.format import adapted
-from tokengym.sdk.templates.inspection import probes as p
+from tokengym.sdk.templates import probes as p
+from tokengym.sdk.templates.inspection.boundary import TurnBoundary
 from tokengym.sdk.templates.inspection.samples import Sample, Samples
-from tokengym.sdk.templates.inspection.seam import Seam
 
 _TEXT, _NUMBERS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
 _PROPERTIES: dict[str, dict[str, Any]] = {
@@ -57,17 +57,19 @@ _MARKERS, _ENDING = "its own markers in a string", "the end of a call in a strin
 _PROSE = 'So <b>a</b> [1] > {"b": 2}, and\n>>> f(c=3)\ngives 4.'
 
 
-class Mismatch(NamedTuple):
+class Misreading(NamedTuple):
     what: str
     text: str
     is_limit: bool
     """The template writes the value so that no reader could be sure of it."""
 
 
-class Proof:
-    def __init__(self, samples: Samples, seam: Seam, *, reasons: bool, most_calls: int, markers: str) -> None:
+class FormatProof:
+    def __init__(
+        self, samples: Samples, boundary: TurnBoundary, *, reasons: bool, most_calls: int, markers: str
+    ) -> None:
         """`markers` is text to put in a string. With `most_calls` 0, only turns of text are tried."""
-        self._samples, self._seam = samples, seam
+        self._samples, self._boundary = samples, boundary
         calls = [ToolCall(p.TOOL_NAME, {"text": p.ARGUMENT}), ToolCall(_OTHER_TOOL, {"count": 2})]
         self._turns = [
             (reply, self._sample(reply))
@@ -98,18 +100,18 @@ class Proof:
         is_markup = self._samples.splitter.markers(frame) or tool_format.opener in frame
         return r"(?<![^\n>])" * (not is_markup) + re.escape(frame) + r"(?![\w.:/-])" * frame[-1].isalnum()
 
-    def mismatches(self, tool_format: ToolFormat) -> Iterator[Mismatch]:
+    def mismatches(self, tool_format: ToolFormat) -> Iterator[Misreading]:
         for reply, sample in self._turns:
             read = self._read(tool_format, sample)
             words = "".join(word for word in (p.THOUGHT, p.ANSWER) if word in sample.text)
             said = (read.reasoning + read.content).replace("\n", "")
             if not _same_calls(read, reply) or said != words or not (reply.calls or read.content == p.ANSWER):
-                yield Mismatch(("an answer", "a call", "two calls")[len(reply.calls)], sample.text, False)
+                yield Misreading(("an answer", "a call", "two calls")[len(reply.calls)], sample.text, False)
         for what, (reply, sample) in self._values.items():
             if not _same_calls(read := self._read(tool_format, sample), reply) or read.content:
-                yield Mismatch(what, sample.text, what not in _PLAIN and self._is_limit(what, read))
+                yield Misreading(what, sample.text, what not in _PLAIN and self._is_limit(what, read))
         if self._values and parse_reply(_PROSE, tool_format, TOOLS) != Reply(_PROSE):
-            yield Mismatch("ordinary text", _PROSE, False)
+            yield Misreading("ordinary text", _PROSE, False)
 
     def _is_limit(self, what: str, read: Reply) -> bool:
         """Whether the string is written with no escapes, or what was read is written just as the value is."""
@@ -131,7 +133,7 @@ class Proof:
             return Sample(str(error), "", False)
 
     def _read(self, tool_format: ToolFormat, sample: Sample) -> Reply:
-        text = self._seam.unframed(sample.text, tool_format)
+        text = self._boundary.unframed(sample.text, tool_format)
         return parse_reply(text, tool_format, TOOLS, in_reasoning=sample.in_reasoning)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tokengym.environments.core.messages import Message
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.controls import Controls
-from tokengym.sdk.templates.inspection import probes as p
 
 
 class Repair(NamedTuple):

@@ -8,8 +8,8 @@ from tokengym.environments.core.messages import Message
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import FORMATS, ToolFormat
 from tokengym.sdk.parsers.markup import Splitter
-from tokengym.sdk.templates.inspection import probes as p
-from tokengym.sdk.templates.inspection.dialect import Dialect
+from tokengym.sdk.templates import probes as p
+from tokengym.sdk.templates.inspection.message_style import MessageStyle
 from tokengym.sdk.templates.template import Template
 
 _VARIABLES = ("enable_thinking", "thinking")
@@ -17,14 +17,14 @@ _PARTS = [{"type": "thinking", "thinking": p.THOUGHT}, {"type": "text", "text": 
 _SWITCHES = {True: "/think", False: "/no_think"}
 
 
-def find_switch(template: Template, dialect: Dialect) -> str | None:
+def find_switch(template: Template, style: MessageStyle) -> str | None:
     """The variable that turns reasoning on and off, or `/think` if the system message does."""
-    question = dialect.opening([p.system(), p.user()])
+    question = style.opening([p.system(), p.user()])
     for name in _VARIABLES:
         on, off = (template.attempt(question, [], **{name: value}) for value in (True, False))
         if on and off and on != off:
             return name
-    on, off = (template.attempt(dialect.opening([p.system(), p.user()], word), []) for word in _SWITCHES.values())
+    on, off = (template.attempt(style.opening([p.system(), p.user()], word), []) for word in _SWITCHES.values())
     return _SWITCHES[True] if on != off and on.replace(_SWITCHES[True], _SWITCHES[False]) != off else None
 
 
@@ -41,13 +41,13 @@ def set_thinking(switch: str | None, thinking: bool | None) -> tuple[dict[str, A
 
 
 def find_tags(
-    template: Template, dialect: Dialect, switch: str | None, asked: ToolFormat | None
+    template: Template, style: MessageStyle, switch: str | None, asked: ToolFormat | None
 ) -> tuple[str, str] | None:
     """The tags around reasoning, if the template or the tokenizer knows any."""
 
     def show(*messages: Message, prompt: bool = False, on: bool = True, last: Message | None = None) -> str:
         variables, text = set_thinking(switch, on if switch else None)
-        shown = dialect.opening([p.user(), *messages], text) + ([last] if last else [])
+        shown = style.opening([p.user(), *messages], text) + ([last] if last else [])
         return p.after(template.attempt(shown, [], prompt=prompt, **variables), p.QUESTION)
 
     def cuts(opening: str, closing: str) -> bool:
@@ -56,7 +56,7 @@ def find_tags(
 
     splitter, formats = template.splitter, [*([asked] if asked else []), *FORMATS.values()]
     prompt, earlier = show(prompt=True), show(p.assistant(), p.user(p.FOLLOW_UP)).partition(p.ANSWER)[0]
-    with_call = show(p.calling(reasoning_content=p.THOUGHT), p.result()) if dialect.shows_calls else ""
+    with_call = show(p.calling(reasoning_content=p.THOUGHT), p.result()) if style.shows_calls else ""
     turns = [turn for turn in (show(p.assistant(reasoning_content=p.THOUGHT)), with_call) if p.THOUGHT in turn]
     if not turns:
         in_parts = show(last={"role": "assistant", "content": _PARTS})
@@ -102,8 +102,8 @@ def _shown_tags(splitter: Splitter, turns: list[str], prompt: str, earlier: str)
     return next(((opening.strip(), closing) for opening in openings if opening.strip()), None)
 
 
-def closing_text(template: Template, dialect: Dialect, closing_tag: str) -> str:
+def closing_text(template: Template, style: MessageStyle, closing_tag: str) -> str:
     """What the template writes between reasoning and the answer."""
-    turn = dialect.opening([p.user(), p.assistant(reasoning_content=p.THOUGHT)])
+    turn = style.opening([p.user(), p.assistant(reasoning_content=p.THOUGHT)])
     text = p.between(template.attempt(turn, [], prompt=False), p.THOUGHT, p.ANSWER)
     return text if closing_tag in text else f"\n{closing_tag}\n\n"

@@ -11,7 +11,7 @@ from typing import Any
 from tokengym.environments.core.messages import Tool, as_text
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers.schemas import JSON_TYPES, properties_of, referent
-from tokengym.sdk.templates.inspection import probes as p
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.template import Template
 
 Schema = dict[str, Any]

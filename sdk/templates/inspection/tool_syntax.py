@@ -14,11 +14,11 @@ from tokengym.sdk.parsers import FORMATS, ToolFormat, get_format, parse_reply
 from tokengym.sdk.parsers.derive import DERIVED, Underivable, derive
 from tokengym.sdk.parsers.format import adapted
 from tokengym.sdk.parsers.syntax import Envelope, Syntax
-from tokengym.sdk.templates.inspection import probes as p
-from tokengym.sdk.templates.inspection.dialect import DEFAULT_FORMAT, Dialect
-from tokengym.sdk.templates.inspection.proof import TOOLS, Mismatch, Proof
+from tokengym.sdk.templates import probes as p
+from tokengym.sdk.templates.inspection.boundary import TurnBoundary
+from tokengym.sdk.templates.inspection.message_style import DEFAULT_FORMAT, MessageStyle
+from tokengym.sdk.templates.inspection.proof import TOOLS, FormatProof, Misreading
 from tokengym.sdk.templates.inspection.samples import Samples
-from tokengym.sdk.templates.inspection.seam import Seam
 from tokengym.sdk.templates.template import Template
 
 TEACH = "teach:"
@@ -45,13 +45,13 @@ def named_format(option: str | ToolFormat | None) -> ToolFormat | None:
 
 
 class SyntaxFinder:
-    def __init__(self, template: Template, dialect: Dialect, tokenizer: Any, tags: tuple[str, str] | None) -> None:
-        self._template, self._dialect, self._tokenizer, self._tags = template, dialect, tokenizer, tags
+    def __init__(self, template: Template, style: MessageStyle, tokenizer: Any, tags: tuple[str, str] | None) -> None:
+        self._template, self._style, self._tokenizer, self._tags = template, style, tokenizer, tags
 
-    def settle(self, option: str | ToolFormat | None, *, needs_seam: bool) -> tuple[Reading, Seam]:
-        """Gives the dialect its format. If none is found and none was named, only tools are refused, when offered."""
-        dialect, asked = self._dialect, named_format(option)
-        if dialect.knows_tools and not str(option).startswith(TEACH):
+    def settle(self, option: str | ToolFormat | None, *, needs_seam: bool) -> tuple[Reading, TurnBoundary]:
+        """Gives the style its format. If none is found and none was named, only tools are refused, when offered."""
+        style, asked = self._style, named_format(option)
+        if style.knows_tools and not str(option).startswith(TEACH):
             try:
                 return self._own(asked, option == DERIVED, needs_seam)
             except TemplateError as error:
@@ -59,48 +59,50 @@ class SyntaxFinder:
                     raise
                 refusal = str(error)
             settled = self._taught(DEFAULT_FORMAT)
-            dialect.refusal = refusal
+            style.refusal = refusal
             return settled
         return self._taught(asked or DEFAULT_FORMAT)
 
-    def _taught(self, tool_format: ToolFormat) -> tuple[Reading, Seam]:
-        self._dialect.teach(self._tagged(tool_format))
-        source = "taught in place of the template's own" if self._dialect.knows_tools else "the template knows no tools"
-        return self._without_proof(Reading(self._dialect.format, source))
+    def _taught(self, tool_format: ToolFormat) -> tuple[Reading, TurnBoundary]:
+        self._style.teach(self._tagged(tool_format))
+        source = "taught in place of the template's own" if self._style.knows_tools else "the template knows no tools"
+        return self._without_proof(Reading(self._style.format, source))
 
-    def _without_proof(self, reading: Reading) -> tuple[Reading, Seam]:
-        self._dialect.format = reading.format
-        seam = Seam(self._template, self._dialect, self._tokenizer.eos_token)
-        if not seam.refusal:
-            samples = Samples(self._template, self._dialect, seam, [])
-            proof = Proof(samples, seam, reasons=self._reasons, most_calls=0, markers="")
-            self._dialect.format = proof.framed(reading.format)
-        return reading._replace(format=self._dialect.format), seam
+    def _without_proof(self, reading: Reading) -> tuple[Reading, TurnBoundary]:
+        self._style.format = reading.format
+        boundary = TurnBoundary(self._template, self._style, self._tokenizer.eos_token)
+        if not boundary.refusal:
+            samples = Samples(self._template, self._style, boundary, [])
+            proof = FormatProof(samples, boundary, reasons=self._reasons, most_calls=0, markers="")
+            self._style.format = proof.framed(reading.format)
+        return reading._replace(format=self._style.format), boundary
 
-    def _own(self, asked: ToolFormat | None, only_derived: bool, needs_seam: bool) -> tuple[Reading, Seam]:
-        dialect = self._dialect
-        if dialect.fault:
-            raise TemplateError(f"{dialect.fault} Pass a `chat_template` that can, or {_TEACHING}")
-        if not dialect.writes_calls:
+    def _own(self, asked: ToolFormat | None, only_derived: bool, needs_seam: bool) -> tuple[Reading, TurnBoundary]:
+        style = self._style
+        if style.fault:
+            raise TemplateError(f"{style.fault} Pass a `chat_template` that can, or {_TEACHING}")
+        if not style.writes_calls:
             return self._without_proof(self._inferred(asked))
-        dialect.format = self._tagged(DEFAULT_FORMAT)
-        seam = Seam(self._template, dialect, self._tokenizer.eos_token)
-        if seam.refusal and needs_seam:
-            raise TemplateError(f"{seam.refusal} Pass a `chat_template` of your own, or {_TEACHING}")
-        reading = self._proved(Samples(self._template, dialect, seam, TOOLS), seam, asked, only_derived)
-        dialect.format = reading.format
-        return reading, seam
+        style.format = self._tagged(DEFAULT_FORMAT)
+        boundary = TurnBoundary(self._template, style, self._tokenizer.eos_token)
+        if boundary.refusal and needs_seam:
+            raise TemplateError(f"{boundary.refusal} Pass a `chat_template` of your own, or {_TEACHING}")
+        reading = self._proved(Samples(self._template, style, boundary, TOOLS), boundary, asked, only_derived)
+        style.format = reading.format
+        return reading, boundary
 
-    def _proved(self, samples: Samples, seam: Seam, asked: ToolFormat | None, only_derived: bool) -> Reading:
+    def _proved(
+        self, samples: Samples, boundary: TurnBoundary, asked: ToolFormat | None, only_derived: bool
+    ) -> Reading:
         derived, cause = None, ""
         try:
-            derived = self._tagged(self._derive(samples, seam))
+            derived = self._tagged(self._derive(samples, boundary))
         except Underivable as error:
             cause = str(error)
         known = derived or asked or DEFAULT_FORMAT
         markers = " ".join([known.closer, known.opener, *reversed(self._tags or ())])
-        most_calls = 1 if self._dialect.one_call_a_turn else 2
-        proof = Proof(samples, seam, reasons=self._reasons, most_calls=most_calls, markers=markers)
+        most_calls = 1 if self._style.one_call_a_turn else 2
+        proof = FormatProof(samples, boundary, reasons=self._reasons, most_calls=most_calls, markers=markers)
         limits = None
         if derived:
             mismatches = list(proof.mismatches(derived := proof.framed(derived)))
@@ -109,7 +111,7 @@ class SyntaxFinder:
             else:
                 limits = {mismatch.what for mismatch in mismatches}
 
-        def failure(tool_format: ToolFormat) -> Mismatch | None:
+        def failure(tool_format: ToolFormat) -> Misreading | None:
             """A value is no limit of the template if the derived format reads it."""
             found = proof.mismatches(tool_format)
             return next((m for m in found if not m.is_limit or (limits is not None and m.what not in limits)), None)
@@ -131,7 +133,7 @@ class SyntaxFinder:
         found = tuple(mismatch.what for mismatch in proof.mismatches(chosen))
         return Reading(chosen, f"{source}, and proved on its calls", found, doubt)
 
-    def _derive(self, samples: Samples, seam: Seam) -> ToolFormat:
+    def _derive(self, samples: Samples, boundary: TurnBoundary) -> ToolFormat:
         splitter = self._template.splitter
         answer = samples.of(Reply(p.ANSWER)).text
         elsewhere = answer + samples.of(Reply(p.ANSWER, reasoning=p.THOUGHT)).text + "".join(self._tags or ())
@@ -147,7 +149,7 @@ class SyntaxFinder:
             two = samples.of_calls([ToolCall(_CALL.name, _CALL.arguments) for _ in range(2)])
             if not (primer := splitter.shared_end(samples.prompt, two.rpartition(_CALL.name)[0]).strip()):
                 raise
-        tool_format, seam.primer = learn(primer), primer
+        tool_format, boundary.primer = learn(primer), primer
         return tool_format
 
     def _inferred(self, asked: ToolFormat | None) -> Reading:
@@ -174,8 +176,8 @@ class SyntaxFinder:
 
     def _hints(self) -> Iterator[tuple[ToolFormat, str]]:
         """What the model's syntax may be, the likeliest first."""
-        template, dialect = self._template, self._dialect
-        lesson, bare = dialect.show([p.user()]), dialect.show([p.user()], [])
+        template, style = self._template, self._style
+        lesson, bare = style.show([p.user()]), style.show([p.user()], [])
         tagged = [tool_format for tool_format in FORMATS.values() if tool_format.closer]
         taught = [f for f in tagged if f.opener in lesson and f.closer in lesson]
         # Several formats have the same opener, and differ in the tags inside.
@@ -194,7 +196,7 @@ class SyntaxFinder:
 
     @property
     def _reasons(self) -> bool:
-        return self._tags is not None and self._dialect.reads_reasoning
+        return self._tags is not None and self._style.reads_reasoning
 
     @property
     def _has_schema(self) -> bool:
@@ -231,5 +233,5 @@ def _misnamed(asked: ToolFormat, call: str) -> TemplateError:
     )
 
 
-def _told(mismatch: Mismatch) -> str:
+def _told(mismatch: Misreading) -> str:
     return f"{mismatch.what} as the chat template writes it, {mismatch.text.strip()[:300]!r}"

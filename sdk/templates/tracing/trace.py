@@ -31,7 +31,7 @@ class _Step(NamedTuple):
     answer: Any = None
 
 
-class Replay:
+class TracedRendering:
     """The steps that read only the first texts (the context's) are apart, so that an episode runs them once."""
 
     def __init__(self, trace: "Trace", output: str, start_near: str = "") -> None:

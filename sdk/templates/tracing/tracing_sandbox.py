@@ -13,7 +13,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
-from tokengym.sdk.templates.tracing.sandbox import Sandbox
+from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox
 from tokengym.sdk.templates.tracing.trace import Trace, Untraceable, is_symbolic
 
 _trace: ContextVar[Trace] = ContextVar("trace")
@@ -34,7 +34,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class TracingSandbox(Sandbox):
+class TracingSandbox(JinjaSandbox):
     intercepted_binops = frozenset({"+", "%"})
 
     def __init__(self) -> None:

@@ -12,16 +12,16 @@ from typing import Any
 from tokengym.environments.core.messages import Message, ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import ToolFormat
-from tokengym.sdk.templates.inspection import probes as p
-from tokengym.sdk.templates.inspection.dialect import Dialect
+from tokengym.sdk.templates import probes as p
+from tokengym.sdk.templates.inspection.message_style import MessageStyle
 from tokengym.sdk.templates.template import MARKER, Conversation, Template
 
 
-class Seam:
-    def __init__(self, template: Template, dialect: Dialect, eos_token: str | None) -> None:
-        self._template, self._dialect = template, dialect
+class TurnBoundary:
+    def __init__(self, template: Template, style: MessageStyle, eos_token: str | None) -> None:
+        self._template, self._style = template, style
         self._controls_in: Callable[[str], list[str]] = template.controls.pattern.findall
-        self._tools = dialect.tools(p.TOOLS)[0]
+        self._tools = style.tools(p.TOOLS)[0]
         self.text_end = self.call_end = eos_token or ""
         """The tokens with which history ends a turn of text, and a turn of calls."""
         self.stop_tokens: set[str] = set()
@@ -53,7 +53,7 @@ class Seam:
 
     def unframed(self, turn: str, tool_format: ToolFormat | None = None) -> str:
         """A turn's text without what the template itself puts around an answer, unless its parser needs that."""
-        if not (tool_format or self._dialect.format).framing:
+        if not (tool_format or self._style.format).framing:
             turn = turn.removeprefix(self.head).removesuffix(self.lead)
         return self.primer + turn
 
@@ -63,7 +63,7 @@ class Seam:
 
     def _exchange(self, calls: list[ToolCall], messages: list[Message]) -> list[Message]:
         stand_in = p.assistant(MARKER)
-        if messages and self._dialect.shows_calls and messages[0].get("role") == "tool":
+        if messages and self._style.shows_calls and messages[0].get("role") == "tool":
             # Results may show their call's name or ID, so the stand-in keeps those.
             named = [(call.id, call.name) for call in calls] or [
                 (m.get("tool_call_id", ""), m.get("name") or p.TOOL_NAME) for m in messages if m.get("role") == "tool"
@@ -71,12 +71,12 @@ class Seam:
             stand_in = p.calling(
                 *(
                     {"id": id_, "function": {"name": name, "arguments": {"text": MARKER}}}
-                    for id_, name in (named[:1] if self._dialect.one_call_a_turn else named)
+                    for id_, name in (named[:1] if self._style.one_call_a_turn else named)
                 )
             )
         elif not messages and self.last_turn_is_prefill:
             messages = [p.assistant("")]
-        return self._dialect.exchange([stand_in, *messages])
+        return self._style.exchange([stand_in, *messages])
 
     def _cut(self, rest: str, stand_in: Message) -> str:
         if not (end := self.end_of(stand_in).search(rest)):
@@ -84,13 +84,11 @@ class Seam:
         return rest[end.start() :]
 
     def _show(self, *messages: Message, prompt: bool = True, **options: Any) -> str:
-        return self._template.attempt(
-            self._dialect.opening([p.user(), *messages]), self._tools, prompt=prompt, **options
-        )
+        return self._template.attempt(self._style.opening([p.user(), *messages]), self._tools, prompt=prompt, **options)
 
     def _after_turn(self, turn: Message, word: str, answer: Message) -> tuple[str, str]:
         """What follows `word` when `turn` is the last one, and when `answer` comes next."""
-        ongoing = self._template.render_plainly(self._dialect.opening([p.user(), turn, answer]), self._tools)
+        ongoing = self._template.render_plainly(self._style.opening([p.user(), turn, answer]), self._tools)
         if word not in ongoing:
             raise TemplateError("The chat template does not show the assistant's earlier turns.")
         return p.after(self._show(turn, prompt=False), word), p.between(ongoing, word, answer["content"])
@@ -106,7 +104,7 @@ class Seam:
         self.text_end = self.call_end = self._find_text_end(last, ongoing, eos_token)
         self.head, self.lead = self._find_head(), ongoing.partition(self.text_end)[0]
         self.last_turn_is_prefill = not self._controls_in(p.after(self._show(p.assistant()), p.ANSWER))
-        if self._dialect.shows_calls:
+        if self._style.shows_calls:
             self._find_call_end()
         self.stop_tokens = {self.text_end, self.call_end}
         if not self.ends_with_role and self.text_end not in last:
@@ -136,7 +134,7 @@ class Seam:
         prompt = p.after(self._show(), p.QUESTION)
         before_answer = p.between(self._show(p.assistant(), p.user(p.FOLLOW_UP)), p.QUESTION, p.ANSWER)
         head = before_answer[len(prompt) :] if before_answer.startswith(prompt) else ""
-        return "" if any(tag in head for pair in self._dialect.format.reasoning_tags for tag in pair) else head
+        return "" if any(tag in head for pair in self._style.format.reasoning_tags for tag in pair) else head
 
     def _find_call_end(self) -> None:
         last, ongoing = self._after_turn(p.calling(), p.ARGUMENT, p.result())
@@ -157,7 +155,7 @@ class Seam:
 
     def _looks_back(self) -> bool:
         """Also proves that each kind of turn can be bridged, and that the bridge shows the new messages."""
-        opening = self._dialect.opening([p.system(), p.user()])
+        opening = self._style.opening([p.system(), p.user()])
         history = list(opening)
         differs = False
         for index, with_call in enumerate([True, True, False, False, True, False, True]):
@@ -171,7 +169,7 @@ class Seam:
             if answer["content"] not in full:
                 raise TemplateError(f"The chat template drops a {answer['role']} message in a later turn.")
             differs |= short != full
-            history += self._dialect.exchange([turn, answer])
+            history += self._style.exchange([turn, answer])
         return differs
 
 

@@ -6,65 +6,28 @@ import random
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Message, Task
 from tokengym.environments.core.spec import SPLITS, file_rules
+from tokengym.environments.core.task_rows import TaskFields
 from tokengym.environments.core.tool_environment import ToolEnvironment, tool_methods
 from tokengym.environments.core.tools import ToolMark, check_limits
 from tokengym.environments.integrations.mcp_shapes import McpServer
+from tokengym.environments.integrations.prompted import PromptedEnvironment, PromptRules
 from tokengym.environments.rewards.rubric import Part, Rubric
 from tokengym.environments.tasks import TaskRow
-from tokengym.environments.tasks.layouts import prompt_in
 from tokengym.environments.tasks.reading import Source, open_tasks
-from tokengym.environments.tasks.rules import FileRules, TaskFields
 from tokengym.errors import UsageError, unknown_name
 
 Prompt = str | Callable[[Task], str | list[Message]]
 
 
-class _PromptRules(FileRules):
-    plain_field = "prompt"
-
-
 class NoState(msgspec.Struct):
     """So that a session can move between workers."""
-
-
-class PromptedEnvironment(ToolEnvironment):
-    """Opens with the prompt in a task's row. It ends at the first reply that calls no tool."""
-
-    reward: ClassVar[Rubric]
-    deterministic = False
-    _file_rules = _PromptRules()
-    _system: ClassVar[str | None] = None
-
-    @classmethod
-    def check_task(cls, task: Task, options: Any) -> None:
-        messages = cls._messages(task)
-        if messages[-1].get("role") == "assistant" and "prompt" not in task and "messages" in task:
-            raise ValueError("its `messages` end with the assistant's answer. Leave that out, as in a `prompt` column.")
-        cls.reward._check(task)
-
-    def prompt(self) -> list[Message]:
-        return self._messages(self.task)
-
-    @classmethod
-    def _prompt_of(cls, task: Task) -> str | list[Message]:
-        return prompt_in(task)
-
-    @classmethod
-    def _messages(cls, task: Task) -> list[Message]:
-        prompt = cls._prompt_of(task)
-        if not (prompt and isinstance(prompt, str | list)):
-            raise ValueError(f"its prompt must be text or a list of messages, not {prompt!r:.60}.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if cls._system and messages[0].get("role") != "system":
-            return [{"role": "system", "content": cls._system}, *messages]
-        return messages
 
 
 def make_environment(
@@ -109,7 +72,7 @@ def make_environment(
         has_state |= takes_episode
     base = PromptedEnvironment
     if servers:
-        from tokengym.environments.integrations.from_mcp import WithMcpTools
+        from tokengym.environments.integrations.mcp_tools import WithMcpTools
 
         base = WithMcpTools
         members |= {"_servers": servers, "_limits": (tool_timeout, max_tool_output)}
@@ -118,7 +81,7 @@ def make_environment(
     if prompt is not None:
         members["_prompt_of"] = staticmethod(prompt if callable(prompt) else functools.partial(_filled_in, prompt))
     if isinstance(prompt, str):
-        members["_file_rules"] = rules = _PromptRules()
+        members["_file_rules"] = rules = PromptRules()
         rules.may_be_blank = tuple(re.findall(r"{([^{}!:]+)", prompt))
     if tasks is not None:
         members["tasks"] = classmethod(_own_tasks(tasks))

@@ -14,8 +14,8 @@ from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall, 
 from tokengym.errors import TemplateError, UsageError
 from tokengym.sdk.parsers import FORMATS, ToolFormat
 from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.controls import unshield
-from tokengym.sdk.templates.inspection import probes as p
 from tokengym.sdk.templates.inspection.repairs import REPAIRS, Repair, joined, one_call_a_turn
 from tokengym.sdk.templates.inspection.tool_schemas import printable, prints_any_schema
 from tokengym.sdk.templates.template import Template
@@ -24,7 +24,7 @@ DEFAULT_FORMAT = FORMATS["nemotron_json"]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class Dialect:
+class MessageStyle:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._controls = template.controls
