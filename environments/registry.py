@@ -13,7 +13,7 @@ import gymnasium
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.importing import import_named
-from tokengym.environments.core.names import ADDED_LATER, BUILT_IN
+from tokengym.environments.core.names import BUILT_IN
 from tokengym.environments.core.spec import EnvSpec, file_rules, own_name
 from tokengym.environments.core.task_rows import TaskFields
 from tokengym.environments.integrations.schemes import SCHEMES, adapt, scheme_name, split_scheme
@@ -66,7 +66,7 @@ def _find(env: EnvLike) -> tuple[type[Environment] | tuple[str, Any], str]:
             return _find(found)
         cls = _checked(found, env if isinstance(env, str) else repr(env))
         return cls, own_name(cls)
-    targets = BUILT_IN if env in BUILT_IN and env not in ADDED_LATER else BUILT_IN | _installed()
+    targets = BUILT_IN if env in BUILT_IN else BUILT_IN | _installed()
     if env not in targets:
         raise UsageError(f"{unknown_name('environment', env, targets)} Name your own as module:Class.")
     return _import_class(targets[env]), env

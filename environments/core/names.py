@@ -7,8 +7,6 @@ BUILT_IN = {
     "code": "tokengym.environments.code:Code",
     "math": "tokengym.environments.math:Math",
 }
-ADDED_LATER = ("code", "math")
-"""A package that had one of these names first keeps it."""
 
 
 def usual_name(name: str) -> str:

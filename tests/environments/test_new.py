@@ -6,6 +6,7 @@ import pytest
 
 from tokengym import sdk
 from tokengym.cli.new import new
+from tokengym.environments.registry import load
 from tokengym.errors import UsageError
 
 
@@ -20,8 +21,8 @@ def test_the_package_passes_its_tests_and_plays_by_its_entry_point(tmp_path, mon
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[tokengym.environments]\n{package} = {target}\nmath = {target}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    for known_as in (package, "math"):  # a package that had a name before it was built in keeps it
-        assert sdk.rollout(known_as, sdk.Policy.solver())[0].metrics == {"won": 1}
+    assert sdk.rollout(package, sdk.Policy.solver())[0].metrics == {"won": 1}
+    assert load("math").cls.__module__.startswith("tokengym.")  # a package cannot take a built-in name
 
 
 @pytest.mark.parametrize("name", ["2d", "a b", "../up", "class", "none", "json", "numpy", "wordle", ""])

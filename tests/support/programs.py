@@ -209,11 +209,6 @@ def verl_python():
     )
 
 
-def first_release():
-    """A `python` that has the first release, installed from this repository's history."""
-    return python_env("first-release", f"tokengym @ git+{ROOT.as_uri()}@090a42f")
-
-
 def tokengym_with(extra):
     """A `python` that has this checkout with a scheme's extra and its real package, and pytest."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

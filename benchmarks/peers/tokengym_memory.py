@@ -1,33 +1,16 @@
-"""One figure of whichever tokengym is on the path, in a fresh process: `WHAT ENGINE_URL [FILE]`."""
+"""Prints one figure of memory, from a fresh process: `WHAT ENGINE_URL [FILE]`."""
 
 import gc
 import json
 import os
-import random
 import sys
 import time
 
 import psutil
 
-from benchmarks.workload import AT_ONCE, tasks, tokenizer_folder
+from benchmarks.workload import tokenizer_folder
 from tokengym import sdk
 from tokengym.environments import ToolEnvironment, tool
-
-
-def policy(**options):
-    return sdk.Policy.vllm(sys.argv[2], thinking=False, **options)
-
-
-def episode_milliseconds():
-    """A round for each line of the input, which names the game."""
-    player = policy()
-    games = {"wordle": ("wordle", tasks(512)), "unrepeated": (Unrepeated, [{}] * 512)}
-    for line in sys.stdin:
-        (env, rows), began = games[line.strip()], time.process_time()
-        batch = sdk.rollout(env, player, rows, concurrency=AT_ONCE, max_steps=6)
-        print((time.process_time() - began) / len(batch) * 1e3, flush=True)
-        assert {len(episode.turns) for episode in batch} == {6}
-        del batch
 
 
 def megabytes_more(work):
@@ -60,14 +43,8 @@ class Endless(ToolEnvironment):
         return 0.0
 
 
-class Unrepeated(Endless):
-    def submit_guess(self, guess: str) -> dict:
-        """Guess a word."""
-        return super().submit_guess(guess) | {"receipt": random.getrandbits(40)}
-
-
 def template_run():
-    player = policy(history="template")
+    player = sdk.Policy.vllm(sys.argv[2], thinking=False, history="template")
     sdk.rollout(Endless, player, [{}], max_steps=3)
 
     batch, began = [], time.process_time()
