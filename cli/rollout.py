@@ -53,7 +53,8 @@ def rollout(
     """Play episodes and write them to a trajectory file. Exits 1 if any ends in an error."""
     from tokengym.cli.run_display import RunDisplay
     from tokengym.sdk import Command, UsageError, background
-    from tokengym.sdk.options import RolloutOptions, read_options
+    from tokengym.sdk.keywords import read_options
+    from tokengym.sdk.options import RolloutOptions
     from tokengym.sdk.runs.run import Run
 
     if agent and command is not None:

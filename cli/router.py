@@ -25,7 +25,7 @@ def router(
     """Run vLLM Router or SMG on loopback. Prints its URL once every worker is ready."""
     from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
     from tokengym.sdk.engines.routers.launch import RouterProcess
-    from tokengym.sdk.options import read_options
+    from tokengym.sdk.keywords import read_options
 
     flags = {
         "worker_urls": [*(worker or ()), *(worker_urls or ())] or None,

@@ -5,18 +5,18 @@ The same seed gives the same tasks and the same sampling seeds, in any of them a
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import Unpack
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypedDict, Unpack
 
 from tokengym.errors import TokengymError, unknown_name
 from tokengym.sdk import background
+from tokengym.sdk.agents.episode import Agent
+from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import (
-    RescoreKeywords,
-    RolloutKeywords,
+    GroupScorer,
     RolloutOptions,
-    StreamKeywords,
+    SamplingKeywords,
     StreamOptions,
-    read_options,
 )
 from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
@@ -27,6 +27,46 @@ from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import TasksLike
+
+
+# Type checkers can read keyword arguments only from a TypedDict. Defaults, checks and meanings are in sdk/options.py.
+class RolloutKeywords(SamplingKeywords, total=False):
+    agent: Agent | str | None
+    seats: Mapping[str, Policy] | None
+    score_group: GroupScorer | str | None
+    group_size: int
+    seed: int | None
+    split: str
+    env_options: Mapping[str, Any] | None
+    env_api_key: str | None
+    env_dialect: str | None
+    env_timeout: float | None
+    concurrency: int
+    max_steps: int
+    on_length: Literal["stop", "continue"]
+    out: str | os.PathLike[str] | None
+    resume: bool
+    overwrite: bool
+    workers: int | None
+    ray: str | None
+    ray_workers: int | None
+
+
+class RescoreKeywords(TypedDict, total=False):
+    env_options: Mapping[str, Any] | None
+    env_api_key: str | None
+    env_dialect: str | None
+    env_timeout: float | None
+    score_group: GroupScorer | str | None
+    concurrency: int
+
+
+class StreamKeywords(RolloutKeywords, total=False):
+    look_ahead: int | None
+    max_staleness: int | None
+    groups_per_update: int | None
+    keep: Callable[[Batch], bool | Awaitable[bool]] | None
+    state: Mapping[str, Any] | None
 
 
 def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[RolloutKeywords]) -> Batch:

@@ -1,24 +1,15 @@
 """The options of one rollout call: named once for type checkers, and once with their defaults and checks."""
 
-import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Meta, Struct
 
 from tokengym.environments.core.importing import import_named
-from tokengym.errors import UsageError, require_extra, unknown_name
+from tokengym.errors import UsageError, require_extra
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.types import Sampling
-
-if TYPE_CHECKING:
-    from tokengym.sdk.agents.episode import Agent
-    from tokengym.sdk.policy import Policy
-    from tokengym.sdk.records.batch import Batch
-
-S = TypeVar("S", bound=Struct)
 
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
@@ -34,45 +25,6 @@ class SamplingKeywords(TypedDict, total=False):
     max_tokens: int | None
     max_context: int | None
     stop: str | Sequence[str] | None
-
-
-class RolloutKeywords(SamplingKeywords, total=False):
-    agent: "Agent | str | None"
-    seats: "Mapping[str, Policy] | None"
-    score_group: GroupScorer | str | None
-    group_size: int
-    seed: int | None
-    split: str
-    env_options: Mapping[str, Any] | None
-    env_api_key: str | None
-    env_dialect: str | None
-    env_timeout: float | None
-    concurrency: int
-    max_steps: int
-    on_length: Literal["stop", "continue"]
-    out: str | os.PathLike[str] | None
-    resume: bool
-    overwrite: bool
-    workers: int | None
-    ray: str | None
-    ray_workers: int | None
-
-
-class RescoreKeywords(TypedDict, total=False):
-    env_options: Mapping[str, Any] | None
-    env_api_key: str | None
-    env_dialect: str | None
-    env_timeout: float | None
-    score_group: GroupScorer | str | None
-    concurrency: int
-
-
-class StreamKeywords(RolloutKeywords, total=False):
-    look_ahead: int | None
-    max_staleness: int | None
-    groups_per_update: int | None
-    keep: "Callable[[Batch], bool | Awaitable[bool]] | None"
-    state: Mapping[str, Any] | None
 
 
 class SamplingOptions(Struct, kw_only=True):
@@ -173,16 +125,6 @@ class StreamOptions(RolloutOptions, kw_only=True):
         super().__post_init__()
 
 
-def read_options(kind: type[S], keywords: Mapping[str, Any]) -> S:
-    for name in keywords:
-        if name not in kind.__struct_fields__:
-            raise unknown_name("option", name, kind.__struct_fields__)
-    try:
-        return msgspec.convert({name: _plain(value) for name, value in keywords.items()}, kind)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"Invalid option: {error}") from None
-
-
 def named_function(given: Any, option: str) -> Any:
     """Return the function that an option holds or names, or None."""
     function = import_named(given) if isinstance(given, str) and ":" in given else given
@@ -195,12 +137,3 @@ def function_name(function: Any) -> str | None:
     """Return what a record calls a function."""
     function = getattr(function, "func", function)  # of a partial
     return None if function is None else getattr(function, "__name__", type(function).__name__)
-
-
-def _plain(value: Any) -> Any:
-    """Paths, and the NumPy scalars that a training loop has at hand, as built-in values."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Path):
-        return str(value)
-    return value.tolist() if type(value).__module__ == "numpy" else value

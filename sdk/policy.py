@@ -19,7 +19,8 @@ from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.sglang import SglangEngine
 from tokengym.sdk.engines.vllm import VllmEngine
-from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds
 from tokengym.sdk.policies.base import Completer, SolverCompleter
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.token import TokenCompleter

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from tokengym.errors import TokengymError, UsageError, require_extra
 from tokengym.sdk.api import rollout
 from tokengym.sdk.engines.local import LocalEngine
-from tokengym.sdk.options import RolloutOptions, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.unscored import rank_unscored_last

@@ -20,7 +20,8 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 
 from tokengym import sdk
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, EnvError, TokengymError, UsageError
-from tokengym.sdk.options import RolloutOptions, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.policy import completer_of
 from tokengym.sdk.records.rows import experts_of
 from tokengym.sdk.records.trajectory import Scorer

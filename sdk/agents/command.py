@@ -23,7 +23,8 @@ from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
 from tokengym.sdk.chat_api.endpoint import Endpoint, EndpointSession
 from tokengym.sdk.chat_api.request import say_once
-from tokengym.sdk.options import SamplingKeywords, SamplingOptions, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import SamplingKeywords, SamplingOptions
 
 _PLACEHOLDER = re.compile(r"\{(prompt|openai_url|anthropic_url|mcp_url|key|max_context)\}")
 _NO_KNOWN_LIMIT = 1_000_000

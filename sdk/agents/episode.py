@@ -13,7 +13,8 @@ from tokengym.sdk import spawned
 from tokengym.sdk.episodes.environment import EnvDriver
 from tokengym.sdk.episodes.state import EpisodeState
 from tokengym.sdk.episodes.tree import Node, Tree
-from tokengym.sdk.options import SamplingKeywords, SamplingOptions, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import SamplingKeywords, SamplingOptions
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.types import Query
 

@@ -14,7 +14,8 @@ from tokengym.environments.core.importing import import_named
 from tokengym.environments.core.messages import Task
 from tokengym.errors import UsageError
 from tokengym.sdk import background
-from tokengym.sdk.options import GroupScorer, RolloutOptions, read_options
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import GroupScorer, RolloutOptions
 from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
 from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.runs.streams import Stream

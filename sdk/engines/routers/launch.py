@@ -22,7 +22,7 @@ from tokengym.errors import EngineUnavailable, TokengymError, UsageError, requir
 from tokengym.sdk.engines.routers import tether
 from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
 from tokengym.sdk.http.remote_server import HttpServer
-from tokengym.sdk.options import read_options
+from tokengym.sdk.keywords import read_options
 
 if TYPE_CHECKING:
     import httpx  # Imported where it is used: it would add a fifth to every program's start.
