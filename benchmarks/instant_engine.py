@@ -6,7 +6,6 @@ It is a bare ASGI application, so that it takes as little as it can from the pro
 import gc
 import json
 import random
-import resource
 import sys
 
 import msgspec
@@ -14,6 +13,7 @@ import uvicorn
 from tokenizers import Tokenizer
 
 from benchmarks.workload import TOKENS_A_TURN, call_text, word_pools
+from tokengym.serving.open_files import raise_open_file_limit
 
 
 class Completion(msgspec.Struct):
@@ -92,7 +92,7 @@ class InstantEngine:
 
 if __name__ == "__main__":
     port, folder = sys.argv[1:]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     engine = InstantEngine(folder)
     gc.freeze()
     gc.set_threshold(100_000)

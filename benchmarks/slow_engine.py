@@ -13,7 +13,7 @@ import msgspec
 import uvloop
 
 from benchmarks.instant_engine import Completion, InstantEngine
-from tokengym.server.common.running import allow_many_connections
+from tokengym.serving.open_files import raise_open_file_limit
 
 
 class Connection(asyncio.Protocol):
@@ -50,7 +50,7 @@ class Connection(asyncio.Protocol):
 
 port, engine, seconds = int(sys.argv[1]), InstantEngine(sys.argv[2]), float(sys.argv[3])
 busy: list[tuple[float, float]] = []
-allow_many_connections()
+raise_open_file_limit()
 gc.freeze()
 gc.set_threshold(100_000)
 loop = uvloop.new_event_loop()

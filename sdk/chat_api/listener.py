@@ -22,6 +22,7 @@ from tokengym.sdk.chat_api.errors import ApiError
 from tokengym.sdk.chat_api.serving import CODECS, Response
 from tokengym.serving import guards
 from tokengym.serving.mcp_tools import serve_tools
+from tokengym.serving.open_files import raise_open_file_limit
 
 if TYPE_CHECKING:
     from tokengym.sdk.chat_api.endpoint import EndpointSession
@@ -30,7 +31,6 @@ T = TypeVar("T")
 
 BLOCKED_SECONDS = 60.0
 _MAX_BODY = 2**26
-_OPEN_FILES = 65_536
 _ROUTE = re.compile(rf"/episodes/(\w+)(?:/v1)*/({'|'.join(CODECS)}|models|mcp)/?")
 _starting = threading.Lock()
 
@@ -39,7 +39,7 @@ class Listener:
     def __init__(self) -> None:
         import uvicorn
 
-        _allow_many_connections()
+        raise_open_file_limit(65_536)  # an agent in this process holds both ends of its connections
         self.sessions: dict[str, EndpointSession] = {}
         door = socket.create_server(("127.0.0.1", 0), backlog=8192)
         self.url = f"http://127.0.0.1:{door.getsockname()[1]}"
@@ -96,16 +96,6 @@ def listener() -> Listener:
 def _listener(pid: int) -> Listener:
     """Keyed by process, because a fork does not inherit the thread."""
     return Listener()
-
-
-def _allow_many_connections() -> None:
-    """An agent in this process holds both ends of its connections, and one in a sandbox more."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
 
 
 async def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:

@@ -15,6 +15,7 @@ from typing import Any
 
 from tokengym.errors import UsageError
 from tokengym.serving.guards import UVICORN_OPTIONS
+from tokengym.serving.open_files import raise_open_file_limit
 
 log = logging.getLogger("tokengym.server")
 
@@ -73,7 +74,7 @@ def run(app: Any, host: str, port: int, announce: Callable[[], object], **uvicor
     import uvicorn
 
     threading.Thread(target=_once_open, args=[host, port, announce], daemon=True).start()
-    allow_many_connections()
+    raise_open_file_limit()
     gc.freeze()  # what is loaded by now stays, so no collection need walk it
     defaults: dict[str, Any] = UVICORN_OPTIONS | {"log_level": "warning", "timeout_graceful_shutdown": SHUTDOWN_SECONDS}
     with contextlib.suppress(ValueError):  # off the main thread
@@ -87,12 +88,3 @@ def _once_open(host: str, port: int, announce: Callable[[], object]) -> None:
             break
         time.sleep(0.02)
     announce()
-
-
-def allow_many_connections() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -21,9 +21,10 @@ from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.processes import Process
 from tokengym.sdk.runs.shipping import dumps
-from tokengym.server.common.running import allow_many_connections, show_logs
+from tokengym.server.common.running import show_logs
 from tokengym.server.gateway.desk import Desk, open_desk
 from tokengym.server.gateway.settings import GatewaySettings
+from tokengym.serving.open_files import raise_open_file_limit
 
 
 @contextlib.asynccontextmanager
@@ -100,7 +101,7 @@ class DeskWorker:
         self._completer = completer
         FORMATS.update(formats | FORMATS)
         show_logs(log_level)
-        allow_many_connections()
+        raise_open_file_limit()
         await self._held.enter_async_context(completer.running(run))
         self._desk = await self._held.enter_async_context(open_desk(completer, run, settings))
 
