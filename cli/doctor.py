@@ -18,17 +18,17 @@ _INDENT = 29
 @with_policy_flags
 def doctor(flags: PolicyFlags) -> None:
     """Check that a tokenizer's chat template gives exact tokens and, with --url, that the server does too."""
-    if flags.engine in ("openai", "solver"):
-        raise UsageError(f"--engine {flags.engine} gives no token IDs, so there is nothing to check.")
-    if not (flags.url or flags.tokenizer or flags.model or flags.chat_template):
+    if flags.get("engine") in ("openai", "solver"):
+        raise UsageError(f"--engine {flags['engine']} gives no token IDs, so there is nothing to check.")
+    if not any(map(flags.get, ("url", "tokenizer", "model", "chat_template"))):
         raise UsageError("Say what to check: --tokenizer, --chat-template, or a server's --url.")
     from tokengym.sdk import background
 
     findings: list[Finding] = []
-    if flags.url or flags.engine in ("vllm", "sglang", "dynamo"):
+    if flags.get("url") or flags.get("engine") in ("vllm", "sglang", "dynamo"):
         background.run(_check_server(flags, findings))
     else:
-        _check_template(flags, flags.tokenizer or flags.model, findings)
+        _check_template(flags, flags.get("tokenizer") or flags.get("model"), findings)
     _conclude(findings)
 
 
@@ -51,17 +51,17 @@ def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") 
     from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
     from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template
 
-    template = load_template(flags.chat_template)
+    template = load_template(flags.get("chat_template"))
     if source is None and template:
         guess = "None was given, so control tokens are guessed from the template. Pass --tokenizer to be sure."
         _report(Finding("warning", "tokenizer", guess), findings)
     found, chat_format = examine_template(
         stand_in_tokenizer(template) if source is None and template else load_light_tokenizer(source),
         chat_template=template,
-        tool_format=flags.tool_format,
-        history=flags.history or "append",
-        thinking=flags.thinking,
-        thinking_budget=flags.thinking_budget,
+        tool_format=flags.get("tool_format"),
+        history=flags.get("history") or "append",
+        thinking=flags.get("thinking"),
+        thinking_budget=flags.get("thinking_budget"),
     )
     for finding in found:
         _report(finding, findings)

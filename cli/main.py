@@ -1,13 +1,16 @@
 """Puts the subcommands together. A user's mistake exits 2, and an outage 1, each with a message and no traceback.
 
-Subcommand files import what is heavy inside their function, so that `--help` stays quick.
+A subcommand's file is imported only when it is needed, so that a server does not load the SDK in order to start.
 """
 
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import typer
+import typer.core
 
 from tokengym.cli.terminal import print_error, printable
 from tokengym.errors import TokengymError, UsageError
@@ -27,17 +30,38 @@ COMMANDS = (
     "train",
     "report",
     "view",
-    "nemo_gym",
+    "nemo-gym",
 )
 
+
+class _Subcommands(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        if name not in COMMANDS:
+            raise KeyError(name)
+        function_name, alone = name.replace("-", "_"), typer.Typer(add_completion=False)
+        alone.command()(getattr(importlib.import_module(f"tokengym.cli.{function_name}"), function_name))
+        return typer.main.get_command(alone)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+class _Group(typer.core.TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings | {"commands": _Subcommands()})
+
+
 app = typer.Typer(
+    cls=_Group,
+    callback=lambda: None,  # which makes it a group, though no command is registered
     help="Multi-turn, tool-calling rollouts with exactly the tokens that the model saw and sampled.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for name in COMMANDS:
-    app.command()(getattr(importlib.import_module(f"tokengym.cli.{name}"), name))
 
 
 def main() -> None:

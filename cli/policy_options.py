@@ -1,18 +1,12 @@
 """The flags that say who plays, shared by every command that takes a policy."""
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Any
 
-import typer
-
+from tokengym.cli.flags import flag, flags_of, with_flags
 from tokengym.cli.pairs import split_pairs
 from tokengym.errors import UsageError, unknown_name
-
-if TYPE_CHECKING:
-    from tokengym.sdk import Policy
+from tokengym.sdk.policy import Policy, TokenOptions
 
 _SAMPLING = {"temperature", "top_p", "max_tokens"}
 _TOKENS = {
@@ -35,46 +29,30 @@ _FLAGS_BY_ENGINE = {
     "solver": set(),
 }
 
+_flag = partial(flag, rich_help_panel="Policy")
+_FLAGS = [
+    _flag("engine", str, f"One of {', '.join(_FLAGS_BY_ENGINE)}. With --url the default is vllm."),
+    _flag("url", str, "The engine's address, such as http://127.0.0.1:8000."),
+    _flag("model", str, "A name or folder. A server's only model is the default."),
+    *flags_of(TokenOptions, without=["stop"], rich_help_panel="Policy"),
+    # These are arguments of the engines' own constructors, and so are in no struct.
+    _flag("api_key", str, "The engine's key. Never recorded.", envvar="TOKENGYM_ENGINE_API_KEY"),
+    _flag("header", list[str], "'Name: value' for the engine; repeatable. Never recorded."),
+    _flag("discovery_url", str, "Dynamo's address at DYN_RL_PORT, to record weight versions."),
+    _flag("allow_missing_stop_token", bool, "Trust a Dynamo `stop` that has no stop token."),
+    _flag("device", str, "The local engine's device. Default: CUDA if there is one."),
+    _flag("dtype", str, "The local engine's precision, such as float32."),
+    _flag("logprob_mode", str, "The local engine's logprobs: raw (default) or processed."),
+]
 
-def _flag(help: str, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Policy", show_default=False, **more)
 
+class PolicyFlags(dict[str, Any]):
+    """The values of the policy flags that were given, by name."""
 
-@dataclasses.dataclass
-class PolicyFlags:
-    engine: Annotated[str | None, _flag("local, vllm, sglang, dynamo, openai or solver. Default: vllm with --url.")] = (
-        None
-    )
-    url: Annotated[str | None, _flag("The engine's address, such as http://127.0.0.1:8000.")] = None
-    model: Annotated[str | None, _flag("A name or folder. A server's only model is the default.")] = None
-    tokenizer: Annotated[str | None, _flag("A name or folder. Default: the model's.")] = None
-    chat_template: Annotated[str | None, _flag("A template file. Default: the tokenizer's.")] = None
-    tool_format: Annotated[
-        str | None, _flag("How calls are written: NAME or teach:NAME. Default: as the template does.")
-    ] = None
-    history: Annotated[str | None, _flag("append (default), template or strict.")] = None
-    thinking: Annotated[bool | None, _flag("Switch reasoning. Default: the template's choice.")] = None
-    thinking_budget: Annotated[int | None, _flag("Close the reasoning after this many tokens.")] = None
-    temperature: Annotated[float | None, _flag("Default: 1.")] = None
-    top_p: Annotated[float | None, _flag("Default: 1.")] = None
-    top_k: Annotated[int | None, _flag("Default: 0, which is off.")] = None
-    max_tokens: Annotated[int | None, _flag("The most tokens in a turn. Default: 1024.")] = None
-    max_context: Annotated[int | None, _flag("The most tokens in an episode. Default: the engine's.")] = None
-    api_key: Annotated[str | None, _flag("The engine's key. Never recorded.", envvar="TOKENGYM_ENGINE_API_KEY")] = None
-    header: Annotated[list[str] | None, _flag("'Name: value' for the engine; repeatable. Never recorded.")] = None
-    timeout: Annotated[float | None, _flag("Seconds to wait for one generation. Default: 600.")] = None
-    retries: Annotated[int | None, _flag("Further tries after a passing failure. Default: 4.")] = None
-    routed_experts: Annotated[bool | None, _flag("Record a mixture-of-experts model's routing.")] = None
-    discovery_url: Annotated[str | None, _flag("Dynamo's address at DYN_RL_PORT, to record weight versions.")] = None
-    allow_missing_stop_token: Annotated[bool | None, _flag("Trust a Dynamo `stop` that has no stop token.")] = None
-    device: Annotated[str | None, _flag("The local engine's device. Default: CUDA if there is one.")] = None
-    dtype: Annotated[str | None, _flag("The local engine's precision, such as float32.")] = None
-    logprob_mode: Annotated[str | None, _flag("The local engine's logprobs: raw (default) or processed.")] = None
-
-    def build(self) -> "Policy":
-        """The policy, checked. Nothing is loaded or contacted yet."""
-        given = {name: value for name, value in vars(self).items() if value is not None and name != "engine"}
-        engine = self.engine or ("vllm" if self.url else "local" if self.model else None)
+    def build(self) -> Policy:
+        """Check the flags against the engine, and make the policy. Nothing is loaded or contacted yet."""
+        given = dict(self)
+        engine = given.pop("engine", None) or ("vllm" if self.get("url") else "local" if self.get("model") else None)
         if engine is None:
             raise UsageError("Say who plays: --url for a server, --model for a local model, or --engine solver.")
         if engine not in _FLAGS_BY_ENGINE:
@@ -91,23 +69,8 @@ class PolicyFlags:
             raise UsageError(f"--engine {engine} needs --{needed}.")
         if "header" in given:
             given["headers"] = split_pairs("--header", given.pop("header"), ":")
-
-        from tokengym.sdk import Policy
-
         policy: Policy = getattr(Policy, engine)(**given)
         return policy
 
 
-def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show a command's `flags: PolicyFlags` parameter to typer as one option for each field."""
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
-    shared = inspect.signature(PolicyFlags).parameters
-
-    @functools.wraps(command)
-    def wrapper(**values: Any) -> None:
-        command(flags=PolicyFlags(**{name: values.pop(name) for name in shared}), **values)
-
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
-    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+with_policy_flags = with_flags("flags", _FLAGS, PolicyFlags)

@@ -3,47 +3,37 @@
 import statistics
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from tokengym import sdk
+from tokengym.cli.flags import flags_of, with_flags
 from tokengym.cli.pairs import env_options
 from tokengym.cli.terminal import printable
+from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.records.output import Output
 
 _ERRORS_SHOWN = 3
+_OPTIONS = {"score_group", "env_api_key", "env_timeout", "concurrency"}
 
 
+@with_flags("keywords", flags_of(RolloutOptions, without={*RolloutOptions.__struct_fields__} - _OPTIONS))
 def rescore(
+    keywords: dict[str, Any],
     file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
     out: Annotated[Path, typer.Option(help="The new file.", show_default=False)],
     env: Annotated[str | None, typer.Option(help="A name such as wordle, module:Class, or a URL.")] = None,
     env_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Replaces one that the run had. Repeatable.")
     ] = None,
-    score_group: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Scores each group.")] = None,
-    env_api_key: Annotated[
-        str | None, typer.Option(envvar="TOKENGYM_TOKEN", help="The resource server's token.")
-    ] = None,
-    env_timeout: Annotated[float, typer.Option(help="Seconds to wait for the environment.")] = 600,
-    concurrency: Annotated[int, typer.Option(help="The most episodes scored at once.")] = 256,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
 ) -> None:
     """Score saved episodes again, with no sampling. Exits 1 if any that had a reward now has none."""
-    from tokengym import sdk
-    from tokengym.sdk.records.output import Output
-
     if Output(out).has_content and not overwrite:  # refused now, since scoring may take long and cost money
         raise sdk.UsageError(f"{out} exists. Give another --out, or replace it with --overwrite.")
     before = sdk.load(file)
-    after = sdk.rescore(
-        before,
-        env,
-        env_options=env_options(env_option),
-        score_group=score_group,
-        env_api_key=env_api_key,
-        env_timeout=env_timeout,
-        concurrency=concurrency,
-    )
+    after = sdk.rescore(before, env, env_options=env_options(env_option), **keywords)
     after.save(out, overwrite=True)
     pairs = list(zip(before, after, strict=True))
     both = [(old.reward, new.reward) for old, new in pairs if old.reward is not None and new.reward is not None]

@@ -1,4 +1,4 @@
-"""The options of one rollout call: named once for type checkers, and once with their defaults and checks."""
+"""Declares the options of a rollout. The command line's flags and the reference are made from these structs."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, TypedDict
@@ -31,10 +31,11 @@ class SamplingOptions(Struct, kw_only=True):
     """Set on a policy, or on one call, which wins. None leaves the value to the policy, or to the default."""
 
     temperature: float | None = None
+    """The sampling temperature; 1 by default."""
     top_p: float | None = None
+    """1 by default, which is off. Any other value warns, since it biases a policy gradient."""
     top_k: int | None = None
-    """By default these three are 1, 1 and 0, which is off. `top_p` and `top_k` warn, since they bias a policy
-    gradient."""
+    """0 by default, which is off. Any other value warns, since it biases a policy gradient."""
     max_tokens: Count | None = None
     """The most tokens in one turn; 1,024 by default."""
     max_context: Count | None = None
@@ -43,7 +44,7 @@ class SamplingOptions(Struct, kw_only=True):
     """Strings that end a turn. Its text ends before the string, and its tokens with it."""
 
     def over(self, settings: RunSettings) -> RunSettings:
-        """`settings`, with the values that are given here. A context window can only shrink."""
+        """Return `settings` with the values that are given here. A context window can only shrink."""
         given = {name: value for name in Sampling.__struct_fields__ if (value := getattr(self, name)) is not None}
         stop = settings.stop if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         return msgspec.structs.replace(
@@ -61,30 +62,33 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     seats: dict[str, Any] | None = None
     """The policies of those seats that the main one does not play."""
     score_group: Any = None
-    """A function, plain or async, from a group's scored episodes to their rewards."""
+    """A function, plain or async, from a group's scored episodes to their rewards, or `module:function`."""
     group_size: Count = 1
     """Episodes for each task."""
     seed: int | None = None
-    """Picks the tasks and every turn's sampling seed. None draws a fresh one, and records it."""
+    """Picks the tasks and every turn's sampling seed. By default a fresh one is drawn, and recorded."""
     split: str = "train"
     """`train` or `validation`, for tasks that the environment makes."""
     env_options: dict[str, Any] | None = None
+    """The environment's own options, by name."""
     env_api_key: str | None = None
     """The resource server's bearer token."""
     env_dialect: str | None = None
     """Which protocol the resource server speaks, where it cannot be told."""
     env_timeout: Seconds | None = 600.0
-    """The longest wait for an environment to start, step or score."""
+    """The most seconds to wait for an environment to start, step or score."""
     concurrency: Count = 256
     """The most episodes in play at once. The open-file limit is raised to fit, or this is lowered with a warning."""
     max_steps: Count = 30
     """The most model turns in one episode, for each seat and over all branches."""
     on_length: Literal["stop", "continue"] = "stop"
-    """Whether a turn cut off at `max_tokens` ends the episode, or goes to the environment as it is."""
+    """After a turn is cut off at `max_tokens`, `stop` ends the episode, and `continue` gives it to the environment."""
     out: str | None = None
     """A trajectory file, which gets each episode as it ends."""
     resume: bool = False
+    """Continue `out`, and play its errors again."""
     overwrite: bool = False
+    """Replace `out` if it exists."""
     workers: Annotated[int, Meta(ge=0)] | None = None
     """How many processes of this machine play. By default none does but this one."""
     ray: str | None = None

@@ -51,7 +51,7 @@ class TokenKeywords(HostedKeywords, total=False):
 
 class HostedOptions(SamplingOptions, kw_only=True):
     timeout: Seconds | None = 600.0
-    """The longest wait for one generation."""
+    """The most seconds to wait for one generation."""
     retries: Annotated[int, Meta(ge=0)] = 4
     """Further tries after a timeout, an abort, an overload or a lost connection."""
 
@@ -62,10 +62,11 @@ class TokenOptions(HostedOptions, kw_only=True):
     chat_template: str | None = None
     """A file, or the template's text; by default the tokenizer's."""
     tool_format: str | None = None
-    """By default, detected from the template."""
+    """How tool calls are written: a format's name, or `teach:NAME`. By default it is found from the template."""
     history: History = "append"
+    """How a turn's prompt follows from the earlier turns: `append`, `template` or `strict`."""
     thinking: bool | None = None
-    """None leaves it to the template."""
+    """Switches reasoning on or off. By default the template decides."""
     thinking_budget: Count | None = None
     """After this many tokens of a turn, open reasoning is closed with untrained tokens."""
     routed_experts: bool = False

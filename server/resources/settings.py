@@ -19,12 +19,16 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     """`KEY` is an option of the first environment, and `NAME.KEY` one of any."""
 
     store: str = "memory"
+    """Where sessions are kept: `memory`, `sqlite:///FILE` or `redis://HOST:PORT`."""
+
     token: str | None = None
+    """A bearer token that every client must send. Given as TOKENGYM_TOKEN, it does not show in `ps`."""
 
     no_token: bool = False
     """Whether a server that has no token answers beyond loopback too."""
 
     max_sessions: int = 50_000
+    """The most sessions that may be live at once."""
 
     session_ttl: float = 3600.0
     """Seconds that a session may lie idle."""
@@ -33,11 +37,13 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     """Seconds that an environment may take over one request."""
 
     max_body: int = 16 * 2**20
+    """The most bytes in a request."""
 
     gym_max_steps: int | None = None
     """The `max_steps` of NeMo Gym's `gymnasium_agent`, so that an episode which reaches it gets its final reward."""
 
     log_level: str = "info"
+    """`debug`, `info`, `warning` or `error`. At `debug`, each request is logged."""
 
     def __post_init__(self) -> None:
         for name in ("max_sessions", "session_ttl", "tool_timeout", "max_body"):
