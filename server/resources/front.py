@@ -51,7 +51,6 @@ class Front:
         self._app, self._router = app, router
         self._store = store
         self._settings = store.settings
-        self._metrics = metrics.Metrics(store)
         self._root = next(iter(store.hosted.values()))
         self._cookie_names = {cookie_name(kind, name) for kind in COOKIE_KINDS for name in store.hosted}
         self._plain_paths = {f"/{path}": (self._root, path) for _, path in _ROUTES} | {
@@ -94,33 +93,18 @@ class Front:
         is_text = route is _TOOL and not reply.startswith((b"{", b"["))
         kind = b"text/plain; charset=utf-8" if is_text else guards.JSON
         await guards.respond(send, status, reply, _headers(status, cookies) if cookies or status > 200 else (), kind)
-        return self._count(method, path, host, route, status, perf_counter() - started)
-
-    def admit(self, scope: Scope, length: int) -> tuple[Hosted, Route] | None:
-        """Where a POST with no cookie goes, if it is of our own protocol, and passes the token and the size limit."""
-        host, path = self._plain_paths.get(scope["path"], (self._root, ""))
-        if (route := _ROUTES.get(("POST", path))) not in native.ROUTES or length > self._settings.max_body:
-            return None
-        try:
-            guards.check_bearer(scope, self._settings.token)
-        except Refusal:
-            return None
-        return route and (host, route)
-
-    async def answer(self, host: Hosted, route: Route, body: bytes) -> tuple[int, bytes]:
-        """The status and the JSON for a request that `admit` has passed."""
-        started = perf_counter()
-        try:
-            status, reply = 200, await route.handler(Request(self._store, host, route.path, body, {}))
-        except Exception as error:
-            status, reply = self._refuse(error, host, route.path)
-        self._count("POST", route.path, host, route, status, perf_counter() - started)
-        return status, reply
-
-    def _count(self, method: str, path: str, host: Hosted, route: Route, status: int, seconds: float) -> None:
-        self._metrics.observe(host.name, route.path, status, seconds)
+        seconds = perf_counter() - started
+        self._store.metrics.count_request(host.name, route.path, status, seconds)
         if self._logs_requests:
             log.debug("%s %r of %s: %d in %.1f ms", method, path[:80], host.name, status, seconds * 1e3)
+        return None
+
+    async def _scrape(self) -> bytes:
+        try:
+            live_sessions = await self._store.count()
+        except Refusal:  # the store is down
+            live_sessions = None
+        return self._store.metrics.render(live_sessions)
 
     async def _is_for_a_tool(self, scope: Scope, host: Hosted, path: str, cookies: dict[str, str]) -> bool:
         """A user's own route gives way only to a tool that the cookie's session offers."""
@@ -173,7 +157,7 @@ class Front:
             status, reply = self._refuse(refusal, host, "another route")
             return await guards.respond(send, status, reply, _headers(status, cookies))
         if (scope["method"], path) == ("GET", "metrics"):
-            return await guards.respond(send_with_cookies, 200, await self._metrics.render(), (), metrics.CONTENT_TYPE)
+            return await guards.respond(send_with_cookies, 200, await self._scrape(), (), metrics.CONTENT_TYPE)
         if allowed := [method for method in ("GET", "POST") if (method, path) in _ROUTES]:
             reply = encode(Failure(f"This route takes {allowed[0]}.", "bad_request"))
             return await guards.respond(send_with_cookies, 405, reply, [(b"allow", allowed[0].encode())])
@@ -203,12 +187,8 @@ def _without_rollout(path: str) -> str:
     return _ROLLOUT_PREFIX.sub("", path) if path.startswith("/ng-rollout/") else path
 
 
-def advice(status: int) -> list[tuple[bytes, bytes]]:
-    return list(_ADVICE.get(status, ()))
-
-
 def _headers(status: int, cookies: dict[str, str]) -> list[tuple[bytes, bytes]]:
-    headers = advice(status)
+    headers = list(_ADVICE.get(status, ()))
     for name, value in cookies.items():
         headers.append((b"set-cookie", f"{name}={value}; Path=/; HttpOnly; SameSite=Strict".encode()))
     return headers

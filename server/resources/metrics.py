@@ -1,68 +1,41 @@
-"""Prometheus metrics. A request only adds to plain numbers; the client library is loaded for a scrape.
+"""The resource server's Prometheus metrics.
 
-Each worker counts for itself, under its own `worker` label. No label holds a client's text.
+Each worker process counts for itself, under its own `worker` label. No label holds text that a client chose.
 """
 
-import bisect
-import collections
-import contextlib
-import itertools
 import os
-from collections.abc import Iterable
-from typing import Any
 
-from tokengym.server.resources.stores.base import Store
-from tokengym.serving.guards import Refusal
+from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-_BOUNDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
-
-
-class _Series:
-    __slots__ = ("buckets", "seconds", "statuses")
-
-    def __init__(self) -> None:
-        self.buckets = [0] * (len(_BOUNDS) + 1)
-        self.seconds = 0.0
-        self.statuses: dict[int, int] = collections.defaultdict(int)
+_BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
 
 
 class Metrics:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._series: dict[tuple[str, str], _Series] = collections.defaultdict(_Series)
-        self._live: int | None = None
+    def __init__(self, max_sessions: int) -> None:
+        self._registry = registry = CollectorRegistry()
+        labels = ["worker", "env", "route"]
+        self._requests = Counter("tokengym_requests", "Requests answered.", [*labels, "status"], registry=registry)
+        self._seconds = Histogram(
+            "tokengym_request_seconds", "Time to answer a request.", labels, buckets=_BUCKETS, registry=registry
+        )
+        self._endings = Counter("tokengym_episodes", "Sessions ended.", ["worker", "env", "ending"], registry=registry)
+        self._store_up = Gauge("tokengym_store_up", "Whether the store answers.", registry=registry)
+        Gauge("tokengym_max_sessions", "The limit on sessions.", registry=registry).set(max_sessions)
+        registry.register(PROCESS_COLLECTOR)
 
-    def observe(self, env: str, route: str, status: int, seconds: float) -> None:
-        series = self._series[env, route]
-        series.buckets[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        series.seconds += seconds
-        series.statuses[status] += 1
+    def count_request(self, env: str, route: str, status: int, seconds: float) -> None:
+        worker = os.getpid()
+        self._requests.labels(worker, env, route, status).inc()
+        self._seconds.labels(worker, env, route).observe(seconds)
 
-    async def render(self) -> bytes:
-        from prometheus_client import PROCESS_COLLECTOR, generate_latest
+    def count_ending(self, env: str, ending: str) -> None:
+        self._endings.labels(os.getpid(), env, ending).inc()
 
-        self._live = None
-        with contextlib.suppress(Refusal):
-            self._live = await self._store.count()
-        return generate_latest(self) + generate_latest(PROCESS_COLLECTOR)
-
-    def collect(self) -> Iterable[Any]:
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-
-        worker, labels = str(os.getpid()), ["worker", "env", "route"]
-        requests = CounterMetricFamily("tokengym_requests", "Requests answered.", labels=[*labels, "status"])
-        times = HistogramMetricFamily("tokengym_request_seconds", "Time to answer a request.", labels=labels)
-        for (env, route), series in self._series.items():
-            for status, count in series.statuses.items():
-                requests.add_metric([worker, env, route, str(status)], count)
-            buckets = zip([*map(str, _BOUNDS), "+Inf"], itertools.accumulate(series.buckets), strict=True)
-            times.add_metric([worker, env, route], list(buckets), series.seconds)
-        endings = CounterMetricFamily("tokengym_episodes", "Sessions ended.", labels=["worker", "env", "ending"])
-        for (env, ending), count in self._store.endings.items():
-            endings.add_metric([worker, env, ending], count)
-        yield from (requests, times, endings)
-        yield GaugeMetricFamily("tokengym_max_sessions", "The limit on sessions.", self._store.settings.max_sessions)
-        yield GaugeMetricFamily("tokengym_store_up", "Whether the store answers.", self._live is not None)
-        if self._live is not None:
-            yield GaugeMetricFamily("tokengym_sessions", "Live sessions in the store.", self._live)
+    def render(self, live_sessions: int | None) -> bytes:
+        """Return the text of a scrape. `live_sessions` is None if the store is down, and its gauge is then left out."""
+        self._store_up.set(live_sessions is not None)
+        from_store = CollectorRegistry()
+        if live_sessions is not None:
+            Gauge("tokengym_sessions", "Live sessions in the store.", registry=from_store).set(live_sessions)
+        return generate_latest(self._registry) + generate_latest(from_store)

@@ -5,7 +5,6 @@ has ended, failed or expired.
 """
 
 import asyncio
-import collections
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -18,6 +17,7 @@ from tokengym.errors import TokengymError, UsageError
 from tokengym.server.common.running import SHUTDOWN_SECONDS
 from tokengym.server.resources.episode import HostedSession, Record
 from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.metrics import Metrics
 from tokengym.server.resources.settings import Settings
 from tokengym.serving.guards import Refusal
 
@@ -33,7 +33,7 @@ class Store(ABC):
     def __init__(self, settings: Settings, hosted: dict[str, Hosted]) -> None:
         self.settings = settings
         self.hosted = hosted
-        self.endings: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.metrics = Metrics(settings.max_sessions)
         self._closing: set[asyncio.Task[None]] = set()
 
     @abstractmethod
@@ -89,13 +89,14 @@ class Store(ABC):
 
     async def _retire(self, episode: HostedSession) -> None:
         record = episode.record
-        self.endings[record.env, "failed" if record.failure else "finished" if record.outcome else "closed"] += 1
+        ending = "failed" if record.failure else "finished" if record.outcome else "closed"
+        self.metrics.count_ending(record.env, ending)
         if session := episode.session:
             episode.session = None
             await self._close(session, self.settings.tool_timeout)
 
     def _expire(self, env: str, session: LocalSession | None, how: str = "expired") -> None:
-        self.endings[env, how] += 1
+        self.metrics.count_ending(env, how)
         if session:
             self._close_later(session)
 

@@ -1,4 +1,4 @@
-"""`tokengym serve` answers a request that arrives whole without ASGI, and no client can tell."""
+"""How `tokengym serve` treats a connection: the order of replies, idleness and shutdown."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,6 @@ from tests.support.served import Till
 from tests.support.store_contract import eventually, session_id
 from tokengym.server import Settings
 from tokengym.server.resources.application import lean_app
-from tokengym.server.resources.shortcut import ShortcutProtocol
 from tokengym.serving.guards import UVICORN_OPTIONS
 
 TOKEN = "authorization: Bearer s3cret"
@@ -21,14 +20,8 @@ TOKEN = "authorization: Bearer s3cret"
 class Served:
     def __init__(self, listener, stack):
         app = lean_app(Settings(envs=[Till], token="s3cret", max_sessions=1, max_body=1000))
-        self.shortcuts, self._listener, self._stack, answer = 0, listener, stack, app.answer
-
-        def counted(*request):
-            self.shortcuts += 1
-            return answer(*request)
-
-        app.answer = counted
-        options = UVICORN_OPTIONS | {"http": ShortcutProtocol, "timeout_keep_alive": 0.5, "log_config": None}
+        self._listener, self._stack = listener, stack
+        options = UVICORN_OPTIONS | {"timeout_keep_alive": 0.5, "log_config": None}
         self.server = uvicorn.Server(uvicorn.Config(app, **options))
         self.serving = asyncio.create_task(self.server.serve([listener]))
 
@@ -49,7 +42,7 @@ class Served:
     async def begin_slow_step(self, wait=0.2):
         await self.ask(post("v1/start", {"task": {}, "session": (session := session_id())}))
         self.writer.write(adding(session, 0, wait=wait))
-        await eventually(lambda: self.shortcuts == 2)
+        await eventually(lambda: self.server.server_state.tasks)
         return session
 
 
@@ -73,9 +66,9 @@ def adding(session, turn, name="add", **arguments):
     return post("v1/step", {"session": session, "turn": turn, "reply": {"calls": [call]}})
 
 
-async def test_replies_and_metrics_are_the_same_by_either_way():
+async def test_one_connection_carries_replies_and_refusals_in_turn():
     session = session_id()
-    usual = [
+    requests = [
         (200, post("v1/start", {"task": {}, "session": session}, "Connection: keep-alive")),
         (429, post("envs/till/v1/start", {"task": {}})),
         *[(200, adding(session, 0))] * 2,
@@ -84,29 +77,15 @@ async def test_replies_and_metrics_are_the_same_by_either_way():
         (400, post("v1/step", "{")),
         (400, post("v1/start", '{"task": {"a": ' + "[" * 200 + "]" * 200 + "}}")),
         (424, adding(session, 1, "crash")),
-    ]
-    unusual = [
         (401, post("v1/tasks", {}, token="authorization: Bearer wrong")),
         (413, post("v1/tasks", "{}".ljust(1001))),
         (200, post("v1/tasks?a=1", {})),
         (200, post("v1/tasks", {}, f"Cookie: tokengym_tools_till={session}")),
         (405, post("v1/info", {})),
     ]
-    seen = []
-    for split in False, True:
-        async with serving() as served:
-            cut = [(sent[:-1], sent[-1:]) if split else (sent,) for _, sent in usual + unusual]
-            replies = []
-            for pieces in cut:
-                if split:  # a request that uvicorn has begun stays with it
-                    served.writer.write(pieces[0])
-                    await eventually(lambda: any(c._parsing for c in served.server.server_state.connections))
-                replies.append(await served.ask(pieces[-1]))
-            metrics = await served.ask(f"GET /metrics HTTP/1.1\r\n{TOKEN}\r\n\r\n".encode())
-            assert served.shortcuts == (0 if split else len(usual))
-            seen.append((replies, [line for line in metrics.splitlines() if line.startswith(b"tokengym_requests_t")]))
-    assert seen[0] == seen[1]
-    assert [int(reply[9:12]) for reply in seen[0][0]] == [status for status, _ in usual + unusual]
+    async with serving() as served:
+        for status, sent in requests:
+            assert int((await served.ask(sent))[9:12]) == status
 
 
 @pytest.mark.parametrize("header", ["Connection: close", "Transfer-Encoding: chunked", "Content-Length: 2", "a b: c"])
@@ -114,7 +93,7 @@ async def test_a_request_that_ends_its_connection_still_does(header):
     async with serving() as served:
         served.writer.write(post("v1/tasks", {}, header))
         reply = await asyncio.wait_for(served.reader.read(), 20)
-        assert (reply[9:12], served.shortcuts) == (b"200" if "close" in header else b"400", 0)
+        assert reply[9:12] == (b"200" if "close" in header else b"400")
         assert b"connection: close" in reply
 
 
@@ -122,7 +101,7 @@ async def test_a_body_that_looks_like_a_request_is_a_body():
     async with serving() as served:
         inner = post("v1/tasks", {})
         reply = await served.ask(post("v1/tasks", inner.decode()).removesuffix(inner), inner)
-        assert (reply[9:12], served.shortcuts) == (b"400", 0)
+        assert reply[9:12] == b"400"
 
 
 async def test_requests_sent_early_are_answered_in_order():
