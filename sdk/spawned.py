@@ -1,4 +1,9 @@
-"""Keeps track of the tasks that an agent starts, so that none outlives its episode, and its turns have an order."""
+"""Keeps track of the asyncio tasks that an agent starts.
+
+They are cancelled when its episode ends, and the order in which it started them decides the order of its turns in the
+record. An agent may use `asyncio.gather` or `create_task` directly, and a loop's task factory is the only place where
+asyncio shows who starts a task and when. So a factory is set on the running loop, only for as long as an agent plays.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +19,7 @@ _owner: ContextVar[tuple[set[asyncio.Future[Any]], int] | None] = ContextVar("to
 
 
 class _Clock:
-    """A task's steps in program order. A task that it starts takes one step, and counts its own within that."""
+    """Numbers a task's steps in program order. A task that it starts is one step, with its own steps inside that."""
 
     def __init__(self, began: tuple[int, ...]) -> None:
         self._began, self._steps = began, 0
@@ -28,13 +33,16 @@ _clocks: weakref.WeakKeyDictionary[asyncio.Future[Any], _Clock] = weakref.WeakKe
 
 
 def now() -> tuple[int, ...]:
-    """Sorts as if the agent had run each task to its end where it started it, so timing has no part in it."""
+    """Return a sort key for this call that does not depend on how asyncio scheduled it.
+
+    The keys sort as if the agent had run each task to its end at the point where it started it.
+    """
     clock = _clocks.get(task) if _clocks and (task := asyncio.current_task()) else None
     return clock.tick() if clock else ()
 
 
 class _Unowned:
-    """What an engine or an environment starts may serve other episodes too, so it is not the agent's."""
+    """Marks a block of engine or environment code. Its tasks may serve other episodes, so they are not the agent's."""
 
     def __enter__(self) -> None:
         if owner := _owner.get():
@@ -64,7 +72,10 @@ class _Factory:
 
 @contextlib.contextmanager
 def owning(tasks: set[asyncio.Future[Any]]) -> Iterator[None]:
-    """Collect what is started in here, and what that starts. The loop's own task factory is used, and put back."""
+    """Add to `tasks` every task that is started in the block, and every task that those start.
+
+    If the loop has a task factory of its own, that still makes the tasks, and it is put back afterwards.
+    """
     loop = asyncio.get_running_loop()
     current = loop.get_task_factory()
     factory = current if isinstance(current, _Factory) else _Factory(current)

@@ -1,17 +1,17 @@
 """The process's HTTP/1.1 client. It follows no redirect and never sends a request twice.
 
-Each event loop has its own connections, which are kept between calls and closed with the loop, however that ends.
+Each event loop has its own connections, which are kept between calls and closed when the loop shuts down.
 The environment's proxy variables are obeyed, except that loopback is always reached directly.
 """
 
 import asyncio
 import base64
 import contextlib
+import gc
 import ipaddress
 import os
 import ssl
 import urllib.request
-import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import cache, lru_cache
 
@@ -28,7 +28,6 @@ _PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "
 
 Keeper = AsyncGenerator[None, None]
 _transports: dict[tuple[asyncio.AbstractEventLoop, str | None], tuple[Transport, Keeper]] = {}
-_keepers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, weakref.WeakSet[Keeper]] = weakref.WeakKeyDictionary()
 
 
 async def request(
@@ -39,7 +38,7 @@ async def request(
     timeout: float | None = None,
     cookies: dict[str, str] | None = None,
 ) -> Response:
-    """The reply to a JSON request. `cookies` are sent, and updated from the reply."""
+    """Send a JSON request and return the reply. `cookies` are sent, and updated from the reply."""
     route = _route(method, url)
     if cookies:
         headers = {**(headers or {}), "Cookie": "; ".join(map("=".join, cookies.items()))}
@@ -62,14 +61,17 @@ async def request(
 
 
 def shown(url: str) -> str:
-    """The address for a message: with no login, and with the proxy, which may be what failed."""
+    """Return a URL for an error message. It leaves out the login, and names the proxy, which may be what failed."""
     route = _route("GET", url)
     proxy = (_proxy(route) or "").rpartition("@")[2]
     return f"{route.url.with_user(None)}" + (f" (through the proxy {proxy})" if proxy else "")
 
 
 async def closed_with_loop(aclose: Callable[[], Awaitable[None]]) -> Keeper:
-    """Awaits `aclose` when the running loop ends, or when the result is dropped."""
+    """Arrange for `aclose` to be awaited when the running loop shuts down, or when the result is dropped.
+
+    An event loop has no shutdown hook, except that `asyncio.run` closes the async generators that are still open.
+    """
 
     async def keep() -> Keeper:
         try:
@@ -77,25 +79,14 @@ async def closed_with_loop(aclose: Callable[[], Awaitable[None]]) -> Keeper:
         finally:
             await aclose()
 
-    # A loop's only shutdown hook is that it closes the async generators still open, and `loop.close()` skips that.
-    loop = asyncio.get_running_loop()
-    if loop not in _keepers:
-        _keepers[loop], close = weakref.WeakSet(), loop.close
-
-        def tidy_and_close() -> None:
-            if not (loop.is_closed() or asyncio._get_running_loop()):
-                for left in [left for left in _keepers[loop] if left.ag_frame]:  # type: ignore[attr-defined]
-                    loop.run_until_complete(left.aclose())
-            close()
-
-        with contextlib.suppress(AttributeError):  # a loop written in C may take no attributes
-            loop.close = tidy_and_close  # type: ignore[method-assign]
-    _keepers[loop].add(keeper := keep())
+    keeper = keep()
     await anext(keeper)
     return keeper
 
 
 async def _open(key: tuple[asyncio.AbstractEventLoop, str | None]) -> tuple[Transport, Keeper]:
+    """Make the transport of an event loop and a proxy."""
+    _forget_closed_loops()
     if proxy := key[1]:
         from tokengym.sdk.http.proxied import Proxied
 
@@ -104,6 +95,14 @@ async def _open(key: tuple[asyncio.AbstractEventLoop, str | None]) -> tuple[Tran
         transport = Direct(_tls_context)
     _transports[key] = transport, await closed_with_loop(lambda: _transports.pop(key)[0].aclose())
     return _transports[key]
+
+
+def _forget_closed_loops() -> None:
+    """Free the connections of loops that were closed with no shutdown, so that they cannot pile up."""
+    if abandoned := [key for key in list(_transports) if key[0].is_closed()]:
+        for key in abandoned:
+            _transports.pop(key, None)
+        gc.collect()  # without its loop, an asyncio transport can be closed only by the collector
 
 
 @lru_cache(maxsize=1024)
