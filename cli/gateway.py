@@ -22,7 +22,7 @@ def gateway(
         str | None, typer.Option(help="For an edited history: segment or error.", show_default="segment")
     ] = None,
     on_repeat: Annotated[
-        str | None, typer.Option(help="For a session's repeated request: replay or resample.", show_default="replay")
+        str | None, typer.Option(help="For a session's repeated request: resample or replay.", show_default="resample")
     ] = None,
     token_fields: Annotated[bool, typer.Option(help="Put token IDs on a session's chat completions.")] = True,
     session_ttl: Annotated[float | None, typer.Option(help="Idle seconds to expiry.", show_default="3600")] = None,

@@ -1,24 +1,32 @@
-"""Converts between chat messages and tools, and the OpenAI Responses forms of NeMo Gym's rows and rollouts."""
+"""Converts between chat messages and the items of OpenAI's Responses API, which NeMo Gym's rows also use."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from tokengym.environments.core.messages import Message, Task, Tool, as_text, check_text_only, text_of
 from tokengym.errors import UsageError
 
 _MEDIA = re.compile("image|audio|video|file|document")
+BUILT_IN_CALLS = {
+    "shell_call": "action",
+    "local_shell_call": "action",
+    "apply_patch_call": "operation",
+    "tool_search_call": "arguments",
+}
+"""For each built-in tool that a client runs, the type of its call and the field that holds the arguments."""
+_RESULTS = {f"{tool}_call_output" for tool in ("function", "custom_tool", "shell", "local_shell", "apply_patch")}
 
 
 def chat_tool(tool: dict[str, Any]) -> Tool:
-    """A tool in the Chat form, the Responses form or as a bare function, in the Chat form."""
+    """Return a tool in the Chat form. It may come in that form, in the Responses form or as a bare function."""
     function = tool.get("function", tool)
     kept = {key: function[key] for key in ("description", "parameters") if function.get(key) is not None}
     return {"type": "function", "function": {"name": function["name"], **_without_nulls(kept)}}
 
 
 def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
-    """In an Arrow column each tool has every other tool's parameters too, as nulls."""
+    """Drop the nulls of a schema. In an Arrow column, each tool has every other tool's parameters as nulls."""
     return {
         key: _without_nulls(value) if isinstance(value, dict) and key != "default" else value
         for key, value in schema.items()
@@ -26,47 +34,96 @@ def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def chat_call(id_: str | None, name: str, arguments: object) -> dict[str, Any]:
+    """Return a tool call in the Chat form."""
+    return {"id": id_ or "", "type": "function", "function": {"name": name, "arguments": as_text(arguments or {})}}
+
+
+def assistant_message(messages: list[Message]) -> Message:
+    """Return the last message if it is the assistant's. Otherwise add an empty one, and return that."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def join_parts(texts: Iterable[str | None]) -> str:
+    """Join the text parts of one message with newlines, as vLLM does."""
+    return "\n".join(filter(None, texts))
+
+
+def marked_as_error(result: str) -> str:
+    """Return a failed call's result with its failure in words, since a chat template has no flag for that."""
+    return result if result[:5].lower() == "error" else f"Error: {result}"
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    """Return the one name by which a model calls a tool in a namespace."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
 def chat_messages(items: str | list[dict[str, Any]]) -> list[Message]:
-    """Responses input or output items as chat messages. The items of one model turn become one message."""
+    """Convert Responses input or output items to chat messages. The items of one model turn become one message."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     messages: list[Message] = []
     names: dict[str, str] = {}  # some chat templates print the tool's name in its result
-
-    def model_turn() -> Message:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for given in items:
-        item = {key: value for key, value in given.items() if value is not None}  # Arrow fills in every key of a column
-        check_text_only(item)
-        match item.get("type", "message"), item.get("role"):
-            case "function_call", _:
-                function = {"name": item["name"], "arguments": item.get("arguments") or "{}"}
-                call = {"id": item.get("call_id", ""), "type": "function", "function": function}
-                model_turn().setdefault("tool_calls", []).append(call)
-                names[call["id"]] = item["name"]
-            case "function_call_output", _:
-                named = {"name": names[item["call_id"]]} if item["call_id"] in names else {}
-                messages.append(
-                    {"role": "tool", "tool_call_id": item["call_id"], **named, "content": text_of(item.get("output"))}
-                )
-            case "reasoning", _:
-                model_turn()["reasoning_content"] = text_of(item.get("summary") or item.get("content"))
-            case "message", "assistant" if "tool_calls" not in item:
-                model_turn()["content"] += text_of(item.get("content"))
-            case "message", str(role):
-                kept: Message = {key: item[key] for key in ("tool_calls", "tool_call_id", "name") if key in item}
-                role = "system" if role == "developer" else role
-                messages.append({"role": role, "content": text_of(item.get("content")), **kept})
-            case kind, _:
-                raise ValueError(f"an item of type {kind!r} is not a message with a role, a call or a result")
+    for item in items:
+        add_item(messages, item)
+        last = messages[-1] if messages else {}
+        if str(item.get("type")).endswith("_call"):
+            names[last["tool_calls"][-1]["id"]] = last["tool_calls"][-1]["function"]["name"]
+        elif item.get("call_id") in names:
+            last["name"] = names[item["call_id"]]
     return messages
 
 
+def add_item(messages: list[Message], given: dict[str, Any]) -> None:
+    """Add one Responses item to a list of chat messages. Raise ValueError for one that a text model cannot be shown."""
+    item = {key: value for key, value in given.items() if value is not None}  # Arrow fills in every key of a column
+    check_text_only(item)
+    kind, role = item.get("type", "message"), item.get("role")
+    if kind == "message" and role == "assistant" and "tool_calls" not in item:
+        message = assistant_message(messages)
+        message["content"] = join_parts([message["content"], _text(item.get("content"))])
+    elif kind == "message" and isinstance(role, str):
+        kept: Message = {key: item[key] for key in ("tool_calls", "tool_call_id", "name") if key in item}
+        role = "system" if role == "developer" else role
+        messages.append({"role": role, "content": _text(item.get("content")), **kept})
+    elif kind == "reasoning":
+        if reasoning := _text(item.get("content") or item.get("summary")):
+            message = assistant_message(messages)
+            message["reasoning_content"] = join_parts([message.get("reasoning_content"), reasoning])
+    elif kind in ("function_call", "custom_tool_call", *BUILT_IN_CALLS):
+        assistant_message(messages).setdefault("tool_calls", []).append(_call(kind, item))
+    elif kind in _RESULTS or kind == "tool_search_output":
+        call_id = item["id"] if kind == "local_shell_call_output" and "call_id" not in item else item["call_id"]
+        messages.append({"role": "tool", "content": _result(kind, item), "tool_call_id": call_id})
+    else:
+        raise ValueError(f"an item of type {kind!r:.60} is not a message with a role, a call or a result")
+
+
+def _call(kind: str, item: dict[str, Any]) -> dict[str, Any]:
+    if kind in BUILT_IN_CALLS:
+        return chat_call(item.get("call_id"), kind.removesuffix("_call"), item.get(BUILT_IN_CALLS[kind]))
+    arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input", "")}
+    return chat_call(item.get("call_id"), qualified_name(item.get("namespace"), item["name"]), arguments)
+
+
+def _result(kind: str, item: dict[str, Any]) -> str:
+    if kind == "tool_search_output":  # the tools themselves are offered with the request's own
+        return as_text([tool.get("name") for tool in item.get("tools", ())])
+    text = as_text(item.get("output", "")) if kind == "shell_call_output" else _text(item.get("output"))
+    return marked_as_error(text) if item.get("status") == "failed" else text
+
+
+def _text(content: str | list[dict[str, Any]] | None) -> str:
+    if isinstance(content, list):
+        return join_parts(part.get("text") or part.get("refusal") for part in content)
+    return content or ""
+
+
 def opening_overrides(row: Task, own_fields: Collection[str] = ()) -> tuple[list[Message] | None, list[Tool] | None]:
-    """The `input` and `tools` of a row, where it gives them and they are not the task's `own_fields`."""
+    """Return the `input` and `tools` of a row, where it gives them and they are not the task's `own_fields`."""
     given = row.get("responses_create_params") or {
         key: row[key] for key in ("input", "tools") if key in row and key not in own_fields
     }
@@ -81,7 +138,7 @@ def opening_overrides(row: Task, own_fields: Collection[str] = ()) -> tuple[list
 
 
 def own_opening_fields(row: Task, declared: Collection[str], reads_whole_row: bool) -> list[str]:
-    """Which of `input` and `tools` are a row's data, and no opening: data sets often have a column of either name.
+    """Return which of `input` and `tools` are plain data. Data sets often have a column of either name.
 
     Only a list can be an opening. Where the environment reads the whole row, it must also look like messages or tools.
     """
@@ -111,7 +168,7 @@ def check_no_media(row: Task) -> None:
 
 
 def unwrapped_row(row: Task) -> Task:
-    """A row of NeMo Gym's newer form, which holds the task under `task_input`, as a flat one."""
+    """Flatten a row of NeMo Gym's newer form, which holds the task under `task_input`."""
     inner = row.get("task_input")
     if not isinstance(inner, dict):
         return row
@@ -121,7 +178,7 @@ def unwrapped_row(row: Task) -> Task:
 
 
 def response_items(message: Message, label: object) -> list[dict[str, Any]]:
-    """A chat message as Responses items: the inverse of `chat_messages`. `label` makes their IDs unique."""
+    """Convert a chat message to Responses items, as the inverse of `chat_messages`. `label` makes their IDs unique."""
     text = text_of(message.get("content"))
     if message["role"] == "tool":
         return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
@@ -142,7 +199,7 @@ def response_items(message: Message, label: object) -> list[dict[str, Any]]:
 
 
 def response_params(messages: list[Message], tools: list[Tool]) -> dict[str, Any]:
-    """An opening as a row's `responses_create_params`."""
+    """Return an opening as a row's `responses_create_params`."""
     return {
         "input": [item for index, message in enumerate(messages) for item in response_items(message, index)],
         "tools": [{"type": "function", "parameters": None, "strict": False, **tool["function"]} for tool in tools],

@@ -21,8 +21,8 @@ from tokengym.environments.sandbox.local import checked_workspace_mb
 from tokengym.environments.sandbox.process import Process
 from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
-from tokengym.sdk.chat_api.endpoint import Endpoint, EndpointSession
-from tokengym.sdk.chat_api.request import say_once
+from tokengym.sdk.chat_api.endpoint import Endpoint, ServedSeat
+from tokengym.sdk.chat_api.errors import MAYBE_CACHED, warn_once
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import SamplingKeywords, SamplingOptions
 
@@ -91,21 +91,22 @@ class Command:
     async def run(self, episode: Episode) -> str:
         """Play the episode, and give the model's final text, for an agent of your own to score."""
         prompt = await _prompt_of(episode)
-        async with EndpointSession(tree_of(episode), driver_of(episode), self._sampling) as session:
-            running = asyncio.ensure_future(self._launch(episode, session.endpoint, prompt))
+        async with ServedSeat(tree_of(episode), driver_of(episode), self._sampling) as seat:
+            running = asyncio.ensure_future(self._launch(episode, seat.endpoint, prompt))
             try:
-                await _unless_out_of_turns(session, running)
+                await _unless_out_of_turns(seat, running)
             finally:
                 running.cancel()
                 await asyncio.wait([running])
         ran = running.result()
         # A full workspace is the model's mistake, and an error would keep it from ever costing anything.
-        if (ran.status and ran.stopped != "disk") or session.final is None:
-            raise (None if ran.stopped else session.cause_of_failure()) or self._failure(ran, session)
-        if not session.final.ask.tools and any(said.delivered > session.final.delivered for said in session.turns):
-            say_once(_NOT_THE_LAST)
-        await session.submit_final()
-        return session.final.turn.reply.content
+        if (ran.status and ran.stopped != "disk") or seat.final is None:
+            raise (None if ran.stopped else seat.cause_of_failure()) or self._failure(ran, seat)
+        has_later_reply = any(turn.delivered > seat.final.delivered for turn in seat.session.turns)
+        if has_later_reply and not seat.final.node.query.tools:
+            warn_once(_NOT_THE_LAST)
+        await seat.submit_final()
+        return seat.final.node.reply.content
 
     async def _launch(self, episode: Episode, api: Endpoint, prompt: str) -> Ran:
         values = asdict(api) | {"prompt": prompt.replace("\0", "")}
@@ -137,24 +138,26 @@ class Command:
             if not own:
                 await sandbox.close()
 
-    def _failure(self, ran: Ran, session: EndpointSession) -> TokengymError:
+    def _failure(self, ran: Ran, seat: ServedSeat) -> TokengymError:
         what = f"exited with status {ran.status}" if ran.status else "exited with no reply from the model"
         if ran.stopped:
             limit = {"time": f"{self._limits.seconds:g} s (`timeout`)", "memory": "memory (`memory_mb`)"}
             what = f"was stopped at its limit of {limit.get(ran.stopped, ran.stopped)}"
-        refusal = f" The endpoint's last refusal was: {session.refusal}" if session.refusal else ""
-        output = ran.text.strip().replace(session.key, "KEY")
-        advice = f" {_SEES_LITTLE}" if self._is_confined and not session.turns and ran.status else ""
+        refusal = f" The endpoint's last refusal was: {seat.refusal}" if seat.refusal else ""
+        output = ran.text.strip().replace(seat.key, "KEY")
+        advice = f" {_SEES_LITTLE}" if self._is_confined and not seat.session.turns and ran.status else ""
+        if not (ran.status or ran.stopped or seat.refusal or seat.tree.calls):
+            advice = f" {MAYBE_CACHED}"
         said = f"{self._argv[0]} {what}.{refusal}{advice}" + (f" Its output was:\n{output}" if output else "")
         return TokengymError(Credentials({"env": self._env, "argv": self._argv}).hide(said))
 
 
-async def _unless_out_of_turns(session: EndpointSession, running: asyncio.Future[Ran]) -> None:
+async def _unless_out_of_turns(seat: ServedSeat, running: asyncio.Future[Ran]) -> None:
     limit = None
     while not (await asyncio.wait([running], timeout=_SECONDS_TO_GIVE_UP))[0]:
         if limit and limit.error.stop_reason == "max_steps":
             raise limit.error
-        limit = session.tree.limit
+        limit = seat.tree.limit
 
 
 async def _prompt_of(episode: Episode) -> str:

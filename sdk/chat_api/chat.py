@@ -1,6 +1,6 @@
-"""OpenAI's chat completions, with the token fields of NeMo Gym, vLLM and Dynamo.
+"""Reads and writes OpenAI's chat completions.
 
-All of those give the same split: every generated ID was sampled, after exactly the prompt IDs.
+In every kind of token field, each generated ID was sampled, after exactly the prompt IDs.
 """
 
 import time
@@ -10,26 +10,28 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tokengym.environments.core.messages import Message, Tool
+from tokengym.environments.core.responses_api import chat_call, join_parts
 from tokengym.sdk.chat_api.errors import invalid, unsupported
-from tokengym.sdk.chat_api.matching import Said
+from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
     NULL,
-    Ask,
-    Codec,
+    ChatRequest,
     Json,
     Name,
-    chat_call,
+    ReplyContext,
+    RequestOptions,
     not_text,
     read_body,
     read_field,
     sampling_of,
+    usage_of,
 )
-from tokengym.sdk.chat_api.token_fields import TokenIds, TokenOptions, usage_of, with_token_fields
+from tokengym.sdk.chat_api.token_fields import TokenFieldOptions, TokenIds, with_token_fields
 from tokengym.sdk.options import Count, Stops
 
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "prediction", "verbosity"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "reasoning_effort"),
     # Routers add these. They shape an engine's text, which is never read.
     *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim", "separate_reasoning", "stream_reasoning"),
 }
@@ -44,32 +46,42 @@ _ONLY_AS: dict[str, Any] = {
 }
 
 
-class _Part(Struct):
+class _ChatPart(Struct):
     type: str = "text"
     text: str | None = None
 
 
-class _Function(Struct):
+class _ChatFunction(Struct):
     name: Name
     arguments: str | dict[str, Any] | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _Call(Struct):
-    """A call, a tool, or the tool that `tool_choice` names."""
+class _ChatCall(Struct):
+    """A call or a tool, which have the same shape."""
 
-    function: _Function
+    function: _ChatFunction
     id: str | None = None
     type: Literal["function"] | None = None
 
 
-class _Message(Struct):
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_ChatCall]
+
+
+class _ChatToolChoice(Struct):
+    function: _ChatFunction | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[_ChatPart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ChatCall] | None = None
     function_call: Any = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -77,27 +89,27 @@ class _Message(Struct):
     generation_token_ids: Raw = NULL
 
 
-class _Schema(Struct):
+class _JsonSchema(Struct):
     schema: Json = {}
 
 
-class _Format(Struct):
+class _ChatFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: _JsonSchema | None = None
 
 
-class _StreamOptions(Struct):
+class _ChatStreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Request(TokenOptions, kw_only=True):
+class _ChatBody(TokenFieldOptions, kw_only=True):
     model: str | None = None
     messages: Raw = NULL
     """Left unread beside `nvext.token_data`."""
     tools: list[Tool] = msgspec.field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | _Call = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: _Format | None = None
+    response_format: _ChatFormat | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -110,30 +122,33 @@ class _Request(TokenOptions, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     stream: bool = False
-    stream_options: _StreamOptions | None = None
+    stream_options: _ChatStreamOptions | None = None
 
 
-class ChatCompletions(Codec):
+class ChatCompletionsRequest(ChatRequest):
     def __init__(self, body: bytes) -> None:
-        harmless = _HARMLESS if self.released else {*_HARMLESS, "reasoning_effort"}
-        self.request = request = read_body(body, _Request, _ONLY_AS, harmless, strict=True)
-        self.stream, self.token_fields = request.stream, False
-        self.items = [] if request.token_data else read_field("messages", request.messages, list[Raw])
+        self.body = request = read_body(body, _ChatBody, _ONLY_AS, _HARMLESS, strict=True)
+        self.stream, token_data = request.stream, request.nvext.token_data if request.nvext else None
+        self.items = [] if token_data else read_field("messages", request.messages, list[Raw])
         last = len(self.items) - 1
-        _check(request, ends_in_reply=bool(self.items) and self._sent(last).role == "assistant")
-        choice, format_ = request.tool_choice, request.response_format or _Format("text")
+        _check(request, bool(token_data), ends_in_reply=bool(self.items) and self._sent(last).role == "assistant")
+        allowed_tools, forced_call = _read_tool_choice(request.tool_choice)
+        format_ = request.response_format or _ChatFormat("text")
         has_tokens = request.required_prefix_token_ids or (self.items and self.token_ids(last)[1])
-        self.ask = Ask(
-            tools=[] if choice == "none" else request.tools,
+        self.options = RequestOptions(
+            tools=request.tools,
+            allowed_tools=allowed_tools,
             model=request.model,
             sampling=sampling_of(request, request.max_completion_tokens or request.max_tokens, request.stop),
             seed=request.seed,
             choices=request.n,
-            forced_call=choice.function.name if isinstance(choice, _Call) else "" if choice == "required" else None,
-            one_call=not request.parallel_tool_calls,
-            schema=None if format_.type == "text" else (format_.json_schema or _Schema()).schema,
+            forced_call=forced_call,
+            single_call=not request.parallel_tool_calls,
+            schema=None if format_.type == "text" else (format_.json_schema or _JsonSchema()).schema,
             ends_in_prefill=request.continue_final_message or (False if has_tokens else None),
             thinking=request.chat_template_kwargs.get("enable_thinking"),
+            required_prefix=request.required_prefix_token_ids,
+            token_data=token_data,
         )
 
     def read_item(self, index: int, messages: list[Message]) -> None:
@@ -152,28 +167,27 @@ class ChatCompletions(Codec):
             raise invalid(f"messages[{index}]", f"`messages[{index}]` has half of its token fields. {advice}")
         return prompt, generation
 
-    def _sent(self, index: int) -> _Message:
-        sent: _Message = read_field("messages", self.items[index], _Message, index)
+    def _sent(self, index: int) -> _ChatMessage:
+        sent: _ChatMessage = read_field("messages", self.items[index], _ChatMessage, index)
         return sent
 
-    def reply(self, turns: list[Said], model: str) -> Json:
+    def reply(self, turns: list[ChatTurn], context: ReplyContext) -> Json:
+        nodes = [turn.node for turn in turns]
         reply: Json = {
             "id": f"chatcmpl-{turns[0].id}",
             "object": "chat.completion",
             "created": int(time.time()),
-            "model": model,
-            "choices": [_choice(index, said) for index, said in enumerate(turns)],
+            "model": context.model,
+            "choices": [_choice(index, turn) for index, turn in enumerate(turns)],
         }
-        prompt, generated, cached = usage_of([said.turn for said in turns])
+        prompt, generated, cached = usage_of(nodes)
         reply["usage"] = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         if cached is not None:
             reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
-        return with_token_fields(
-            reply, [said.turn for said in turns], self.request, self.token_fields, turns[0].completer
-        )
+        return with_token_fields(reply, nodes, self.body, context)
 
     def events(self, reply: Json) -> bytes:
-        """The token fields come once, in the chunk that finishes a choice."""
+        """Return a whole reply as events. The token fields come once, in the chunk that finishes a choice."""
         choices, usage = reply.pop("choices"), reply.pop("usage")
         head = {name: reply[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
         chunks = []
@@ -184,38 +198,46 @@ class ChatCompletions(Codec):
             deltas += [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", ()))]
             chunks += [head | {"choices": [going | {"delta": delta}]} for delta in deltas]
             chunks.append(reply | head | {"choices": [choice | {"delta": message}]})
-        if self.request.stream_options and self.request.stream_options.include_usage:
+        if self.body.stream_options and self.body.stream_options.include_usage:
             chunks.append(head | {"choices": [], "usage": usage})
         return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks) + b"data: [DONE]\n\n"
 
 
-class ReleasedChat(ChatCompletions):
-    released = True
+def _read_tool_choice(choice: str | _ChatToolChoice) -> tuple[list[str] | None, str | None]:
+    """Return the `allowed_tools` and the `forced_call` of `RequestOptions`."""
+    if isinstance(choice, str):
+        return [] if choice == "none" else None, "" if choice == "required" else None
+    if allowed := choice.allowed_tools:
+        return [tool.function.name for tool in allowed.tools], "" if allowed.mode == "required" else None
+    if choice.function is None:
+        raise invalid("tool_choice", "`tool_choice` must hold a `function` or `allowed_tools`.")
+    return None, choice.function.name
 
 
-def _check(request: _Request, ends_in_reply: bool) -> None:
+def _check(request: _ChatBody, has_token_data: bool, ends_in_reply: bool) -> None:
     if request.chat_template_kwargs.keys() - {"enable_thinking"}:
         raise unsupported("chat_template_kwargs", "one template serves all requests. Set it with --chat-template")
     if request.continue_final_message and not ends_in_reply:
         raise invalid("continue_final_message", "`continue_final_message` needs a last message from the assistant.")
     if not (request.add_generation_prompt or request.continue_final_message):
         raise unsupported("add_generation_prompt", "the model always answers as the assistant")
-    if request.token_data is None and request.stop_token_ids:
+    if not has_token_data and request.stop_token_ids:
         raise unsupported("stop_token_ids", "the chat template decides which tokens end a turn")
-    if request.token_data is not None and (request.stop or request.n > 1):
+    if has_token_data and (request.stop or request.n > 1):
         raise unsupported("stop" if request.stop else "n", "`nvext.token_data` takes one choice and `stop_token_ids`")
     try:
-        msgspec.convert(request.tools, list[_Call])
+        msgspec.convert(request.tools, list[_ChatCall])
     except msgspec.ValidationError as error:
         raise invalid("tools", f"`tools` must be OpenAI function tools: {str(error)[:300]}") from None
 
 
-def _plain(sent: _Message) -> Message:
+def _plain(sent: _ChatMessage) -> Message:
+    """Return a message in the form that templates and records take."""
     content = sent.content or ""
     if isinstance(content, list):
         if other := next((part for part in content if part.text is None), None):
             raise not_text("messages", other.type)
-        content = "".join([part.text or "" for part in content])
+        content = join_parts(part.text for part in content)
     if sent.function_call:
         raise unsupported("messages", "`function_call` has been replaced by `tool_calls`")
     # Most templates know no `developer`, and some drop it without a word.
@@ -233,10 +255,10 @@ def _plain(sent: _Message) -> Message:
     return message
 
 
-def _choice(index: int, said: Said) -> Json:
-    message, errors = said.message, said.turn.reply.errors
+def _choice(index: int, turn: ChatTurn) -> Json:
+    message, errors = turn.message, turn.node.reply.errors
     has_calls = "tool_calls" in message
     message["content"] = message["content"] or (None if has_calls else "")
-    finish_reason = "length" if said.turn.completion.cut_off else "tool_calls" if has_calls else "stop"
-    choice = {"index": index, "id": said.id, "message": message, "logprobs": None, "finish_reason": finish_reason}
+    finish_reason = "length" if turn.node.completion.cut_off else "tool_calls" if has_calls else "stop"
+    choice = {"index": index, "id": turn.id, "message": message, "logprobs": None, "finish_reason": finish_reason}
     return choice | {"tool_call_errors": errors} if errors else choice

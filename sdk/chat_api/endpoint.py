@@ -2,24 +2,38 @@
 
 import asyncio
 import contextlib
-import itertools
+import importlib
+import os
 import secrets
-from collections.abc import AsyncIterator
-from typing import Any, Self
+import socket
+import threading
+from collections.abc import AsyncIterator, Coroutine
+from functools import cache
+from typing import Any, Self, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tokengym.environments.core.messages import Reply, Tool, ToolCall, text_of
 from tokengym.errors import LimitReached, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.chat_api import matching
-from tokengym.sdk.chat_api.matching import Said
-from tokengym.sdk.chat_api.session import ApiSession, Placed
+from tokengym.sdk.chat_api.app import APIS, CHAT_ROUTES, ChatApp, HttpCall, HttpResponse, answer
+from tokengym.sdk.chat_api.errors import MAYBE_CACHED, ApiError, warn_once
+from tokengym.sdk.chat_api.matching import ChatTurn
+from tokengym.sdk.chat_api.session import ChatSession, SessionOptions
 from tokengym.sdk.episodes.environment import EnvDriver
 from tokengym.sdk.episodes.tree import Tree
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.records.trajectory import RunSettings
+from tokengym.serving import guards
+from tokengym.serving.mcp_tools import serve_tools
+from tokengym.serving.open_files import raise_open_file_limit
+
+T = TypeVar("T")
+
+BLOCKED_SECONDS = 60.0
+_MAX_BODY = 2**26
+_starting = threading.Lock()
 
 
 class Endpoint(Struct, frozen=True):
@@ -48,58 +62,57 @@ class Endpoint(Struct, frozen=True):
         }
 
 
-class EndpointSession(ApiSession):
-    """It is served while it is entered."""
+class ServedSeat:
+    """A seat's chat session and its environment's tools. They are served for as long as this is entered."""
 
-    def __init__(self, tree: Tree, env: EnvDriver | None, fixed: SamplingOptions) -> None:
-        from tokengym.sdk.chat_api.listener import listener
-
+    def __init__(self, tree: Tree, env: EnvDriver | None, sampling: SamplingOptions) -> None:
         tree.check_in_play()
-        super().__init__(tree)
+        self.tree, self.session = tree, ChatSession(tree, SessionOptions(sampling=sampling))
         self.key, self.loop = f"tg-{secrets.token_hex(24)}", asyncio.get_running_loop()
-        self._began, self._requests = spawned.now(), itertools.count()
-        self._env, self._fixed, self._listener, self._id = env, fixed, listener(), secrets.token_hex(8)
-        url = f"{self._listener.url}/episodes/{self._id}"
+        with _starting:
+            self._server = _server_of(os.getpid())
+        self._env, self._id = env, secrets.token_hex(8)
+        url = f"{self._server.url}/sessions/{self._id}"
         self.endpoint = Endpoint(f"{url}/v1", url, f"{url}/mcp?key={self.key}", self.key)
         self.refusal = ""
-        """The last thing that the agent was told it cannot have."""
-        self.final: Said | None = None
-        """Afterwards, the last turn of the main conversation."""
-        self._caller: Said | None = None
+        """The last error that the agent was sent."""
+        self.final: ChatTurn | None = None
+        """The last turn of the main conversation. It is set on exit."""
+        self._caller: ChatTurn | None = None
         self._running_tools: set[asyncio.Future[Any]] = set()
 
     async def __aenter__(self) -> Self:
-        self._listener.sessions[self._id] = self
+        self._server.seats[self._id] = self
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        del self._listener.sessions[self._id]
-        self.close()
-        tree, played = self.tree, self.played()
-        unseen = {said.turn for said in self.turns} - {said.turn for said in played}
-        tree.nodes = [turn for turn in tree.nodes if turn not in unseen]
+        del self._server.seats[self._id]
+        self.session.close()
+        played = self.session.played()
+        unseen = {turn.node for turn in self.session.turns} - {turn.node for turn in played}
+        self.tree.nodes = [node for node in self.tree.nodes if node not in unseen]
         self.final = matching.main_turn(played)
-        for said in played:
-            said.turn.is_aside = said is not self.final
+        for turn in played:
+            turn.node.is_aside = turn is not self.final
         await spawned.cancel(self._running_tools)
 
     def cause_of_failure(self) -> Exception | None:
-        """The agent has an exception or an exit status of its own for what it was told. The record needs the cause."""
+        """Return the outage or the limit that made the agent fail. Its own exception or exit status hides that."""
         if outage := next(iter(self.tree.outages.values()), None):
             return outage
-        limit, last = self.tree.limit, max(self.turns, key=lambda said: said.turn.call, default=None)
-        if limit and limit.call > (last.turn.call if last else 0):
+        limit, last = self.tree.limit, max(self.session.turns, key=lambda turn: turn.node.call, default=None)
+        if limit and limit.call > (last.node.call if last else 0):
             return limit.error
-        if last and last.turn.completion.cut_off:
-            return LimitReached("The agent gave up after a reply that was cut off.", last.turn.completion.cut_off)
+        if last and last.node.completion.cut_off:
+            return LimitReached("The agent gave up after a reply that was cut off.", last.node.completion.cut_off)
         return None
 
     async def submit_final(self) -> None:
-        """Hand the final reply to an environment that is not done, less any calls that the agent has run itself."""
+        """Give the final reply to an environment that is not done, without any calls that the agent has run itself."""
         env, final = self._env, self.final
-        if env is None or env.is_done or final is None or (self.tree.limit and self.tree.limit.call > final.turn.call):
+        if env is None or env.is_done or final is None or (self.tree.limit and self.tree.limit.call > final.node.call):
             return
-        reply, offered = final.turn.reply, {tool["function"]["name"] for tool in await self.list_tools()}
+        reply, offered = final.node.reply, {tool["function"]["name"] for tool in await self.list_tools()}
         are_pending = final is not self._caller and all(call.name in offered for call in reply.calls)
         await env.step(reply if are_pending else Reply(reply.content, cut_off=reply.cut_off))
 
@@ -107,11 +120,12 @@ class EndpointSession(ApiSession):
         return (await self._env.start()).tools if self._env else []
 
     async def call_tool(self, call: ToolCall) -> str:
+        """Run a call that came over MCP. Its reward goes to the latest turn that made calls."""
         if self._env is None:
             raise UsageError("This episode has no environment, so it has no tools.")
-        if self.closed:
+        if self.session.closed:
             raise UsageError("This endpoint is closed.")
-        self._caller = caller = next((said for said in reversed(self.turns) if said.turn.reply.calls), None)
+        self._caller = caller = next((turn for turn in reversed(self.session.turns) if turn.node.reply.calls), None)
         self._running_tools.add(running := asyncio.ensure_future(self._env.step(Reply(calls=[call]))))
         running.add_done_callback(self._running_tools.discard)
         await asyncio.wait([running])
@@ -119,35 +133,98 @@ class EndpointSession(ApiSession):
             raise UsageError("The endpoint was closed before this call ended.")
         step = running.result()
         if caller:
-            caller.turn.reward += step.reward
+            caller.node.reward += step.reward
         return "\n\n".join(text_of(message.get("content")) for message in step.messages)
 
-    def _sampling(self, request: Placed) -> tuple[RunSettings, list[int]]:
-        """A harness asks for as many tokens as its maker's model allows, so the run's limit stands."""
-        self.tree.check_in_play()
-        ask, run = request.codec.ask, self.tree.settings
-        asked = ask.sampling.over(run)
-        settings = replace(asked, max_tokens=min(filter(None, (asked.max_tokens, run.max_tokens)), default=None))
-        is_compared = (run.group_size or 1) > 1 and self.tree.name not in run.seats
-        if is_compared and _is_greedy(ask.sampling):  # a group's episodes would be alike, and teach nothing
-            settings = replace(settings, sampling=run.sampling)
-        options, times = (ask.sampling, ask.forced_call), itertools.islice(self._requests, ask.choices)
-        parent = request.parent_turn
-        seeds = [self.tree.seed_for(parent, request.query, options, False, (*self._began, time)) for time in times]
-        return self._fixed.over(settings), seeds
+
+class EndpointServer(ChatApp):
+    """Serves all the endpoints of a process on one loopback port. A seat's key opens that seat alone.
+
+    It has a thread of its own, so that it can still answer an agent that has blocked its episode's event loop.
+    """
+
+    def __init__(self) -> None:
+        import uvicorn
+
+        super().__init__(CHAT_ROUTES | {"mcp": "POST,GET,DELETE /mcp"}, _MAX_BODY)
+        raise_open_file_limit(65_536)  # an agent in this process holds both ends of its connections
+        self.seats: dict[str, ServedSeat] = {}
+        listening = socket.create_server(("127.0.0.1", 0), backlog=8192)
+        self.url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+        server = uvicorn.Server(uvicorn.Config(self, lifespan="off", log_config=None, **guards.UVICORN_OPTIONS))
+        threading.Thread(target=server.run, args=[[listening]], name="tokengym-endpoint", daemon=True).start()
+
+    def _seat(self, call: HttpCall) -> ServedSeat:
+        if (seat := self.seats.get(call.session_id)) is None:
+            raise ApiError(404, "not_found", "There is no such route, or its episode is over.")
+        return seat
+
+    def _check_access(self, call: HttpCall) -> None:
+        scope = call.scope
+        if call.route == "mcp" and not guards.header(scope, b"authorization"):  # many MCP clients take only a URL
+            scope = {"headers": [(b"x-api-key", scope["query_string"].removeprefix(b"key="))]}
+        guards.check_bearer(scope, self._seat(call).key, or_header=b"x-api-key")
+
+    def _run_settings(self, call: HttpCall) -> RunSettings:
+        return self._seat(call).tree.settings
+
+    async def _answer(self, call: HttpCall, body: bytes) -> HttpResponse:
+        seat, request = self._seat(call), APIS[call.route](body)
+        return await _run_on(seat.loop, answer(seat.session, call.route, request, call.scope["headers"]))
+
+    async def _serve_own_route(self, call: HttpCall) -> None:
+        seat = self._seat(call)
+        with contextlib.suppress(ImportError):  # the first import takes a second, in which other episodes must go on
+            await asyncio.to_thread(importlib.import_module, "mcp")
+        await serve_tools(
+            lambda: _run_on(seat.loop, seat.list_tools()),
+            lambda tool_call: _run_on(seat.loop, seat.call_tool(tool_call)),
+            call.scope,
+            call.receive,
+            call.send,
+        )
+
+    def _note_response(self, call: HttpCall, response: HttpResponse) -> None:
+        if response.error and (seat := self.seats.get(call.session_id)):
+            seat.refusal = str(response.error)
 
 
-def _is_greedy(asked: SamplingOptions) -> bool:
-    """Tell whether a request leaves sampling almost no choice. Some clients send a tiny value in place of 0."""
-    return asked.top_k == 1 or any(value is not None and value <= 0.01 for value in (asked.temperature, asked.top_p))
+@cache
+def _server_of(pid: int) -> EndpointServer:
+    """Start the server of this process. A fork needs its own, since it does not inherit the thread."""
+    return EndpointServer()
+
+
+async def _run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` on an episode's event loop. Raise if that loop is blocked and does not begin it."""
+    begun = False
+
+    async def begin() -> T:
+        nonlocal begun
+        begun = True
+        return await work
+
+    result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(begin(), loop))
+    with contextlib.ExitStack() as stack:
+        stack.callback(result.cancel)
+        await asyncio.wait([result], timeout=BLOCKED_SECONDS)
+        if not begun:
+            raise UsageError(
+                "The episode's event loop is blocked, most likely by this very request. In an agent, use an async "
+                "client, or run the blocking one with asyncio.to_thread."
+            )
+        return await result
 
 
 @contextlib.asynccontextmanager
-async def serving(tree: Tree, env: EnvDriver | None, fixed: SamplingOptions) -> AsyncIterator[Endpoint]:
-    async with EndpointSession(tree, env, fixed) as session:
+async def serving(tree: Tree, env: EnvDriver | None, sampling: SamplingOptions) -> AsyncIterator[Endpoint]:
+    """Serve a seat for the length of a block. If a limit or an outage made the block fail, raise that instead."""
+    async with ServedSeat(tree, env, sampling) as seat:
         try:
-            yield session.endpoint
+            yield seat.endpoint
         except Exception as error:
-            if (cause := session.cause_of_failure()) and cause is not error:
+            if (cause := seat.cause_of_failure()) and cause is not error:
                 raise cause from error
             raise
+    if tree.name is None and not (tree.calls or seat.refusal):
+        warn_once(f"An episode's endpoint got no request, so the model had no part in its reward. {MAYBE_CACHED}")

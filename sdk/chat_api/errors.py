@@ -1,6 +1,7 @@
-"""Each failure of a request, with a status that tells a client whether to try again. A codec gives it its shape."""
+"""The errors of the chat APIs. The status of each tells a client whether to try again."""
 
 import logging
+from functools import lru_cache
 
 from tokengym.errors import (
     ContextOverflow,
@@ -15,9 +16,12 @@ from tokengym.serving.guards import Refusal
 log = logging.getLogger("tokengym.gateway")
 
 OVERFLOW = "context_length_exceeded"
+MAYBE_CACHED = "If the agent's client has a cache, as DSPy's does, turn it off, or it answers in the policy's place."
 
 
 class ApiError(Exception):
+    """A failed request. Each API writes it in its own shape."""
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
@@ -38,7 +42,13 @@ def unsupported(param: str, reason: str) -> ApiError:
     return ApiError(400, "unsupported_parameter", f"tokengym cannot honour `{param}`: {reason}.", param)
 
 
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 def as_api_error(error: Exception) -> ApiError:
+    """Return what a client is told of an exception."""
     match error:
         case ApiError():
             return error

@@ -1,8 +1,8 @@
-"""The conversation that an agent sends, and whether it still says what was said before.
+"""Compares the conversation that an agent sends with what was said before.
 
-Not an edit: reformatted arguments, new call IDs, text as parts, white space round a reply, reasoning dropped or moved
-into the text, and text dropped from beside a call. With `trusts_ids`, nor is any change to the arguments of a call that
-keeps its ID, since harnesses tidy those. Any other change is one.
+Harnesses tidy a history before they send it back, so these changes are not edits: reformatted arguments, any arguments
+of a call that keeps its ID, new call IDs, text as parts, white space round a reply, reasoning that is dropped or moved
+into the text, and text that is dropped from beside a call. Any other change is an edit.
 """
 
 from bisect import bisect_right
@@ -19,82 +19,86 @@ Tags = tuple[str, str]
 THINK: Tags = ("<think>", "</think>")
 
 
-class Mark(NamedTuple):
-    """What a message says, as hashes. Text that is not there is 0."""
+class MessageHash(NamedTuple):
+    """The hashes of a message's parts. A part that is missing or empty has the hash 0."""
 
     frame: int
-    """Its role, and its calls or the call that it answers."""
+    """Its role, with its calls or with the call that it answers."""
     text: int
     reasoning: int = 0
     calls: int = 0
     """The IDs and names of its calls."""
 
+    def is_kept_by(self, sent: "MessageHash", trusts_ids: bool = True) -> bool:
+        """Tell whether `sent` is this message, unedited. Without `trusts_ids`, a call's arguments must be equal."""
+        return (
+            (sent.frame == self.frame or (trusts_ids and sent.calls == self.calls != 0))
+            and (sent.text == self.text or bool(self.calls and not sent.text))
+            and sent.reasoning in (0, self.reasoning)
+        )
 
-class History:
+
+class ChatHistory:
+    """The messages and tools of one request, with their hashes.
+
+    Args:
+        tags: What opens and closes reasoning in the model's text.
+        earlier: The session's previous history. The messages that the two share are not hashed again.
+    """
+
     def __init__(
-        self,
-        messages: list[Message],
-        tools: list[Tool],
-        tags: Tags,
-        trusts_ids: bool = False,
-        earlier: "History | None" = None,
+        self, messages: list[Message], tools: list[Tool], tags: Tags, earlier: "ChatHistory | None" = None
     ) -> None:
-        """What it shares with `earlier`, up to a reply, is not worked out again."""
-        self._sent, self.tags, self._trusts_ids = messages, tags, trusts_ids
-        self.tools = tools
-        self.tools_mark = hash(_canonical([_essentials(tool["function"]) for tool in tools]))
+        self.as_sent, self.tools, self.tags = messages, tools, tags
+        self.tools_hash = hash(_canonical([_essentials(tool["function"]) for tool in tools]))
         self.messages: list[Message] = []
-        self.marks: list[Mark] = []
+        self.hashes: list[MessageHash] = []
         self.replies: list[int] = []
-        """Where the assistant's messages are."""
+        """The positions of the assistant's messages."""
         self.prefill: Message | None = None
-        if earlier and (kept := bisect_right(earlier.replies, shared_length(messages, earlier._sent) - 1)):
+        if earlier and (kept := bisect_right(earlier.replies, shared_length(messages, earlier.as_sent) - 1)):
             start, self.replies = earlier.replies[kept - 1], earlier.replies[: kept - 1]
-            self.messages, self.marks = earlier.messages[:start], earlier.marks[:start]
+            self.messages, self.hashes = earlier.messages[:start], earlier.hashes[:start]
         calls: dict[str, tuple[int, str]] = {}
-        for index, message in enumerate(messages[len(self.marks) :], len(self.marks)):
+        for index, message in enumerate(messages[len(self.hashes) :], len(self.hashes)):
             if (role := message["role"]) == "assistant":
                 message = self._with_reasoning_apart(message)
                 calls = {c["id"]: (n, c["function"]["name"]) for n, c in enumerate(message.get("tool_calls", ()))}
                 self.replies.append(index)
-                mark = self.mark(message)
+                hashed = self.hash_reply(message)
             elif role == "tool":
                 position, name = calls.get(message["tool_call_id"], (-1, ""))
                 message = message | {"name": name} if name else message
-                mark = Mark(hash((role, position)), hash(message["content"]))
+                hashed = MessageHash(hash((role, position)), hash(message["content"]))
             else:
-                mark = Mark(hash((role, message.get("name", ""))), hash(message["content"]))
+                hashed = MessageHash(hash((role, message.get("name", ""))), hash(message["content"]))
             self.messages.append(message)
-            self.marks.append(mark)
+            self.hashes.append(hashed)
 
     def take_prefill(self) -> None:
         """Set a last assistant message apart, as the beginning of the reply."""
         if self.replies[-1:] == [len(self.messages) - 1]:
             self.prefill = self.messages.pop()
-            del self.marks[-1], self.replies[-1]
+            del self.hashes[-1], self.replies[-1]
 
-    def mark(self, reply: Message) -> Mark:
+    def hash_reply(self, reply: Message) -> MessageHash:
         reply = self._with_reasoning_apart(reply)
         calls = [(call["id"], *call["function"].values()) for call in reply.get("tool_calls", ())]
         frame = hash(("assistant", *[(name, _canonical_text(arguments)) for _, name, arguments in calls]))
         text, reasoning = reply["content"].strip(), reply.get("reasoning_content", "").strip()
-        return Mark(frame, hash(text), hash(reasoning), hash(tuple([call[:2] for call in calls])) if calls else 0)
-
-    def keeps(self, marks: list[Mark], start: int = 0) -> bool:
-        """Whether the messages from `start` on begin with what these marks stand for."""
-        return self.marks[start : start + len(marks)] == marks or self.kept(marks, start) == len(marks)
-
-    def kept(self, marks: list[Mark], start: int = 0) -> int:
-        """How many of these marks the messages from `start` on keep, before the first that they do not."""
-        sent = self.marks[start : start + len(marks)]
-        return next((n for n, mark in enumerate(sent) if not self.is_kept(marks[n], mark)), len(sent))
-
-    def is_kept(self, said: Mark, sent: Mark) -> bool:
-        return (
-            (sent.frame == said.frame or (self._trusts_ids and sent.calls == said.calls != 0))
-            and (sent.text == said.text or bool(said.calls and not sent.text))
-            and sent.reasoning in (0, said.reasoning)
+        return MessageHash(
+            frame, hash(text), hash(reasoning), hash(tuple([call[:2] for call in calls])) if calls else 0
         )
+
+    def keeps(self, hashes: list[MessageHash], start: int = 0, trusts_ids: bool = True) -> bool:
+        """Tell whether the messages from `start` on begin with the ones that have these hashes, unedited."""
+        is_equal = self.hashes[start : start + len(hashes)] == hashes
+        return is_equal or self.count_kept(hashes, start, trusts_ids) == len(hashes)
+
+    def count_kept(self, hashes: list[MessageHash], start: int = 0, trusts_ids: bool = True) -> int:
+        """Count the messages from `start` on that match these hashes, up to the first edit."""
+        sent = self.hashes[start : start + len(hashes)]
+        return next((n for n, each in enumerate(sent) if not hashes[n].is_kept_by(each, trusts_ids)), len(sent))
 
     def _with_reasoning_apart(self, reply: Message) -> Message:
         for opening, closing in self.tags, THINK:

@@ -1,4 +1,4 @@
-"""Finds a request's place in the tree from its history, since an agent in another process holds no context."""
+"""Finds the turn that a request continues. An agent in another process holds no context, so only its history tells."""
 
 import base64
 import hashlib
@@ -6,134 +6,144 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokengym.environments.core.messages import Message
-from tokengym.sdk.chat_api.history import History, Mark, call_ids
-from tokengym.sdk.chat_api.request import Ask
+from tokengym.sdk.chat_api.history import ChatHistory, MessageHash, call_ids
 from tokengym.sdk.episodes.tree import Node
-from tokengym.sdk.policies.base import Completer
 
 
 @dataclass(eq=False, slots=True)
-class Said:
-    """A turn, as its agent knows it."""
+class ChatTurn:
+    """A turn of the tree, as the agent knows it: by its messages and by the ID of its reply."""
 
-    turn: Node
+    node: Node
     id: str
-    parent: "Said | None"
+    parent: "ChatTurn | None"
     start: int
-    """Where its messages start in the conversation."""
+    """The position of its first message in the conversation."""
     messages: list[Message]
     """Those that the agent sent since the parent, and last the reply."""
-    marks: list[Mark]
-    tools_mark: int
-    ask: Ask
-    completer: Completer
+    hashes: list[MessageHash]
+    tools_hash: int = 0
     shown_ids: Sequence[str] = ()
-    """Its calls' IDs as a template may show them to the model, which are those of any rollout."""
+    """The IDs of its calls as a template may show them to the model. The agent gets other, unique ones."""
+    schema: object = None
+    """The JSON Schema that its prompt has asked for."""
+    has_instructions: bool = False
+    history_tools: Sequence[object] = ()
+    """The tools that items of its history added, which a request with `previous_response_id` inherits."""
     delivered: int = 0
-    """When the reply last went out to an agent that was still waiting for it, counted in deliveries."""
+    """The number of the session's latest delivery of this reply to an agent, or 0 if it has reached none."""
     continued: bool = False
 
     @property
     def end(self) -> int:
-        return self.start + len(self.marks)
+        return self.start + len(self.hashes)
 
     @property
     def message(self) -> Message:
-        """The reply, less what the agent had written of it."""
+        """A copy of the reply, without the prefill that the agent wrote."""
         message = dict(self.messages[-1])
-        for name, begun in (self.turn.query.prefill or {}).items():
+        for name, begun in (self.node.query.prefill or {}).items():
             if name in ("content", "reasoning_content") and name in message:
                 text = message[name].lstrip()
                 message[name] = text.removeprefix(begun.lstrip() if text.startswith(begun.lstrip()) else begun.strip())
         return message
 
-    def line(self) -> list["Said"]:
-        line = [self]
-        while parent := line[-1].parent:
-            line.append(parent)
-        return line[::-1]
+    def path(self) -> list["ChatTurn"]:
+        """Return the turns from the conversation's first to this one."""
+        path = [self]
+        while parent := path[-1].parent:
+            path.append(parent)
+        return path[::-1]
 
 
-def find(turns: list[Said], history: History) -> list[Said]:
-    """The latest turns that the history holds unedited, with all that came before. Several may read alike."""
-    kept: dict[Said | None, None] = {None: None}
-    for said in turns:
-        if said.parent in kept and said.tools_mark == history.tools_mark and history.keeps(said.marks, said.start):
-            kept[said] = None
-    end = max([said.end for said in kept if said], default=0)
-    return [said for said in reversed(kept) if said and said.end == end]
+def find(turns: list[ChatTurn], history: ChatHistory) -> list[ChatTurn]:
+    """Return the latest turn that the history holds unedited. There are several if they read alike."""
+    kept: dict[ChatTurn | None, None] = {None: None}
+    for turn in turns:
+        if turn.parent in kept and turn.tools_hash == history.tools_hash and history.keeps(turn.hashes, turn.start):
+            kept[turn] = None
+    end = max([turn.end for turn in kept if turn], default=0)
+    return [turn for turn in reversed(kept) if turn and turn.end == end]
 
 
-def likeness(said: Said, history: History, generated: list[int]) -> tuple[int, ...]:
-    """Which of several turns that read alike the agent's message is. `generated` are the IDs that came back with it."""
-    tokens, index = said.turn.completion.tokens, said.end - 1
+def likeness(turn: ChatTurn, history: ChatHistory, generated: list[int]) -> tuple[int, ...]:
+    """Rank a turn among those that read alike. `generated` are the token IDs that the agent sent back, if any."""
+    tokens, index = turn.node.completion.tokens, turn.end - 1
     return (
         bool(generated and tokens and tokens.ids(max(tokens.length - len(generated), 0)) == generated),
-        call_ids(history.messages[index]) == call_ids(said.messages[-1]),
-        history.marks[index] == said.marks[-1],
-        said.delivered,
+        call_ids(history.messages[index]) == call_ids(turn.messages[-1]),
+        history.hashes[index] == turn.hashes[-1],
+        turn.delivered,
     )
 
 
-def edited_at(turns: list[Said], history: History, parent: Said | None) -> int | None:
-    """The first message that differs, if the agent had gone on from there in another way than asking again."""
-    others = [said for said in turns if said.parent is parent]
-    if not any(said.continued or (said.delivered and not _asks_again(said, history)) for said in others):
+def edited_at(turns: list[ChatTurn], history: ChatHistory, parent: ChatTurn | None) -> int | None:
+    """Return the position of the first edited message, or None if there is no edit.
+
+    There is one if the agent has gone on from `parent` before, and now does more than repeat that request.
+    """
+    others = [turn for turn in turns if turn.parent is parent]
+    if not any(turn.continued or (turn.delivered and not _asks_again(turn, history)) for turn in others):
         return None
-    same_tools = [said for said in others if said.tools_mark == history.tools_mark]
-    return max([said.start + history.kept(said.marks, said.start) for said in same_tools], default=0)
+    same_tools = [turn for turn in others if turn.tools_hash == history.tools_hash]
+    return max([turn.start + history.count_kept(turn.hashes, turn.start) for turn in same_tools], default=0)
 
 
-def _asks_again(said: Said, history: History) -> bool:
-    same_length = len(history.marks) == said.end - 1
-    return same_length and said.tools_mark == history.tools_mark and history.keeps(said.marks[:-1], said.start)
+def _asks_again(turn: ChatTurn, history: ChatHistory) -> bool:
+    same_length = len(history.hashes) == turn.end - 1
+    return same_length and turn.tools_hash == history.tools_hash and history.keeps(turn.hashes[:-1], turn.start)
 
 
 def renamed(messages: list[Message], old: Sequence[str], new: Sequence[str]) -> list[Message]:
-    """With the results of one reply's calls under other IDs."""
+    """Return the messages with each result's call ID changed from one of `old` to its counterpart in `new`."""
     ids = dict(zip(old, new, strict=True))
     return [m | {"tool_call_id": ids[m["tool_call_id"]]} if m.get("tool_call_id") in ids else m for m in messages]
 
 
-def main_turn(turns: list[Said]) -> Said | None:
-    """The last turn of the main conversation, and not of a sub-agent or of a side request, such as one for a title.
+def main_turn(turns: list[ChatTurn]) -> ChatTurn | None:
+    """Return the last turn of the main conversation, as opposed to a sub-agent's or a request for a title.
 
-    One that began and ended during another is never the main one. Of the rest, it has most turns, then tools.
+    A conversation that began and ended during another is never the main one. Of the rest, the main one has the most
+    turns. In a tie, it is the first that has tools.
     """
     conversations = _conversations(turns)
-    times = [[said.turn.call for said in conversation] for conversation in conversations]
+    times = [[turn.node.call for turn in conversation] for conversation in conversations]
     spans = [(min(calls), max(calls)) for calls in times]
     outermost = [
         conversation
         for conversation, (first, last) in zip(conversations, spans, strict=True)
         if not any(start < first and last < end for start, end in spans)
     ]
-    main = max(outermost, key=lambda turns: (len(turns), bool(turns[0].ask.tools)), default=[])
-    return max(main, key=lambda said: said.delivered, default=None)
+    main = max(outermost, key=lambda turns: (len(turns), bool(turns[0].node.query.tools)), default=[])
+    return max(main, key=lambda turn: turn.delivered, default=None)
 
 
-def _conversations(turns: list[Said]) -> list[list[Said]]:
-    """A root joins the one whose call it answers, or that it retells, or with its tools or else its first message."""
-    of_turn: dict[Said, list[Said]] = {}
-    known: dict[object, list[Said]] = {}
-    for said in turns:
+def _conversations(turns: list[ChatTurn]) -> list[list[ChatTurn]]:
+    """Group turns into conversations.
+
+    A new root joins an earlier conversation if it answers that one's tool call, repeats its opening, or offers the same
+    tools. With no tools, the same first message is enough.
+    """
+    of_turn: dict[ChatTurn, list[ChatTurn]] = {}
+    known: dict[object, list[ChatTurn]] = {}
+    for turn in turns:
         signs: list[object] = []
-        if said.parent is None:
-            asked, start = said.messages[:-1], ("start", said.marks[0])
-            signs = [said.tools_mark if said.ask.tools else said.marks[0]]
+        if turn.parent is None:
+            asked, start = turn.messages[:-1], ("start", turn.hashes[0])
+            signs = [turn.tools_hash if turn.node.query.tools else turn.hashes[0]]
             sought = [asked[-1].get("tool_call_id"), any(m["role"] == "assistant" for m in asked) and start, *signs]
-            of_turn[said] = next((known[sign] for sign in sought if sign in known), [])
+            of_turn[turn] = next((known[sign] for sign in sought if sign in known), [])
             signs.append(start)
         else:
-            of_turn[said] = of_turn[said.parent]
-        of_turn[said].append(said)
-        for sign in *signs, *call_ids(said.messages[-1]):
-            known.setdefault(sign, of_turn[said])
+            of_turn[turn] = of_turn[turn.parent]
+        of_turn[turn].append(turn)
+        for sign in *signs, *call_ids(turn.messages[-1]):
+            known.setdefault(sign, of_turn[turn])
     return list({id(conversation): conversation for conversation in of_turn.values()}.values())
 
 
 def call_id(session: str, *unique: object) -> str:
-    """Nine letters and digits, as Mistral demands. The last three tie it to its session: see `is_call_of`."""
+    """Make a call ID of nine letters and digits, as Mistral demands. The last three show which session made it."""
     start = _letters(repr(unique), 6)
     return start + _letters(session + start, 3)
 

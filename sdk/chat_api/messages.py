@@ -1,4 +1,4 @@
-"""Anthropic's Messages API. A user's tool results become tool messages, and cache markers are left out."""
+"""Reads and writes Anthropic's Messages API. Tool results become tool messages, and cache markers are left out."""
 
 import re
 from collections.abc import Iterator
@@ -7,34 +7,33 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 
 from tokengym.environments.core.messages import Message, Tool, as_text
-from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, unsupported
-from tokengym.sdk.chat_api.matching import Said
+from tokengym.environments.core.responses_api import assistant_message, chat_call, join_parts, marked_as_error
+from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, unsupported, warn_once
+from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
-    Ask,
-    Codec,
+    ChatRequest,
     Json,
     Name,
-    chat_call,
-    chat_tool,
-    model_turn,
+    ReplyContext,
+    RequestOptions,
+    function_tool,
     named_events,
     not_text,
     read_body,
     read_field,
     sampling_of,
-    say_once,
+    usage_of,
 )
-from tokengym.sdk.chat_api.token_fields import usage_of
 from tokengym.sdk.options import Count, Stops
 
 _HARMLESS = {"metadata", "service_tier", "context_management", "cache_control", "inference_geo", "speed"}
 _ONLY_AS: dict[str, Any] = {"mcp_servers": [], "container": None}
 _ERROR_TYPES = {401: "authentication", 404: "not_found", 429: "rate_limit", 503: "overloaded"}
-_BILLING_LINE = "x-anthropic-billing-header:"
-"""Claude Code's first system block. It is for Anthropic's servers, and may change from one request to the next."""
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+"""Claude Code begins its system text with this. It is for Anthropic's servers, and may change with each request."""
 
 
-class _Block(Struct):
+class _ContentBlock(Struct):
     type: str
     text: str = ""
     thinking: str = ""
@@ -42,48 +41,49 @@ class _Block(Struct):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: "str | list[_Block] | None" = None
+    content: "str | list[_ContentBlock] | None" = None
+    is_error: bool | None = None
 
 
-class _Message(Struct):
+class _AnthropicMessage(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Block]
+    content: str | list[_ContentBlock]
 
 
-class _Tool(Struct):
+class _AnthropicTool(Struct):
     name: Name
     description: str | None = None
     input_schema: Json | None = None
     type: str | None = None
 
 
-class _Choice(Struct):
+class _AnthropicToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Format(Struct):
+class _OutputFormat(Struct):
     schema: Json = {}
 
 
-class _Output(Struct):
-    format: _Format | None = None
+class _OutputConfig(Struct):
+    format: _OutputFormat | None = None
 
 
 class _Thinking(Struct):
     type: str = ""
 
 
-class _Request(Struct, kw_only=True):
+class _MessagesBody(Struct, kw_only=True):
     model: str | None = None
-    system: str | list[_Block] = ""
+    system: str | list[_ContentBlock] = ""
     messages: list[Raw] = []
-    tools: list[_Tool] = []
-    tool_choice: _Choice | None = None
+    tools: list[_AnthropicTool] = []
+    tool_choice: _AnthropicToolChoice | None = None
     thinking: _Thinking | None = None
-    output_config: _Output | None = None
-    output_format: _Format | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _OutputFormat | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: Annotated[int, Meta(ge=0)] | None = None
@@ -92,59 +92,61 @@ class _Request(Struct, kw_only=True):
     stream: bool = False
 
 
-class Messages(Codec):
+class MessagesRequest(ChatRequest):
     def __init__(self, body: bytes) -> None:
-        request = read_body(body, _Request, _ONLY_AS, _HARMLESS, strict=False)
-        choice = request.tool_choice or _Choice()
+        request = read_body(body, _MessagesBody, _ONLY_AS, _HARMLESS, strict=False)
+        choice = request.tool_choice or _AnthropicToolChoice()
         format_ = (request.output_config and request.output_config.format) or request.output_format
-        system = _text([block for block in _blocks(request.system) if not block.text.startswith(_BILLING_LINE)])
+        system = join_parts(_BILLING_LINE.sub("", _text([block])) for block in _blocks(request.system))
         self.stream, self.items = request.stream, request.messages
         self._hides_thinking = request.thinking == _Thinking("disabled")
-        self.ask = Ask(
+        self.options = RequestOptions(
             instructions=system,
-            tools=[] if choice.type == "none" else list(_tools(request.tools)),
+            tools=list(_tools(request.tools)),
+            allowed_tools=[] if choice.type == "none" else None,
             model=request.model,
             sampling=sampling_of(request, request.max_tokens, request.stop_sequences),
             forced_call=choice.name if choice.type in ("any", "tool") else None,
-            one_call=choice.disable_parallel_tool_use,
+            single_call=choice.disable_parallel_tool_use,
             schema=format_.schema if format_ else None,
             ends_in_prefill=True,
         )
 
     def read_item(self, index: int, messages: list[Message]) -> None:
-        message: _Message = read_field("messages", self.items[index], _Message, index)
+        message: _AnthropicMessage = read_field("messages", self.items[index], _AnthropicMessage, index)
         blocks = _blocks(message.content)
         if message.role == "assistant":
-            _add_to_turn(model_turn(messages), blocks)
+            _add_to_message(assistant_message(messages), blocks)
             return
         results = [block for block in blocks if block.type == "tool_result"]
-        messages += [
-            {"role": "tool", "content": _text(_blocks(r.content)), "tool_call_id": r.tool_use_id} for r in results
-        ]
+        for result in results:
+            text = _text(_blocks(result.content))
+            text = marked_as_error(text) if result.is_error else text
+            messages.append({"role": "tool", "content": text, "tool_call_id": result.tool_use_id})
         if len(results) < len(blocks):
             messages.append({"role": message.role, "content": _text([b for b in blocks if b.type != "tool_result"])})
 
-    def reply(self, turns: list[Said], model: str) -> Json:
-        (said,) = turns
-        turn, message = said.turn, said.message
-        prompt, generated, cached = usage_of([turn])
+    def reply(self, turns: list[ChatTurn], context: ReplyContext) -> Json:
+        (turn,) = turns
+        node, message = turn.node, turn.message
+        prompt, generated, cached = usage_of([node])
         content: list[Json] = []
         if (reasoning := message.get("reasoning_content")) and not self._hides_thinking:
-            content.append({"type": "thinking", "thinking": reasoning, "signature": said.id})
-        if message["content"] or not turn.reply.calls:
+            content.append({"type": "thinking", "thinking": reasoning, "signature": turn.id})
+        if message["content"] or not node.reply.calls:
             content.append({"type": "text", "text": message["content"]})
-        content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in turn.reply.calls]
-        stop_reason = "tool_use" if turn.reply.calls else "stop_sequence" if turn.completion.stop else "end_turn"
-        if turn.completion.cut_off:
-            stop_reason = "max_tokens" if turn.completion.cut_off == "length" else "model_context_window_exceeded"
+        content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in node.reply.calls]
+        stop_reason = "tool_use" if node.reply.calls else "stop_sequence" if node.completion.stop else "end_turn"
+        if node.completion.cut_off:
+            stop_reason = "max_tokens" if node.completion.cut_off == "length" else "model_context_window_exceeded"
         return {
-            "id": f"msg_{said.id}",
+            "id": f"msg_{turn.id}",
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": context.model,
             "content": content,
             "stop_reason": stop_reason,
-            "stop_sequence": turn.completion.stop if stop_reason == "stop_sequence" else None,
+            "stop_sequence": node.completion.stop if stop_reason == "stop_sequence" else None,
             "usage": {
                 "input_tokens": prompt - (cached or 0),
                 "cache_read_input_tokens": cached or 0,
@@ -172,34 +174,35 @@ class Messages(Codec):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def _tools(tools: list[_Tool]) -> Iterator[Tool]:
+def _tools(tools: list[_AnthropicTool]) -> Iterator[Tool]:
     for tool in tools:
         if tool.input_schema is not None:
-            yield chat_tool(tool.name, tool.description, tool.input_schema)
+            yield function_tool(tool.name, tool.description, tool.input_schema)
         elif (tool.type or "").startswith(("web_", "code_execution", "tool_search", "advisor")):
-            say_once(f"The model is not offered the {tool.name[:50]!r} tool, which only Anthropic's servers can run.")
+            warn_once(f"The model is not offered the {tool.name[:50]!r} tool, which only Anthropic's servers can run.")
         else:
             raise unsupported("tools", f"{tool.name[:50]!r} has no `input_schema`, so the model cannot be told of it")
 
 
-def _add_to_turn(turn: Message, blocks: list[_Block]) -> None:
+def _add_to_message(message: Message, blocks: list[_ContentBlock]) -> None:
+    """Add an assistant's blocks to its message. Any text already there is a prefill, which these blocks go on with."""
+    others = [block for block in blocks if block.type not in ("tool_use", "thinking", "redacted_thinking")]
+    message["content"] += _text(others)
+    if reasoning := join_parts(block.thinking for block in blocks):
+        message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
     for block in blocks:
         if block.type == "tool_use":
-            turn.setdefault("tool_calls", []).append(chat_call(block.id, block.name, block.input))
-        elif block.thinking:
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + block.thinking
-        elif block.type not in ("thinking", "redacted_thinking"):
-            turn["content"] += _text([block])
+            message.setdefault("tool_calls", []).append(chat_call(block.id, block.name, block.input))
 
 
-def _blocks(content: str | list[_Block] | None) -> list[_Block]:
-    return content if isinstance(content, list) else [_Block("text", content or "")]
+def _blocks(content: str | list[_ContentBlock] | None) -> list[_ContentBlock]:
+    return content if isinstance(content, list) else [_ContentBlock("text", content or "")]
 
 
-def _text(blocks: list[_Block]) -> str:
+def _text(blocks: list[_ContentBlock]) -> str:
     if other := next((block for block in blocks if block.type != "text"), None):
         raise not_text("messages", other.type)
-    return "\n\n".join([block.text for block in blocks if block.text])
+    return join_parts(block.text for block in blocks)
 
 
 def _block_events(block: Json) -> Iterator[Json]:

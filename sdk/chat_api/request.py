@@ -1,25 +1,24 @@
-"""A request in no API's shape, and what each API's codec must do.
+"""What a request holds in any chat API, and the helpers that read one.
 
 Each option of a request is honoured, has no bearing on the tokens, or is refused by name.
 """
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tokengym.environments.core.messages import Message, Tool, as_text
+from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import UsageError
-from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, log, unsupported
+from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported, warn_once
 from tokengym.sdk.chat_api.history import shared_length
+from tokengym.sdk.chat_api.matching import ChatTurn
+from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.types import Sampling
 from tokengym.serving.guards import check_nesting
-
-if TYPE_CHECKING:
-    from tokengym.sdk.chat_api.matching import Said
 
 S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
@@ -30,100 +29,131 @@ _LEFT_UNREAD = Raw, list[Raw]
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class Ask(Struct, kw_only=True):
-    """All of a request but its history."""
+class RequestOptions(Struct, kw_only=True):
+    """Everything in a request except its history, in the same form for every API."""
 
     tools: list[Tool] = []
+    allowed_tools: list[str] | None = None
+    """The names of the tools that the model may call now, or None for all of them."""
     model: str | None = None
     sampling: SamplingOptions
     seed: int | None = None
     choices: int = 1
     forced_call: str | None = None
     """The tool that the reply must call, or "" for any."""
-    one_call: bool = False
+    single_call: bool = False
     schema: Json | None = None
-    """Of the answer, which the model is asked for and not held to."""
+    """A JSON Schema for the answer. The prompt asks for it, and sampling is not held to it."""
     ends_in_prefill: bool | None = None
     """Whether a last assistant message is the beginning of the reply. If None, it is unless the model gave it."""
     thinking: object = None
-    """What the client takes the template's switch to be."""
+    """The value that the client expects the template's `enable_thinking` to have."""
     previous: str | None = None
-    """The turn whose conversation the history goes on with."""
+    """The ID of a reply whose conversation comes before the history."""
     instructions: str | None = None
-    """A system message that comes before all, and that `previous` does not carry over."""
+    """A system message that comes first. A later request does not inherit it through `previous`."""
+    required_prefix: list[int] = []
+    """The token IDs that the prompt must begin with."""
+    token_data: list[int] | None = None
+    """A whole prompt as token IDs, in place of a history."""
 
-    def __post_init__(self) -> None:
-        names = [tool["function"]["name"] for tool in self.tools]
-        if self.forced_call is not None and not (self.forced_call in names if self.forced_call else names):
+    def offered_tools(self) -> list[Tool]:
+        """Return the tools that the model is shown. Refuse a `tool_choice` that names any other."""
+        tools, allowed = self.tools, self.allowed_tools
+        if allowed is not None:
+            tools = [tool for tool in tools if tool["function"]["name"] in allowed]
+        names = {tool["function"]["name"] for tool in tools}
+        wanted = {*(allowed or ()), self.forced_call} - {None, ""}
+        if not wanted <= names or (self.forced_call is not None and not names):
             raise invalid("tool_choice", "`tool_choice` asks for a tool that is not among `tools`.")
+        return tools
 
 
-class Codec:
-    """One request of one API. Making it reads the body."""
+class ReplyContext(Struct, frozen=True):
+    """What a server knows that goes into a reply."""
 
-    released: ClassVar[bool] = False
-    """Whether the gateway's first release had it. There a repeat is replayed, and other arguments are an edit."""
+    model: str
+    token_fields: bool
+    """Whether a chat completion's message carries its token IDs, without being asked for them."""
+    decode: Callable[[list[int]], str] | None
+    """Turns token IDs into text. A policy with no tokenizer has none."""
 
-    ask: Ask
+
+class ChatRequest:
+    """One request. Each API has a subclass, which reads the body and writes the reply."""
+
+    options: RequestOptions
     stream: bool
     items: list[Raw]
-    """The history, still unread."""
+    """The history, still as JSON. A session reads only the items that are new to it."""
+    history_tools: Sequence[Any] = ()
+    """The tools that items of the history add to the request's own."""
 
     def __init__(self, body: bytes) -> None:
         raise NotImplementedError
 
     def read_item(self, index: int, messages: list[Message]) -> None:
-        """Add an item in the one form that records have. It may join a last message that is the assistant's."""
+        """Add an item of the history to `messages`. It may become part of a last message from the assistant."""
         raise NotImplementedError
 
+    def inherit_tools(self, history_tools: Sequence[Any]) -> None:
+        """Add the `history_tools` of the reply that `options.previous` names."""
+
     def token_ids(self, index: int) -> tuple[list[int], list[int]]:
-        """The prompt and the generation that came back with a message, if any did."""
+        """Return the prompt IDs and the generated IDs that the agent sent back with a message, if it did."""
         return [], []
 
-    def reply(self, turns: list["Said"], model: str) -> Json:
+    def reply(self, turns: list[ChatTurn], context: ReplyContext) -> Json:
+        """Return the body of the response, given a turn for each choice."""
         raise NotImplementedError
 
     def events(self, reply: Json) -> bytes:
-        """The whole reply, as the server-sent events that build it."""
+        """Return a whole reply as server-sent events."""
         raise NotImplementedError
 
     def failure_events(self, error: ApiError) -> bytes | None:
-        """For a failure that the API reports inside a stream, and not by its status."""
+        """Return the events for an error, if this API reports it inside a stream instead of by its status."""
         return None
 
     @staticmethod
     def failure(error: ApiError) -> Json:
-        """OpenAI's shape, unless the API has its own."""
+        """Return the body for an error. This is OpenAI's shape."""
         kind = _OPENAI_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
         body = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
         # Dynamo's clients look for an overflow in `details`.
         return body | {"details": {"type": "context_length"}} if error.code == OVERFLOW else body
 
 
-class Reader:
-    """Reads a session's histories. Of one that begins as the last did, it reads only the rest."""
+class HistoryReader:
+    """Reads a session's histories. If one begins as the last one did, only the rest of it is read."""
 
     def __init__(self) -> None:
-        self._marks: list[object] = []
+        self._hashes: list[object] = []
         self._messages: list[Message] = []
         self._counts: list[int] = []
-        """For each item, how many messages there are after it, or 0 if the next may still change the last."""
+        """For each item, the number of messages up to its end, or 0 if the next item may still change the last one."""
 
-    def messages(self, codec: Codec) -> list[Message]:
-        marks = [type(codec), *map(hash, map(bytes, codec.items))]
-        start = max(shared_length(marks, self._marks) - 1, 0)
+    def messages(self, request: ChatRequest) -> list[Message]:
+        hashes = [type(request), *map(hash, map(bytes, request.items))]
+        start = max(shared_length(hashes, self._hashes) - 1, 0)
         while start and not self._counts[start - 1]:
             start -= 1
         counts, messages = self._counts[:start], self._messages[: self._counts[start - 1] if start else 0]
-        for index in range(start, len(codec.items)):
-            codec.read_item(index, messages)
+        for index in range(start, len(request.items)):
+            request.read_item(index, messages)
             counts.append(len(messages) if messages and messages[-1]["role"] != "assistant" else 0)
-        self._marks, self._messages, self._counts = marks, messages, counts
+        self._hashes, self._messages, self._counts = hashes, messages, counts
         return messages
 
 
 def read_body(body: bytes, kind: type[S], only_as: Mapping[str, Any], harmless: Collection[str], strict: bool) -> S:
-    """`only_as` has the one value at which an option changes nothing. Unless `strict`, others are only logged."""
+    """Read a request's options into the struct `kind`.
+
+    Args:
+        only_as: Options that are accepted only at the one value at which they change nothing.
+        harmless: Options that are ignored.
+        strict: Whether any other option is refused. If not, it is logged.
+    """
     try:
         given = _decoder(dict[str, Raw]).decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -142,12 +172,12 @@ def read_body(body: bytes, kind: type[S], only_as: Mapping[str, Any], harmless: 
         elif strict:
             raise unsupported(name[:100], "it has no such option")
         else:
-            say_once(f"Requests have the option {name[:100]!r}, which is unknown and has no effect.")
+            warn_once(f"Requests have the option {name[:100]!r}, which is unknown and has no effect.")
     return kind(**values)
 
 
 def read_field(name: str, raw: Raw, kind: Any, index: int | None = None) -> Any:
-    """`index` is for an item of the field."""
+    """Decode a field, or its item at `index`. An error names the field."""
     if kind not in _LEFT_UNREAD:
         check_nesting(bytes(raw))
     try:
@@ -157,6 +187,7 @@ def read_field(name: str, raw: Raw, kind: Any, index: int | None = None) -> Any:
 
 
 def sampling_of(request: Any, max_tokens: int | None, stop: str | list[str] | None = None) -> SamplingOptions:
+    """Return a body's sampling values. An error names the value that is out of range."""
     values = {name: getattr(request, name, None) for name in Sampling.__struct_fields__}
     values["top_k"] = values["top_k"] and max(values["top_k"], 0)
     for name, value in values.items():
@@ -167,20 +198,17 @@ def sampling_of(request: Any, max_tokens: int | None, stop: str | list[str] | No
     return SamplingOptions(**values, max_tokens=max_tokens, stop=stop or None)
 
 
-def chat_tool(name: str, description: str | None, parameters: Json | None) -> Tool:
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Tool:
     given = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 
 
-def chat_call(id_: str | None, name: str, arguments: object) -> Json:
-    return {"id": id_ or "", "type": "function", "function": {"name": name, "arguments": as_text(arguments or {})}}
-
-
-def model_turn(messages: list[Message]) -> Message:
-    """The assistant's message that is being put together from several items."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
+def usage_of(nodes: list[Node]) -> tuple[int, int, int | None]:
+    """Count the tokens of the prompt, those of all the choices after it, and those of the prompt that were cached."""
+    first = nodes[0].completion
+    prompt = first.spans[0].start if first.spans else 0
+    generated = sum([tokens.length - prompt for node in nodes if (tokens := node.completion.tokens)])
+    return prompt, generated, first.cached_tokens
 
 
 def not_text(param: str, kind: str) -> ApiError:
@@ -189,11 +217,6 @@ def not_text(param: str, kind: str) -> ApiError:
 
 def named_events(events: Iterable[Json]) -> bytes:
     return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
-
-
-@lru_cache(maxsize=256)
-def say_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 @cache

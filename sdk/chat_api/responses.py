@@ -1,31 +1,29 @@
-"""OpenAI's Responses API. The items of one turn are one assistant message, and each kind of tool is a function."""
+"""Reads and writes OpenAI's Responses API. The model sees each kind of tool that a client runs as a function."""
 
 import time
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Raw, Struct
 
-from tokengym.environments.core.messages import Message, Tool, as_text
-from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported
-from tokengym.sdk.chat_api.matching import Said
+from tokengym.environments.core.messages import Message, as_text
+from tokengym.environments.core.responses_api import BUILT_IN_CALLS, add_item, qualified_name, response_items
+from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported, warn_once
+from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
     NULL,
-    Ask,
-    Codec,
+    ChatRequest,
     Json,
-    chat_call,
-    chat_tool,
-    model_turn,
+    ReplyContext,
+    RequestOptions,
+    function_tool,
     named_events,
-    not_text,
     read_body,
     read_field,
     sampling_of,
-    say_once,
+    usage_of,
 )
-from tokengym.sdk.chat_api.token_fields import usage_of
 from tokengym.sdk.options import Count
 
 _HARMLESS = {
@@ -33,113 +31,166 @@ _HARMLESS = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options", "truncation"),
 }
 _ONLY_AS = {"background": False, "conversation": None, "prompt": None, "top_logprobs": 0}
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_HOSTED_TOOLS = (
+    *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation", "mcp"),
+    *("clock", "programmatic_tool_calling"),
+)
+"""How the types of the tools begin that only OpenAI's servers can run."""
 
 
-class _Part(Struct):
-    type: str = "input_text"
-    text: str | None = None
+def _object(required: Json, **optional: Json) -> Json:
+    return {"type": "object", "properties": required | optional, "required": list(required)}
 
 
-class _Item(Struct):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: str | Json | None = None
-    input: str = ""
-    output: str | list[_Part] | None = None
+_STRING, _INTEGER = {"type": "string"}, {"type": "integer"}
+_STRINGS = {"type": "array", "items": _STRING}
+_FREE_TEXT = _object({"input": _STRING})
+_BUILT_IN_TOOLS = {
+    "shell": (
+        "Run shell commands, one after another.",
+        _object({"commands": _STRINGS}, timeout_ms=_INTEGER, max_output_length=_INTEGER),
+    ),
+    "local_shell": (
+        "Run a program. `command` is its name, followed by its arguments.",
+        _object({"command": _STRINGS}, timeout_ms=_INTEGER, working_directory=_STRING),
+    ),
+    "apply_patch": (
+        "Create, update or delete a file. In `diff`, each line begins with + to add it, - to remove it or a space to "
+        "keep it, and a line of @@ begins each change to an existing file.",
+        _object(
+            {"type": _STRING | {"enum": ["create_file", "update_file", "delete_file"]}, "path": _STRING}, diff=_STRING
+        ),
+    ),
+}
+"""OpenAI's models know these tools from their training, so a request does not describe them. Other models need this."""
+_CALL_DEFAULTS: dict[str, Json] = {"shell": {"commands": []}, "local_shell": {"type": "exec", "command": [], "env": {}}}
+"""The fields that clients require in a call, whether or not the model wrote them."""
 
 
-class _Tool(Struct):
-    """A tool, or the one that `tool_choice` names."""
+class _InputItem(TypedDict, total=False):
+    """The types that the fields of an input item may have."""
+
+    type: str
+    role: Literal["system", "developer", "user", "assistant"] | None
+    content: str | list[Json] | None
+    summary: list[Json] | None
+    id: str | None
+    call_id: str | None
+    status: str | None
+    name: str | None
+    namespace: str | None
+    arguments: str | Json | None
+    action: Json | None
+    operation: Json | None
+    input: str
+    output: str | list[Json] | None
+    tools: list[Json]
+
+
+class _ResponsesTool(Struct):
+    """A tool, a namespace of tools, or a `tool_choice`."""
 
     type: str
     name: str = ""
+    namespace: str | None = None
     description: str | None = None
     parameters: Json | None = None
-    tools: list["_Tool"] = []
+    format: Json | None = None
+    environment: Json | str | None = None
+    execution: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list["_ResponsesTool"] = []
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type.startswith(_HOSTED_TOOLS) and self.execution != "client"
+
+    def shown_name(self, namespace: str | None) -> str:
+        """Return the name by which the model calls it."""
+        return qualified_name(namespace, self.name) if self.type in ("function", "custom") else self.type
 
 
-class _Format(Struct):
+class _ToolsItem(Struct):
+    """An input item, read only for the tools that it adds."""
+
+    type: str = "message"
+    tools: list[_ResponsesTool] = []
+
+
+class _TextFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: Json = {}
 
 
-class _Text(Struct):
-    format: _Format | None = None
+class _TextOptions(Struct):
+    format: _TextFormat | None = None
 
 
-class _Request(Struct, kw_only=True):
+class _ResponsesBody(Struct, kw_only=True):
     model: str | None = None
     input: Raw = NULL
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tools: list[_ResponsesTool] = []
+    tool_choice: Literal["auto", "none", "required"] | _ResponsesTool = "auto"
     parallel_tool_calls: bool = True
-    text: _Text | None = None
+    text: _TextOptions | None = None
     temperature: float | None = None
     top_p: float | None = None
     max_output_tokens: Count | None = None
     stream: bool = False
 
 
-class Responses(Codec):
+class ResponsesRequest(ChatRequest):
     def __init__(self, body: bytes) -> None:
-        self._request = request = read_body(body, _Request, _ONLY_AS, _HARMLESS, strict=False)
-        self._tools: dict[str, tuple[_Tool, str | None]] = {}
-        """By the name that the model sees: the tool and its namespace."""
-        tools, choice = list(self._functions(request.tools, None)), request.tool_choice
+        self._request = request = read_body(body, _ResponsesBody, _ONLY_AS, _HARMLESS, strict=False)
+        self.stream = request.stream
         if bytes(memoryview(request.input)[:1]) == b'"':
             self.items = [Raw(msgspec.json.encode({"role": "user", "content": request.input}))]
         else:
             self.items = [] if request.input == NULL else read_field("input", request.input, list[Raw])
-        format_ = (request.text and request.text.format) or _Format()
-        if isinstance(choice, _Tool) and not choice.name:
-            raise unsupported("tool_choice", "it can force a function, by its name")
-        self.stream = request.stream
-        self.ask = Ask(
-            tools=[] if choice == "none" else tools,
+        if b'"additional_tools"' in body or b'"tool_search_output"' in body:  # most histories need no second reading
+            items = read_field("input", request.input, str | list[_ToolsItem] | None)
+            self.history_tools = [tool for item in items for tool in item.tools] if isinstance(items, list) else []
+        allowed_tools, forced_call = _read_tool_choice(request.tool_choice)
+        format_ = (request.text and request.text.format) or _TextFormat()
+        self.options = RequestOptions(
+            allowed_tools=allowed_tools,
             model=request.model,
             sampling=sampling_of(request, request.max_output_tokens),
-            forced_call=choice.name if isinstance(choice, _Tool) else "" if choice == "required" else None,
-            one_call=not request.parallel_tool_calls,
+            forced_call=forced_call,
+            single_call=not request.parallel_tool_calls,
             schema=None if format_.type == "text" else format_.schema,
             previous=request.previous_response_id,
             instructions=request.instructions,
         )
+        self.inherit_tools([])
+
+    def inherit_tools(self, history_tools: Sequence[Any]) -> None:
+        self.history_tools = [*history_tools, *self.history_tools]
+        self._tools = dict(_by_shown_name([*self._request.tools, *self.history_tools], None))
+        self.options.tools = [function_tool(name, *_described(tool)) for name, (tool, _) in self._tools.items()]
 
     def read_item(self, index: int, messages: list[Message]) -> None:
-        item: _Item = read_field("input", self.items[index], _Item, index)
-        match item.type, item.role:
-            case "message", "assistant":
-                model_turn(messages)["content"] += _text(item.content)
-            case "message", str(role):
-                messages.append({"role": "system" if role == "developer" else role, "content": _text(item.content)})
-            case "reasoning", _:
-                if reasoning := _text(item.content or item.summary):
-                    model_turn(messages)["reasoning_content"] = reasoning
-            case (("function_call" | "custom_tool_call"), _):
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = chat_call(item.call_id, _full_name(item.namespace, item.name), arguments)
-                model_turn(messages).setdefault("tool_calls", []).append(call)
-            case (("function_call_output" | "custom_tool_call_output"), _):
-                messages.append({"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id})
-            case kind, _:
-                raise unsupported("input", f"an item of type {kind[:50]!r} is no message with a role, call or result")
+        item = read_field("input", self.items[index], _InputItem, index)
+        try:
+            if item.get("type") != "additional_tools":
+                add_item(messages, item)
+        except ValueError as error:
+            raise unsupported(
+                "input", f"it takes text only, in messages, calls and results, but {error}".rstrip(".")
+            ) from None
+        except (KeyError, TypeError) as error:
+            raise invalid("input", f"`input[{index}]` is not valid: {type(error).__name__}: {error}") from None
 
-    def reply(self, turns: list[Said], model: str) -> Json:
-        (said,) = turns
-        prompt, generated, cached = usage_of([said.turn])
-        cut_off = bool(said.turn.completion.cut_off)
-        return self._response(f"resp_{said.id}", model) | {
+    def reply(self, turns: list[ChatTurn], context: ReplyContext) -> Json:
+        (turn,) = turns
+        prompt, generated, cached = usage_of([turn.node])
+        cut_off = bool(turn.node.completion.cut_off)
+        return self._response(f"resp_{turn.id}", context.model) | {
             "status": "incomplete" if cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
-            "output": list(self._output(said, "incomplete" if cut_off else "completed")),
+            "output": list(self._output(turn, "incomplete" if cut_off else "completed")),
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached or 0, "cache_write_tokens": 0},
@@ -157,25 +208,16 @@ class Responses(Codec):
         return _numbered([*events, {"type": f"response.{reply['status']}", "response": reply}])
 
     def failure_events(self, error: ApiError) -> bytes | None:
-        """The API reports an overflow inside the stream, and Codex knows one in no other form."""
+        """Report an overflow inside the stream, since Codex recognises one in no other form."""
         if error.code != OVERFLOW:
             return None
-        begun, cause = self._response("resp_failed", self.ask.model or ""), {"code": error.code, "message": str(error)}
+        begun, cause = (
+            self._response("resp_failed", self.options.model or ""),
+            {"code": error.code, "message": str(error)},
+        )
         failed = {"type": "response.failed", "response": begun | {"status": "failed", "error": cause}}
         told = {"type": "error", **cause, "param": "input", **self.failure(error)}
         return _numbered([{"type": "response.created", "response": begun}, told, failed])
-
-    def _functions(self, tools: list[_Tool], namespace: str | None) -> Iterator[Tool]:
-        for tool in tools:
-            if tool.type == "namespace":
-                yield from self._functions(tool.tools, tool.name)
-            elif tool.type not in ("function", "custom"):
-                say_once(f"The model is not offered the {tool.type[:50]!r} tool, which only OpenAI's servers can run.")
-            elif not tool.name:
-                raise invalid("tools", "Each of `tools` needs a name.")
-            else:
-                self._tools[name := _full_name(namespace, tool.name)] = tool, namespace
-                yield chat_tool(name, tool.description, _FREE_TEXT if tool.type == "custom" else tool.parameters)
 
     def _response(self, id_: str, model: str) -> Json:
         request = self._request
@@ -193,36 +235,74 @@ class Responses(Codec):
             "tools": [],
         }
 
-    def _output(self, said: Said, status: str) -> Iterator[Json]:
-        message, calls = said.message, said.turn.reply.calls
-        if reasoning := message.get("reasoning_content"):
-            yield {"type": "reasoning", "id": f"rs_{said.id}", "summary": [{"type": "summary_text", "text": reasoning}]}
-        if message["content"] or not calls:
-            content = [{"type": "output_text", "text": message["content"], "annotations": [], "logprobs": []}]
-            yield {"type": "message", "id": f"msg_{said.id}", "role": "assistant", "status": status, "content": content}
+    def _output(self, turn: ChatTurn, status: str) -> Iterator[Json]:
+        """Yield a turn's output items. Each call gets the type of the tool that it calls."""
+        items, calls = response_items(turn.message, turn.id), turn.node.reply.calls
+        for item in items[: len(items) - len(calls)]:
+            if item["type"] == "message":
+                item |= {"status": status, "content": [item["content"][0] | {"logprobs": []}]}
+            yield item
         for call in calls:
-            tool, namespace = self._tools.get(call.name) or (_Tool("function", call.name), None)
-            item = {"id": f"fc_{call.id}", "call_id": call.id, "name": tool.name, "status": "completed"}
-            item |= {"namespace": namespace} if namespace else {}
+            tool, namespace = self._tools.get(call.name) or (_ResponsesTool("function", call.name), None)
+            item = {"id": f"fc_{call.id}", "call_id": call.id, "status": "completed"}
+            if field := BUILT_IN_CALLS.get(kind := f"{tool.type}_call"):
+                item |= {"execution": "client"} if tool.execution else {}
+                yield item | {"type": kind, field: _CALL_DEFAULTS.get(tool.type, {}) | call.arguments}
+                continue
+            item |= {"name": tool.name} | ({"namespace": namespace} if namespace else {})
             if tool.type == "custom":
                 yield item | {"type": "custom_tool_call", "input": as_text(call.arguments.get("input", ""))}
             else:
                 yield item | {"type": "function_call", "arguments": as_text(call.arguments)}
 
 
-def _full_name(namespace: str | None, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+def _read_tool_choice(choice: str | _ResponsesTool) -> tuple[list[str] | None, str | None]:
+    """Return the `allowed_tools` and the `forced_call` of `RequestOptions`."""
+    if isinstance(choice, str):
+        return [] if choice == "none" else None, "" if choice == "required" else None
+    if choice.type == "allowed_tools":
+        names = [tool.shown_name(tool.namespace) for tool in choice.tools if not tool.is_hosted]
+        return names, "" if choice.mode == "required" else None
+    if not (name := choice.shown_name(choice.namespace)):
+        raise invalid("tool_choice", "`tool_choice` needs the name of a function.")
+    return None, name
 
 
-def _text(content: str | list[_Part] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if other := next((part for part in content if part.text is None), None):
-        raise not_text("input", other.type)
-    return "\n\n".join([part.text for part in content if part.text])
+def _by_shown_name(
+    tools: list[_ResponsesTool], namespace: str | None
+) -> Iterator[tuple[str, tuple[_ResponsesTool, str | None]]]:
+    """Yield the name of each tool that the model can be offered, with the tool and its namespace."""
+    for tool in tools:
+        if tool.type == "namespace":
+            yield from _by_shown_name(tool.tools, tool.name)
+        elif tool.is_hosted:
+            warn_once(f"The model is not offered the {tool.type[:50]!r} tool, which only OpenAI's servers can run.")
+        elif tool.type not in ("function", "custom", "tool_search", *_BUILT_IN_TOOLS):
+            raise unsupported("tools", f"the model cannot be offered a tool of type {tool.type[:50]!r}")
+        elif isinstance(tool.environment, dict) and tool.environment.get("type") != "local":
+            raise unsupported("tools", "a shell in one of OpenAI's containers cannot run here. Use a local one")
+        elif tool.type in ("function", "custom") and not tool.name:
+            raise invalid("tools", "Each of `tools` needs a name.")
+        else:
+            yield tool.shown_name(namespace), (tool, namespace)
+
+
+def _described(tool: _ResponsesTool) -> tuple[str | None, Json | None]:
+    """Return the description and the parameters of the function that stands for a tool."""
+    if tool.type != "custom":
+        return _BUILT_IN_TOOLS.get(tool.type, (tool.description, tool.parameters))
+    if tool.format and (grammar := tool.format.get("definition")):
+        rule = f"`input` must follow this {tool.format.get('syntax', '')} grammar:\n{grammar}"
+        return f"{tool.description or ''}\n{rule}".lstrip(), _FREE_TEXT
+    return tool.description, _FREE_TEXT
 
 
 def _item_events(item: Json) -> Iterator[Json]:
+    """Yield the events that build one output item."""
+    if item["type"] in BUILT_IN_CALLS:
+        yield {"type": "response.output_item.added", "item": item | {"status": "in_progress"}}
+        yield {"type": "response.output_item.done", "item": item}
+        return
     field, name = {
         "reasoning": ("summary", "reasoning_summary_text"),
         "message": ("content", "output_text"),

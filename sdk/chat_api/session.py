@@ -1,24 +1,31 @@
-"""Answers an agent's requests on one tree. A history that goes on from a turn goes on from that turn's very tokens.
+"""Answers an agent's chat requests on one tree, by the same rules for an endpoint and for the gateway.
 
-Each turn that reaches the agent is trained once. A retry gets the turn that was sampled for the first try.
+A history that continues a turn goes on from that turn's very tokens. Each turn that reaches the agent is trained once,
+and a retry gets the turn that was sampled for the first try.
 """
 
 import asyncio
+import itertools
 import re
 import secrets
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tokengym.environments.core.messages import Message, as_text
+from tokengym.errors import ContextOverflow
+from tokengym.sdk import spawned
 from tokengym.sdk.chat_api import matching
 from tokengym.sdk.chat_api.errors import ApiError, invalid, unsupported
-from tokengym.sdk.chat_api.history import THINK, History, call_ids
-from tokengym.sdk.chat_api.matching import Said
-from tokengym.sdk.chat_api.request import Ask, Codec, Json, Reader
-from tokengym.sdk.episodes.tree import Node, Tree
+from tokengym.sdk.chat_api.history import THINK, ChatHistory, call_ids
+from tokengym.sdk.chat_api.matching import ChatTurn
+from tokengym.sdk.chat_api.request import ChatRequest, HistoryReader, Json, RequestOptions
+from tokengym.sdk.episodes.tree import Limit, Node, Tree
+from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.seeds import derive_seed
@@ -30,63 +37,80 @@ Prefix = Literal["new", "continued", "edited", "replayed", "given"]
 _NUMBERED_ID = re.compile("c[0-9a-f]{8}")
 
 
-@dataclass(eq=False, slots=True)
-class _Attempt:
-    """A task of its own outlives a client that gives up, so that the retry finds the turn under way."""
-
-    task: "asyncio.Task[list[Said]]"
-    waiting: int = 0
-    delivered: bool = False
-
-
 @dataclass(slots=True)
-class Placed:
-    """A request, at its place in the tree."""
+class MatchedRequest:
+    """A request, together with its place in the tree."""
 
-    codec: Codec
-    history: History
-    parent: Said | None
+    request: ChatRequest
+    history: ChatHistory
+    parent: ChatTurn | None
     query: Query
     key: int
-    """The same for a request that repeats this one."""
+    """A request that repeats this one has the same key."""
     prefix: Prefix
     edit: str = ""
     """Where the history was edited, in words."""
     lost_at: int | None = None
-    """The first message that differs, unless this is a side request."""
+    """The position of the first edited message. It is None for a side request, such as one for a title."""
 
     @property
-    def parent_turn(self) -> Node | None:
-        return self.parent.turn if self.parent else None
+    def parent_node(self) -> Node | None:
+        return self.parent.node if self.parent else None
 
 
-class ApiSession:
-    """A server adapts it by `_admit`, `_sampling` and `_add`, which each new turn passes in that order."""
+class SessionOptions(Struct, frozen=True, kw_only=True):
+    """All the ways in which sessions differ. The defaults are an endpoint's, and the gateway changes some."""
 
-    def __init__(self, tree: Tree, name: str = "") -> None:
-        self.tree, self.name = tree, name
-        self.turns: list[Said] = []
+    in_run: bool = True
+    """Whether the tree belongs to a run. The run's seed then stands, and a request can only lower its token limit."""
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    """Values that replace those of each request in a run."""
+    token_fields: bool = False
+    """Whether each chat completion's message carries its token IDs."""
+    on_edit: Literal["segment", "error"] = "segment"
+    on_repeat: Literal["replay", "resample"] = "resample"
+    admit: "Callable[[ChatSession, MatchedRequest], None] | None" = None
+    """Called before each new turn. It raises to refuse the request."""
+    resume: "Callable[[ChatSession, MatchedRequest], None] | None" = None
+    """Called for a request that continues no turn of the tree. It may go on from tokens that the request brings."""
+    on_turn: "Callable[[ChatSession, MatchedRequest, ChatTurn], None] | None" = None
+    """Called when a turn has been sampled, even if its client has left."""
+
+
+@dataclass(eq=False, slots=True)
+class _SamplingTask:
+    """The task that samples for one request. It outlives a client that gives up, so that a retry can find it."""
+
+    task: "asyncio.Task[list[ChatTurn]]"
+    waiting: int = 0
+    delivered: bool = False
+
+
+class ChatSession:
+    """Matches each request to the turns of `tree`, and samples the next one."""
+
+    def __init__(self, tree: Tree, options: SessionOptions, name: str = "") -> None:
+        self.tree, self.options, self.name = tree, options, name
+        self.turns: list[ChatTurn] = []
         self.closed = False
         self._model: str | None = None
-        self._reader, self._deliveries = Reader(), 0
-        self._latest: History | None = None
-        self._attempts: dict[int, list[_Attempt]] = {}
+        self._reader, self._deliveries = HistoryReader(), 0
+        self._began, self._seeds_drawn = spawned.now(), itertools.count()
+        self._latest: ChatHistory | None = None
+        self._attempts: dict[int, list[_SamplingTask]] = {}
+        """Those that are under way or have succeeded, by the key of their request."""
         self._failed: Counter[int] = Counter()
-        """Failures that no new try has followed yet. Both are by a request's key."""
+        """How many failures of a request no new try has followed yet."""
 
-    async def answer(self, codec: Codec, is_retry: bool, replays: bool = False) -> tuple[list[Said], Prefix]:
-        """With `replays`, any request that the session has had before counts as a retry."""
-        self._check(codec.ask)
-        request = self._place(codec)
-        earlier = self._attempts.get(request.key, [])
-        attempt = next((attempt for attempt in earlier if not (attempt.waiting or attempt.delivered)), None)
-        if not attempt and earlier and (replays or (is_retry and not self._failed[request.key])):
-            attempt = min(reversed(earlier), key=lambda attempt: attempt.delivered)
-        if attempt:
-            request.prefix = "replayed"
+    async def answer(self, request: ChatRequest, is_retry: bool) -> tuple[list[ChatTurn], Prefix]:
+        """Return a turn for each choice of a request. `is_retry` says that its client has marked it as a retry."""
+        self._check(request.options)
+        matched = self._match(request)
+        if attempt := self._earlier_attempt(matched.key, is_retry):
+            matched.prefix = "replayed"
         else:
-            self._admit(request)
-            attempt, self._model = self._start(request), self._model or codec.ask.model
+            self._prepare(matched)
+            attempt, self._model = self._start(matched), self._model or request.options.model
         attempt.waiting += 1
         try:
             await asyncio.wait([attempt.task])  # which, when cancelled, leaves the task running
@@ -94,29 +118,31 @@ class ApiSession:
             attempt.waiting -= 1
         if self.closed:
             raise finished(self.name)
-        for said in (turns := attempt.task.result())[::-1]:
-            said.delivered = self._deliveries = self._deliveries + 1
+        for turn in (turns := attempt.task.result())[::-1]:
+            turn.delivered = self._deliveries = self._deliveries + 1
         attempt.delivered = True
-        return turns, request.prefix
+        return turns, matched.prefix
 
-    def count_tokens(self, codec: Codec) -> int:
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Return the length of the prompt that `answer` would sample from."""
         if not isinstance(completer := self.tree.completer, TokenCompleter):
             raise unsupported("count_tokens", "this policy has no tokenizer")
-        return completer.render(self._place(codec).query).prompt.length
+        self._check_size(query := self._match(request).query)
+        return completer.render(query).prompt.length
 
     @property
     def is_busy(self) -> bool:
         return any(not attempt.task.done() for attempts in self._attempts.values() for attempt in attempts)
 
-    def played(self) -> list[Said]:
-        """The turns that count: all but those that never reached the agent."""
-        return [said for said in self.turns if said.delivered or said.continued]
+    def played(self) -> list[ChatTurn]:
+        """Return the turns that have reached the agent. Only those are recorded."""
+        return [turn for turn in self.turns if turn.delivered or turn.continued]
 
-    def named(self, id_: str, param: str) -> Said:
-        """The turn of a reply's ID, whichever API's prefix it has."""
+    def named(self, id_: str, param: str) -> ChatTurn:
+        """Return the turn whose reply has this ID, with any API's prefix. An error names the field `param`."""
         wanted = re.split("[-_]", id_)[-1]
-        if said := next((said for said in reversed(self.turns) if said.id == wanted and said.delivered), None):
-            return said
+        if turn := next((turn for turn in reversed(self.turns) if turn.id == wanted and turn.delivered), None):
+            return turn
         code = "previous_response_not_found" if param == "previous_response_id" else "invalid_value"
         raise ApiError(400, code, f"`{param}` is {id_[:80]!r}, and this session gave no such reply.", param)
 
@@ -126,81 +152,153 @@ class ApiSession:
             for attempt in attempts:
                 attempt.task.cancel()
 
-    def _check(self, ask: Ask) -> None:
+    def _check(self, asked: RequestOptions) -> None:
         run, first = self.tree.settings, self._model
-        if ask.model and first and ask.model != first and not {ask.model, first} <= {"policy", run.model}:
+        if self.closed:
+            raise finished(self.name)
+        if asked.model and first and asked.model != first and not {asked.model, first} <= {"policy", run.model}:
             reason = (
-                f"this episode began with {first[:80]!r}, and {ask.model[:80]!r} would be answered by the same policy "
-                "and trained on. Send a judge's calls to another address, and give the policy one name"
+                f"this episode began with {first[:80]!r}, and {asked.model[:80]!r} would be answered by the same "
+                "policy and trained on. Send a judge's calls to another address, and give the policy one name"
             )
             raise unsupported("model", reason)
-        if ask.thinking not in (None, run.thinking):
+        if asked.thinking not in (None, run.thinking):
             raise unsupported("chat_template_kwargs", "one template serves all requests. Set it with --thinking")
+        if asked.token_data:
+            raise unsupported("nvext", "an episode is made of messages, so only the gateway takes `token_data`")
 
-    def _locate(self, codec: Codec) -> tuple[History, Said | None]:
-        ask, completer = codec.ask, self.tree.completer
-        messages = self._reader.messages(codec)
-        if ask.previous is not None:
-            line = self.named(ask.previous, "previous_response_id").line()
-            earlier = [message for said in line for message in said.messages]
-            messages = earlier[bool(line[-1].ask.instructions) :] + messages
-        if ask.instructions:
-            messages = [{"role": "system", "content": ask.instructions}, *messages]
+    def _read_history(self, request: ChatRequest) -> ChatHistory:
+        """Return the whole conversation that a request stands for."""
+        asked, completer = request.options, self.tree.completer
+        messages = self._reader.messages(request)
+        if asked.previous is not None:
+            previous = self.named(asked.previous, "previous_response_id")
+            earlier = [message for turn in previous.path() for message in turn.messages]
+            messages = earlier[previous.has_instructions :] + messages
+            request.inherit_tools(previous.history_tools)
+        if asked.instructions:
+            messages = [{"role": "system", "content": asked.instructions}, *messages]
         tags = completer.chat_format.reasoning_tags if isinstance(completer, TokenCompleter) else THINK
-        self._latest = history = History(messages, ask.tools, tags, not codec.released, self._latest)
-        if ask.ends_in_prefill:
+        self._latest = ChatHistory(messages, asked.offered_tools(), tags, self._latest)
+        return self._latest
+
+    def _find_parent(self, request: ChatRequest, history: ChatHistory) -> ChatTurn | None:
+        """Return the turn that a history continues, and set any prefill apart."""
+        if request.options.ends_in_prefill:
             history.take_prefill()
         rivals = matching.find(self.turns, history)
         if len(rivals) > 1:
-            generated = codec.token_ids(rivals[0].end - 1)[1]
-            rivals = [max(rivals, key=lambda said: matching.likeness(said, history, generated))]
-        if ask.ends_in_prefill is None and not (rivals and rivals[0].end == len(messages)):
+            generated = request.token_ids(rivals[0].end - 1)[1]
+            rivals = [max(rivals, key=lambda turn: matching.likeness(turn, history, generated))]
+        if request.options.ends_in_prefill is None and not (rivals and rivals[0].end == len(history.messages)):
             history.take_prefill()
         if not history.messages:
             raise invalid("messages", "`messages` holds nothing for the model to answer.")
-        return history, rivals[0] if rivals else None
+        return rivals[0] if rivals else None
 
-    def _place(self, codec: Codec) -> Placed:
-        ask, (history, parent) = codec.ask, self._locate(codec)
-        options = ask.sampling, ask.seed, ask.choices, ask.forced_call, ask.one_call, ask.schema, history.prefill
-        key = hash((parent, history.tools_mark, *history.marks, repr(options)))
+    def _match(self, request: ChatRequest) -> MatchedRequest:
+        asked, history = request.options, self._read_history(request)
+        parent = self._find_parent(request, history)
+        options = asked.sampling, asked.seed, asked.choices, asked.forced_call, asked.single_call, asked.schema
+        key = hash(
+            (parent, history.tools_hash, *history.hashes, repr((options, history.prefill)), *asked.required_prefix)
+        )
         if (edited_at := matching.edited_at(self.turns, history, parent)) is None:
-            query = self._query(history, parent, ask)
-            return Placed(codec, history, parent, query, key, "continued" if parent else "new")
+            query = _query(history, parent, asked)
+            return MatchedRequest(request, history, parent, query, key, "continued" if parent else "new")
         where = f"after its first {parent.end} messages" if parent else "in its opening, tools or first reply"
         if parent and history.replies[-1] >= parent.end:
             parent = None  # the model must see the later replies too, for which there are no tokens
-        is_side_request = not history.replies and all(said.end - 1 > edited_at for said in self.turns)
-        query = self._query(history, parent, ask)
-        return Placed(codec, history, parent, query, key, "edited", where, None if is_side_request else edited_at)
+        is_side_request = not history.replies and all(turn.end - 1 > edited_at for turn in self.turns)
+        query, lost_at = _query(history, parent, asked), None if is_side_request else edited_at
+        return MatchedRequest(request, history, parent, query, key, "edited", where, lost_at)
 
-    def _query(self, history: History, parent: Said | None, ask: Ask) -> Query:
-        messages = history.messages
-        if parent:
-            messages = matching.renamed(messages[parent.end :], call_ids(messages[parent.end - 1]), parent.shown_ids)
-        if ask.schema is not None and ask.schema != (parent and parent.ask.schema):
-            messages = _asking_for(ask.schema, messages, opens=parent is None)
-        earlier, tools = (parent.turn.completion, parent.turn.query.tools) if parent else (None, ask.tools)
-        return Query(earlier, messages, tools, history.prefill, ask.forced_call, ask.one_call)
+    def _earlier_attempt(self, key: int, is_retry: bool) -> _SamplingTask | None:
+        """Return the attempt that answers a repeated request, or None if the request needs a sample of its own."""
+        earlier = self._attempts.get(key, [])
+        if abandoned := next((attempt for attempt in earlier if not (attempt.waiting or attempt.delivered)), None):
+            return abandoned
+        if earlier and (self.options.on_repeat == "replay" or (is_retry and not self._failed[key])):
+            return min(reversed(earlier), key=lambda attempt: attempt.delivered)
+        return None
 
-    def _start(self, request: Placed) -> _Attempt:
-        def settle(_: object) -> None:
+    def _prepare(self, matched: MatchedRequest) -> None:
+        """Make a request ready to be sampled, or refuse it."""
+        tree, options = self.tree, self.options
+        tree.check_in_play()
+        if options.admit:
+            options.admit(self, matched)
+        try:
+            self._check_size(matched.query)
+        except ContextOverflow as overflow:  # the record must show it, as it shows an overflow that the policy finds
+            tree.calls, overflow.episode_key = tree.calls + 1, tree.key
+            tree.limit = Limit(tree.calls, ContextOverflow(str(overflow)))
+            raise
+        if options.resume and matched.prefix == "new":
+            options.resume(self, matched)
+        if matched.edit and options.on_edit == "error":
+            message = (
+                f"The history was edited {matched.edit}. Send it back as it was, "
+                "or start the gateway with --on-edit segment to let an edit begin a new segment."
+            )
+            raise ApiError(400, "history_edited", message, "messages")
+        if required := matched.request.options.required_prefix:
+            completer = tree.completer
+            prompt = completer.render(matched.query).prompt.ids() if isinstance(completer, TokenCompleter) else []
+            if prompt[: len(required)] != required:
+                raise unsupported("required_prefix_token_ids", "the prompt for these messages does not begin with them")
+
+    def _check_size(self, query: Query) -> None:
+        """Refuse a flood of text, wherever it stands in a request, before tokenizing it holds up other episodes."""
+        completer, run = self.tree.completer, self.tree.settings
+        if isinstance(completer, TokenCompleter) and run.max_context:
+            texts = list(_texts_to_show(query, completer.chat_format.reasoning_tags[1]))
+            if sum(map(len, texts)) > 2 * run.max_context:
+                completer.check_fits([{"role": "user", "content": text} for text in texts], run)
+
+    def _start(self, matched: MatchedRequest) -> _SamplingTask:
+        def forget_if_failed(_: object) -> None:
             if task.cancelled() or task.exception():
                 self._attempts[key].remove(attempt)
                 self._failed[key] += 1
 
-        key, task = request.key, asyncio.create_task(self._sample(request, *self._sampling(request)))
+        settings, seeds = self._settings_for(matched.request.options.sampling), self._seeds_for(matched)
+        key, task = matched.key, asyncio.create_task(self._sample(matched, settings, seeds))
         self._failed -= Counter([key])
-        self._attempts.setdefault(key, []).append(attempt := _Attempt(task))
-        task.add_done_callback(settle)
+        self._attempts.setdefault(key, []).append(attempt := _SamplingTask(task))
+        task.add_done_callback(forget_if_failed)
         return attempt
 
-    async def _sample(self, request: Placed, settings: RunSettings, seeds: list[int]) -> list[Said]:
-        async def one(seed: int) -> Said:
-            node = await self.tree.grow(request.parent_turn, request.query, settings, seed)
-            said = self._as_said(node, request, seed)
-            self._add(said, request)
-            return said
+    def _settings_for(self, asked: SamplingOptions) -> RunSettings:
+        """Return the sampling settings for a request. In a run it may lower `max_tokens`, but never raise it."""
+        run = self.tree.settings
+        settings = asked.over(run)
+        if not self.options.in_run:
+            return settings
+        # A harness asks for as many tokens as its maker's model allows.
+        settings = replace(settings, max_tokens=min(filter(None, (settings.max_tokens, run.max_tokens)), default=None))
+        is_compared = (run.group_size or 1) > 1 and self.tree.name not in run.seats
+        if is_compared and _is_greedy(asked):  # a group's episodes would be alike, and teach nothing
+            settings = replace(settings, sampling=run.sampling)
+        return self.options.sampling.over(settings)
+
+    def _seeds_for(self, matched: MatchedRequest) -> list[int]:
+        """Return a seed for each choice. In a run they come from the run's seed, and otherwise from the request's."""
+        asked = matched.request.options
+        if self.options.in_run:
+            parent, options = matched.parent_node, (asked.sampling, asked.forced_call)
+            times = itertools.islice(self._seeds_drawn, asked.choices)
+            return [self.tree.seed_for(parent, matched.query, options, False, (*self._began, time)) for time in times]
+        seed = secrets.randbits(63) if asked.seed is None else asked.seed
+        return [derive_seed(seed, choice) if choice else seed % 2**63 for choice in range(asked.choices)]
+
+    async def _sample(self, matched: MatchedRequest, settings: RunSettings, seeds: list[int]) -> list[ChatTurn]:
+        async def one(seed: int) -> ChatTurn:
+            node = await self.tree.grow(matched.parent_node, matched.query, settings, seed)
+            self.turns.append(turn := self._chat_turn(node, matched))
+            if self.options.on_turn:
+                self.options.on_turn(self, matched, turn)
+            return turn
 
         if len(seeds) == 1:
             return [await one(seeds[0])]
@@ -211,57 +309,57 @@ class ApiSession:
             for choice in choices:
                 choice.cancel()
 
-    def _as_said(self, turn: Node, request: Placed, seed: int) -> Said:
-        """The turn's reply and record become what the agent is told. Its tokens stay as they are."""
-        parent, history, ask = request.parent, request.history, request.codec.ask
-        length = tokens.length if (tokens := turn.completion.tokens) else None
-        shown_ids = [call.id for call in turn.reply.calls]
+    def _chat_turn(self, node: Node, matched: MatchedRequest) -> ChatTurn:
+        """Describe a new turn as the agent will know it. Its calls get unique IDs, and its tokens stay as they are."""
+        parent, history, request = matched.parent, matched.history, matched.request
+        length = tokens.length if (tokens := node.completion.tokens) else None
+        shown_ids = [call.id for call in node.reply.calls]
         calls = [  # agents expect an ID to be new, also after a summary
-            replace(call, id=matching.call_id(self.name, seed, length, index))
+            replace(call, id=matching.call_id(self.name, node.seed, length, index))
             if _NUMBERED_ID.fullmatch(call.id)
             else call
-            for index, call in enumerate(turn.reply.calls)
+            for index, call in enumerate(node.reply.calls)
         ]
-        turn.reply = replace(turn.reply, calls=calls)
-        added, reply, start = turn.messages[:-1], turn.reply.to_message(), 0
+        node.reply = replace(node.reply, calls=calls)
+        added, reply, start, history_tools = node.messages[:-1], node.reply.to_message(), 0, request.history_tools
         if parent:
             added, start = matching.renamed(added, parent.shown_ids, call_ids(parent.messages[-1])), parent.end
             parent.continued = True
-        turn.messages, turn.prefix_lost_at = [*added, reply], request.lost_at
-        messages, marks = [*history.messages[start:], reply], [*history.marks[start:], history.mark(reply)]
-        ask = replace(ask, tools=request.query.tools)  # so that a conversation holds one copy of them
-        return Said(
-            turn,
+            if history_tools == parent.history_tools:
+                history_tools = parent.history_tools  # so that a conversation holds one copy of them
+        node.messages, node.prefix_lost_at = [*added, reply], matched.lost_at
+        return ChatTurn(
+            node,
             secrets.token_hex(12),
             parent,
             start,
-            messages,
-            marks,
-            history.tools_mark,
-            ask,
-            self.tree.completer,
-            shown_ids,
+            messages=[*history.messages[start:], reply],
+            hashes=[*history.hashes[start:], history.hash_reply(reply)],
+            tools_hash=history.tools_hash,
+            shown_ids=shown_ids,
+            schema=request.options.schema,
+            has_instructions=bool(request.options.instructions),
+            history_tools=history_tools,
         )
-
-    def _admit(self, request: Placed) -> None:
-        """Raises to refuse a request."""
-
-    def _sampling(self, request: Placed) -> tuple[RunSettings, list[int]]:
-        """The settings, and a seed for each choice."""
-        ask = request.codec.ask
-        seed = secrets.randbits(63) if ask.seed is None else ask.seed
-        seeds = [derive_seed(seed, choice) if choice else seed % 2**63 for choice in range(ask.choices)]
-        return ask.sampling.over(self.tree.settings), seeds
-
-    def _add(self, said: Said, request: Placed) -> None:
-        self.turns.append(said)
 
 
 def finished(name: str) -> ApiError:
     return ApiError(409, "session_finished", f"Session {name!r} is finished. Give each episode an ID of its own.")
 
 
+def _query(history: ChatHistory, parent: ChatTurn | None, asked: RequestOptions) -> Query:
+    """Return what the policy is asked: the messages that follow `parent`."""
+    messages = history.messages
+    if parent:
+        messages = matching.renamed(messages[parent.end :], call_ids(messages[parent.end - 1]), parent.shown_ids)
+    if asked.schema is not None and asked.schema != (parent and parent.schema):
+        messages = _asking_for(asked.schema, messages, opens=parent is None)
+    earlier, tools = (parent.node.completion, parent.node.query.tools) if parent else (None, history.tools)
+    return Query(earlier, messages, tools, history.prefill, asked.forced_call, asked.single_call)
+
+
 def _asking_for(schema: Json, messages: list[Message], opens: bool) -> list[Message]:
+    """Return the messages with a sentence that asks for JSON. In an opening, it goes into the system message."""
     fitting = f" that fits this JSON Schema: {as_text(schema)}" if schema else "."
     text = f"Give your final answer as JSON alone, with no other text and no code fence: one object{fitting}"
     if not opens:
@@ -269,3 +367,27 @@ def _asking_for(schema: Json, messages: list[Message], opens: bool) -> list[Mess
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def _texts_to_show(query: Query, reasoning_end: str) -> Iterator[str]:
+    """Yield the texts that a query adds to the prompt.
+
+    Many templates drop the reasoning of earlier turns, so only the longest counts. It had to fit when it was sampled.
+    """
+    reasonings = [""]
+    for message in [*query.messages, query.prefill] if query.prefill else query.messages:
+        text = message["content"]
+        if message["role"] == "assistant":
+            inline, _, text = text.rpartition(reasoning_end)
+            reasonings += inline, message.get("reasoning_content", "")
+        yield from (text, message.get("name", ""))
+        for call in message.get("tool_calls", ()):
+            yield from call["function"].values()
+    yield max(reasonings, key=len)
+    if query.parent is None:
+        yield from map(as_text, query.tools)
+
+
+def _is_greedy(asked: SamplingOptions) -> bool:
+    """Tell whether a request leaves sampling almost no choice. Some clients send a tiny value in place of 0."""
+    return asked.top_k == 1 or any(value is not None and value <= 0.01 for value in (asked.temperature, asked.top_p))

@@ -1,47 +1,48 @@
-"""The gateway's routes, as a bare ASGI application. Each session stays at one desk, here or in a worker."""
+"""The gateway's ASGI application. It sends each session's requests to one shard, and saves the records of all."""
 
 import asyncio
 import contextlib
 import itertools
 import re
+import secrets
 from collections.abc import AsyncIterator
+from weakref import WeakValueDictionary
 
 import msgspec
+from cachetools import LRUCache
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from tokengym.errors import EngineError, UsageError
-from tokengym.sdk.chat_api import serving
-from tokengym.sdk.chat_api.errors import ApiError, invalid
-from tokengym.sdk.chat_api.serving import CODECS, Response, json_response
+from tokengym.sdk.chat_api.app import CHAT_ROUTES, ChatApp, HttpCall, HttpResponse, json_response
+from tokengym.sdk.chat_api.errors import ApiError, log
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.policy import Policy, completer_of, settings_of
-from tokengym.sdk.records.output import Output
-from tokengym.server.gateway.desk import Desk, open_desk
-from tokengym.server.gateway.metrics import Metrics, summed
-from tokengym.server.gateway.records import Outcome, Recorder
+from tokengym.sdk.records.files import encode
+from tokengym.sdk.records.output import CannotWrite, Output
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory
+from tokengym.server.gateway.records import FinishBody
 from tokengym.server.gateway.sessions import MOST_LISTED
 from tokengym.server.gateway.settings import GatewaySettings
-from tokengym.server.gateway.workers import open_desks
+from tokengym.server.gateway.shard import Shard, open_shard
+from tokengym.server.gateway.workers import open_shards
 from tokengym.serving import guards
 
-ROUTES = {
-    **{route: f"POST /v1/{route}" for route in CODECS},
+ROUTES = CHAT_ROUTES | {
     "finish": "POST /sessions/{id}/finish",
-    "models": "GET /v1/models",
     "sessions": "GET /sessions",
     "metrics": "GET /metrics",
     "health": "GET /health",
 }
-_ROUTE = re.compile(rf"(?:/v1)?(?:/sessions/(.+?))?(?:/v1)?/({'|'.join(ROUTES)})")
-_MODEL_ROUTE = re.compile(r"(?:/sessions/.+?)?/v1/models/(.+)")
 _FIRST_TURN = re.compile(rb'"generation_log_probs"[^]]{,200}')
-_OUTCOME = msgspec.json.Decoder(Outcome)
-_LONGEST_SESSION_ID = 256
+_FINISH_BODY = msgspec.json.Decoder(FinishBody)
 
 
-class Gateway:
+class Gateway(ChatApp):
+    """An ASGI application that serves the chat APIs before `policy`, and records each session as an episode."""
+
     def __init__(self, policy: Policy, settings: GatewaySettings | None = None) -> None:
         if not isinstance(completer := completer_of(policy), TokenCompleter):
             raise UsageError(
@@ -52,11 +53,12 @@ class Gateway:
         self._settings = settings or GatewaySettings()
         if self._settings.workers > 1 and completer.sampler.engine.name == "local":
             raise UsageError("The local engine lives in one process, so it takes no workers. Serve it with vLLM.")
+        super().__init__(ROUTES, self._settings.max_body)
         self._lifespan = Router(lifespan=lambda _: self.running()).lifespan
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Hold the output file and the engine. An ASGI server enters it; entering fails quickly if either is amiss."""
+        """Hold the output file and the engine, or fail quickly if either is amiss. An ASGI server enters this."""
         settings = self._settings
         file = Output(settings.out) if settings.out else None
         async with contextlib.AsyncExitStack() as stack:
@@ -64,80 +66,67 @@ class Gateway:
             if file:
                 stack.enter_context(file.held())
                 file.keep_only([place for place, _ in file.episodes()])  # earlier runs stay; a torn line goes
-            self._recorder, self._metrics = Recorder(file), Metrics(lambda: 0, lambda: 0)
+            self._recorder, self._metrics = _RecordSaver(file), _GatewayMetrics()
             if settings.workers == 1:
-                self._desks = [await stack.enter_async_context(open_desk(self._completer, run, settings))]
+                self._shards = [await stack.enter_async_context(open_shard(self._completer, run, settings))]
             else:
-                self._desks = await stack.enter_async_context(open_desks(self._completer, run, settings))
-            self._in_turn = itertools.cycle(self._desks)
+                self._shards = await stack.enter_async_context(open_shards(self._completer, run, settings))
+            self._in_turn = itertools.cycle(self._shards)
             yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
         elif scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")[: 4 * _LONGEST_SESSION_ID]
-            session_id, route, model = "", "", None
-            if found := _ROUTE.fullmatch(path):
-                session_id, route = found.groups("")
-            elif found := _MODEL_ROUTE.fullmatch(path):
-                route, model = "models", found[1]
-            try:
-                response = await self._route(scope, receive, route, session_id, model)
-            except Exception as failure:
-                response = serving.failure_response(failure, route, path)
-            self._metrics.requests.labels(route, response.status).inc()
-            await guards.respond(send, response.status, response.body, response.headers, response.content_type)
+            await super().__call__(scope, receive, send)
 
-    async def _route(self, scope: Scope, receive: Receive, route: str, session_id: str, model: str | None) -> Response:
-        if route != "health":
-            guards.check_access(scope, self._settings.token, self._settings.no_token, or_header=b"x-api-key")
-        if not route or (route == "finish" and not session_id):
-            raise ApiError(
-                404, "not_found", f"There is no such route. The gateway serves {', '.join(ROUTES.values())}."
-            )
-        if scope["method"] != (method := ROUTES[route].split()[0]):
-            raise ApiError(405, "method_not_allowed", f"This route takes {method}.")
-        match route:
+    def _check_access(self, call: HttpCall) -> None:
+        if call.route != "health":
+            guards.check_access(call.scope, self._settings.token, self._settings.no_token, or_header=b"x-api-key")
+
+    def _run_settings(self, call: HttpCall) -> RunSettings:
+        return self._served
+
+    async def _answer(self, call: HttpCall, body: bytes) -> HttpResponse:
+        shard = self._shard_for(call.session_id, body)
+        return await shard.answer(call.route, body, call.session_id, call.scope["headers"])
+
+    async def _serve_own_route(self, call: HttpCall) -> HttpResponse:
+        match call.route:
             case "health":
                 return await self._health()
-            case "models":
-                return self._models(model)
             case "sessions":
                 return await self._listing()
             case "metrics":
-                parts = await asyncio.gather(*(desk.metrics() for desk in self._desks))
-                return Response(summed(self._metrics.collect(), *parts), content_type=b"text/plain; version=0.0.4")
-        session_id = session_id or guards.header(scope, b"x-session-id").decode(errors="replace")
-        if len(session_id) > _LONGEST_SESSION_ID:
-            raise invalid("X-Session-ID", f"A session's ID has {_LONGEST_SESSION_ID} characters at most.")
-        body = await guards.read_body(scope, receive, self._settings.max_body)
-        desk = self._desk_for(session_id, body)
-        if route == "finish":
-            return Response(await self._recorder.finish(desk, session_id, guards.decode(body or b"{}", _OUTCOME)))
-        return await serving.while_connected(desk.answer(route, body, session_id, scope["headers"]), receive)
+                return HttpResponse(await self._metrics.text(self._shards), content_type=b"text/plain; version=0.0.4")
+        if not call.session_id:
+            raise ApiError(404, "not_found", f"The route names the session to finish: {ROUTES['finish']}.")
+        body = await guards.read_body(call.scope, call.receive, self._settings.max_body)
+        finish = guards.decode(body or b"{}", _FINISH_BODY)
+        return HttpResponse(
+            await self._recorder.finish(self._shard_for(call.session_id, body), call.session_id, finish)
+        )
 
-    def _desk_for(self, session_id: str, body: bytes) -> Desk:
-        """With no session any desk will do, but one that has seen the conversation need not prove its tokens again."""
-        if len(self._desks) == 1:
-            return self._desks[0]
+    def _note_response(self, call: HttpCall, response: HttpResponse) -> None:
+        self._metrics.requests.labels(call.route, response.status).inc()
+        if response.prefix:
+            self._metrics.replies.labels(response.prefix).inc()
+
+    def _shard_for(self, session_id: str, body: bytes) -> Shard:
+        """Pick a session's shard. With no session any will do, but one that knows the token fields saves a check."""
+        if len(self._shards) == 1:
+            return self._shards[0]
         if key := session_id or ((first_turn := _FIRST_TURN.search(body)) and first_turn[0]):
-            return self._desks[hash(key) % len(self._desks)]
+            return self._shards[hash(key) % len(self._shards)]
         return next(self._in_turn)
 
-    async def _listing(self) -> Response:
-        parts = await asyncio.gather(*(desk.listing() for desk in self._desks))
+    async def _listing(self) -> HttpResponse:
+        parts = await asyncio.gather(*(shard.listing() for shard in self._shards))
         rows = sorted((row for _, rows in parts for row in rows), key=lambda row: -row["idle_seconds"])
         return json_response({"object": "list", "total": sum(total for total, _ in parts), "data": rows[:MOST_LISTED]})
 
-    def _models(self, wanted: str | None) -> Response:
-        card = serving.model_card(self._served)
-        if wanted not in (None, card["id"]):
-            raise ApiError(404, "model_not_found", f"The gateway serves only {card['id']!r}.", "model")
-        return json_response(card if wanted else {"object": "list", "data": [card]})
-
-    async def _health(self) -> Response:
-        """Healthy only while episodes can be played and saved, so that a router sends nothing that would be lost."""
+    async def _health(self) -> HttpResponse:
+        """Answer 200 only while episodes can be played and saved, so that a router sends nothing that would be lost."""
         if self._recorder.problem:
             raise ApiError(503, "cannot_save", "The last record could not be saved. The gateway's log has the cause.")
         try:
@@ -145,3 +134,66 @@ class Gateway:
         except (EngineError, UsageError):
             raise ApiError(503, "engine_unavailable", "The engine does not answer.") from None
         return json_response({"status": "ok"})
+
+
+class _RecordSaver:
+    """Numbers and saves the records of all shards. A session ends only once its record is saved."""
+
+    def __init__(self, file: Output | None) -> None:
+        self._file, self._run_id = file, secrets.token_hex(6)
+        self._group_sizes: LRUCache[int, int] = LRUCache(100_000)
+        self._finishing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.problem: str | None = None
+        """Why the last record could not be saved."""
+
+    async def finish(self, shard: Shard, id_: str, finish: FinishBody) -> bytes:
+        """End a session, and return its record's line. The same request again returns the same line."""
+        finish.check()
+        async with self._finishing.setdefault(id_, asyncio.Lock()):
+            if isinstance(record := await shard.record(id_, finish, self._run_id), bytes):
+                return record
+            group = hash((record.run_id, record.group))
+            if finish.sample is None:
+                record.sample = self._group_sizes.get(group, 0)
+            self._save(id_, record)
+            self._group_sizes[group] = record.sample + 1
+            with contextlib.suppress(ApiError):  # its worker has died, and a retry would save a second record
+                await shard.close(id_, finish, record.stop_reason, line := encode(record))
+            return line
+
+    def _save(self, id_: str, record: Trajectory) -> None:
+        try:
+            if self._file:
+                self._file.write(record)
+        except CannotWrite as error:
+            self.problem = str(error)
+            log.error("The record of session %r was not saved. %s", id_, error)
+            raise ApiError(503, "cannot_save", f"{error} The session is kept: finish it again later.") from None
+        self.problem = None
+
+
+class _GatewayMetrics:
+    """The Prometheus metrics. They all live in this process, which asks the shards for their counts."""
+
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"tokengym_gateway_{name}", meaning, labels, registry=registry)
+
+        self.requests = counter("requests", "Requests, by route and status.", "route", "status")
+        self.replies = counter("replies", "Replies, by where their prompt came from.", "prefix")
+        self._ended = counter("sessions_ended", "Sessions, by their stop reason, or `expired`.", "stop_reason")
+        self._sessions = Gauge("tokengym_gateway_sessions", "Open sessions.", registry=registry)
+        self._bytes = Gauge("tokengym_gateway_session_bytes", "Their memory.", registry=registry)
+
+    async def text(self, shards: list[Shard]) -> bytes:
+        all_sessions = all_bytes = 0
+        for shard in shards:
+            sessions, size, stop_reasons = await shard.take_counts()
+            all_sessions, all_bytes = all_sessions + sessions, all_bytes + size
+            for reason, count in stop_reasons.items():
+                self._ended.labels(reason).inc(count)
+        self._sessions.set(all_sessions)
+        self._bytes.set(all_bytes)
+        return generate_latest(self._registry)

@@ -1,4 +1,4 @@
-"""Which sessions are open, kept beside the output file, so that a gateway knows after a restart what it has lost."""
+"""Notes the open sessions beside the output file, so that a gateway knows after a restart which ones it has lost."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ _KEPT_SECONDS = 7 * 24 * 3600
 
 
 class Journal:
-    """One small file for each open session, which holds a digest of its first request."""
+    """Keeps one small file for each open session, which holds a digest of its first request."""
 
     def __init__(self, out: Path | None) -> None:
         self._folder = out.with_name(f".{out.name}.sessions") if out and out.is_file() else None
@@ -27,7 +27,7 @@ class Journal:
         return self._folder is not None and (self._folder / _digest(id_)).exists()
 
     def open(self, id_: str, first_messages: list[Message]) -> bool:
-        """True if the session was open already, and this request does not simply start it again."""
+        """Note a session. Return True if it was open already, and this request does not simply start it again."""
         if self._folder is None:
             return False
         file, opening = self._folder / _digest(id_), _digest(first_messages)

@@ -19,8 +19,8 @@ class GatewaySettings(Struct, kw_only=True, frozen=True):
 
     on_edit: Literal["segment", "error"] = "segment"
     """For a history that was edited: start a new segment, or answer 400 `history_edited` and change nothing."""
-    on_repeat: Literal["replay", "resample"] = "replay"
-    """What a session does with a request that it has had before, on the chat completions route."""
+    on_repeat: Literal["replay", "resample"] = "resample"
+    """For a repeated request that is not a retry: sample another reply, or replay the first one."""
 
     token_fields: bool = True
     """Whether a session's chat completions carry their token IDs. An agent that sends them back grows quadratically."""
@@ -29,10 +29,10 @@ class GatewaySettings(Struct, kw_only=True, frozen=True):
     """Seconds that a session may lie idle. It then expires with no record."""
 
     max_memory: int = 2**31
-    """Bytes for all sessions. New ones get 429 above 60% of it and live ones above 90%, and none is evicted. Finished
-    ones are remembered within the rest."""
+    """Bytes for all sessions. Above 60% of it new ones get 429, and above 80% the open ones go on one at a time."""
 
     max_body: int = 2**26
+    """Bytes in a request."""
 
     workers: int = 1
     """With more than one, that many processes hold the sessions, and share `max_memory` equally."""

@@ -1,4 +1,4 @@
-"""Desks in worker processes. A worker that dies is started again, and its sessions are lost as in any restart."""
+"""Shards in worker processes. A worker that dies is started again, and its sessions are lost as in any restart."""
 
 import asyncio
 import contextlib
@@ -22,36 +22,36 @@ from tokengym.sdk.runs.pool import WorkerLost
 from tokengym.sdk.runs.processes import Process
 from tokengym.sdk.runs.shipping import dumps
 from tokengym.server.common.running import show_logs
-from tokengym.server.gateway.desk import Desk, open_desk
 from tokengym.server.gateway.settings import GatewaySettings
+from tokengym.server.gateway.shard import Shard, open_shard
 from tokengym.serving.open_files import raise_open_file_limit
 
 
 @contextlib.asynccontextmanager
-async def open_desks(
+async def open_shards(
     completer: TokenCompleter, run: RunSettings, settings: GatewaySettings
-) -> AsyncIterator[list[Desk]]:
+) -> AsyncIterator[list[Shard]]:
     share = replace(settings, max_memory=max(settings.max_memory // settings.workers, 1))
     formats = {name: FORMATS[name] for name in [run.tool_format] if name in FORMATS}
     try:
         sent = dumps((completer, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(f"Workers need a policy that can be pickled: {error}.") from None
-    remotes = [_RemoteDesk(completer, sent) for _ in range(settings.workers)]
+    remotes = [_RemoteShard(completer, sent) for _ in range(settings.workers)]
     async with contextlib.AsyncExitStack() as stack:
         for remote in remotes:
             stack.push_async_callback(remote.stop)
             completer.sampler.gate.copies.append(remote.tell)
             stack.callback(completer.sampler.gate.copies.remove, remote.tell)
         await asyncio.gather(*(remote.started() for remote in remotes))
-        yield cast(list[Desk], remotes)
+        yield cast(list[Shard], remotes)
 
 
-class _RemoteDesk:
-    """Has each of a desk's methods."""
+class _RemoteShard:
+    """Has each of a shard's methods."""
 
     def __init__(self, completer: TokenCompleter, sent: bytes) -> None:
-        self._completer, self._sent, self._process = completer, sent, Process(f"{__name__}:DeskWorker")
+        self._completer, self._sent, self._process = completer, sent, Process(f"{__name__}:ShardWorker")
         self._numbers = itertools.count()
         self._opening: asyncio.Future[None] | None = None
 
@@ -89,7 +89,7 @@ class _RemoteDesk:
         return result
 
 
-class DeskWorker:
+class ShardWorker:
     def __init__(self) -> None:
         self._held = contextlib.AsyncExitStack()
         self._running: dict[int, asyncio.Future[Any]] = {}
@@ -103,7 +103,7 @@ class DeskWorker:
         show_logs(log_level)
         raise_open_file_limit()
         await self._held.enter_async_context(completer.running(run))
-        self._desk = await self._held.enter_async_context(open_desk(completer, run, settings))
+        self._shard = await self._held.enter_async_context(open_shard(completer, run, settings))
 
     async def follow(self, state: copies.WeightState) -> None:
         if self._completer and state.serial > self._serial:  # an update's thread and a restart both send one
@@ -111,7 +111,7 @@ class DeskWorker:
             await copies.follow(self._completer.sampler, state)
 
     async def run(self, number: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        self._running[number] = work = asyncio.ensure_future(getattr(self._desk, method)(*arguments))
+        self._running[number] = work = asyncio.ensure_future(getattr(self._shard, method)(*arguments))
         try:
             return await work
         except Exception as failure:

@@ -92,23 +92,6 @@ def test_replies_fit_the_clients_own_models_and_count_the_real_tokens(api):
 
 
 @each_api
-def test_eight_equal_requests_get_eight_answers(api):
-    def harness(connect):
-        with ThreadPoolExecutor(4) as pool:
-            assert len(set(pool.map(lambda _: connect(api).say("Pick one.").ask().text, range(8)))) == 8
-
-    record, engine = played(harness, lambda turn, request: f"{THOUGHT}{request.seed}")
-    assert_exact([record], engine.log)
-    assert len(record.segments) == 8 and not any(turn.prefix_lost_at is not None for turn in record.turns)
-
-
-@pytest.mark.parametrize("api", [Responses, Messages])
-def test_so_they_do_on_the_gateways_new_routes(api):
-    with listening(lambda turn, request: f"{THOUGHT}{request.seed}") as (url, _):
-        assert len({api(f"{url}/sessions/a").say("Pick one.").ask().text for _ in range(8)}) == 8
-
-
-@each_api
 def test_a_retry_after_a_timeout_gets_the_turn_that_was_under_way(api):
     record, engine = played(
         lambda connect: connect(api, timeout=0.2, max_retries=5).say("Hello.").ask(), [ANSWER], delay=0.4
@@ -273,7 +256,7 @@ FAMILIES = "hazards", "qwen3", "qwen3_6", "llama3_1", "glm4moe", "gptoss", "deep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_forced_call_begins_with_untrained_tokens_of_the_templates_own_format(family):
     chat_format = ChatFormat(tokenizer := tokenizer_for(family))
-    call = chat_format.dialect.format.render_calls([ToolCall("spell", {"word": "x"})])
+    call = chat_format.style.format.render_calls([ToolCall("spell", {"word": "x"})])
 
     def completes(turn, request):
         if turn % 2:

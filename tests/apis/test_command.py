@@ -17,7 +17,7 @@ from tests.support.scripted_engine import VllmWire, call_text, serving
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.environments import Environment, Opening, Step, ToolCall
-from tokengym.sdk.chat_api.request import say_once
+from tokengym.sdk.chat_api.errors import warn_once
 from tokengym.testing import ScriptedEngine, assert_exact
 
 HARNESS = [sys.executable, str(ROOT / "tests" / "support" / "harnesses" / "small.py")]
@@ -122,7 +122,7 @@ def test_a_program_that_hangs_after_a_reply_that_was_cut_off_is_an_error():
 
 
 def test_it_says_so_when_the_programs_last_reply_is_not_taken_for_its_final_one(caplog):
-    say_once.cache_clear()
+    warn_once.cache_clear()
     line = f"{shlex.join(HARNESS)} Well; {shlex.join(HARNESS)} Title"
     (episode,), _ = play(["Yes.", "A title."], on_this_machine(["sh", "-c", line], env={"NO_TOOLS": 1}))
     assert episode.reward == 1 and "taken for a side request" in caplog.text
@@ -132,7 +132,7 @@ def test_a_program_that_never_plays_is_an_error_that_says_why():
     def error(*command, **options):
         return play(["Yes."], on_this_machine(command, **options))[0][0].error
 
-    assert error("true") == "true exited with no reply from the model."
+    assert error("true").startswith("true exited with no reply from the model. If the agent's client has a cache")
     assert error("no-such-program") == "Cannot run 'no-such-program': No such file or directory."
     assert "last refusal was: This server needs its token" in error(*HARNESS, env={"OPENAI_API_KEY": "other"})
     for wrong in "", "a 'b", [1]:

@@ -13,6 +13,7 @@ import pytest
 from tests.support.records import essence
 from tokengym import sdk
 from tokengym.environments import ToolCall, ToolEnvironment, tool
+from tokengym.sdk.chat_api.errors import warn_once
 from tokengym.testing import ScriptedEngine, assert_exact
 
 GAME = [*(ToolCall("submit_guess", {"guess": word}) for word in ("crane", "chump")), "I won."]
@@ -177,7 +178,7 @@ def test_a_request_for_greedy_sampling_does_not_make_a_groups_episodes_alike(gro
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_client_that_blocks_the_episodes_loop_is_told_so(monkeypatch):
-    monkeypatch.setattr("tokengym.sdk.chat_api.listener.BLOCKED_SECONDS", 0.2)
+    monkeypatch.setattr("tokengym.sdk.chat_api.endpoint.BLOCKED_SECONDS", 0.2)
 
     async def agent(episode):
         async with episode.endpoint() as api:
@@ -185,3 +186,13 @@ def test_a_client_that_blocks_the_episodes_loop_is_told_so(monkeypatch):
 
     (episode,) = sdk.rollout(None, ScriptedEngine(["Yes."]).policy(), agent=agent)
     assert "asyncio.to_thread" in episode.error
+
+
+def test_an_endpoint_that_got_no_request_names_a_clients_cache(caplog):
+    async def agent(episode):
+        async with episode.endpoint():
+            return 1
+
+    warn_once.cache_clear()
+    sdk.rollout(None, ScriptedEngine(["Yes."]).policy(), agent=agent)
+    assert "has a cache" in caplog.text

@@ -9,13 +9,13 @@ import pytest
 from tests.support.gateway import CALL, THOUGHT, TOOLS, bare, extends, gateway, opening, result, tokens
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, call_text
 from tests.support.tokenizers import hazard_tokenizer
-from tokengym.server.gateway.stateless import HandedOut
+from tokengym.server.gateway.resuming import SentTokens
 
 
 @pytest.fixture(params=["session", "fields", "fields from another gateway"])
 def session(request, monkeypatch):
     if "another" in request.param:
-        monkeypatch.setattr(HandedOut, "add", lambda *_: None)
+        monkeypatch.setattr(SentTokens, "add", lambda *_: None)
     return "s" if request.param == "session" else None
 
 
@@ -74,12 +74,17 @@ def summarise(messages):
     messages[1:4] = [{"role": "user", "content": "So far: EDITED"}]
 
 
+def edit_arguments(messages):
+    with_arguments('{"word": "EDITED", "depth": 2.0}')(messages[4])
+    messages[4]["tool_calls"][0]["id"] = messages[5]["tool_call_id"] = "mine"
+
+
 EDITS = {
     "system": lambda m: m[0].update(content="EDITED"),
     "question": lambda m: m[1].update(content="EDITED"),
     "first reply": lambda m: m[2].update(content="EDITED"),
     "last reply": lambda m: m[4].update(content="EDITED"),
-    "arguments": lambda m: with_arguments('{"word": "EDITED", "depth": 2.0}')(m[4]),
+    "arguments": edit_arguments,
     "tool name": lambda m: m[2]["tool_calls"][0]["function"].update(name="EDITED"),
     "result": lambda m: m[3].update(content="EDITED"),
     "result shortened": lambda m: m[3].update(content="found"),
@@ -116,6 +121,14 @@ async def test_an_edit_can_be_an_error_that_spoils_nothing(session, edit):
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "history_edited")
         assert len(agent.engine.log) == 2
         assert extends(await agent.chat(messages, session), replies[-1])
+
+
+async def test_only_a_session_knows_a_call_by_its_id_whatever_its_arguments(session):
+    async with gateway() as agent:
+        messages, _ = await agent.play(1, session)
+        with_arguments('{"word": "EDITED"}')(messages[2])
+        await agent.chat(messages, session)
+        assert agent.prefix == ("continued" if session else "edited")
 
 
 async def test_other_tools_are_an_edit(session):

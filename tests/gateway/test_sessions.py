@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import hashlib
 import itertools
 import json
 import resource
@@ -15,7 +16,7 @@ from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
 from tokengym.errors import EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.chat_api.request import say_once
+from tokengym.sdk.chat_api.errors import warn_once
 
 
 class HeldEngine(ScriptedEngine):
@@ -44,8 +45,8 @@ def code(response):
     return response.status_code, response.json()["error"]["code"]
 
 
-async def test_a_repeated_request_gets_the_same_turn_at_any_time():
-    async with gateway(on_edit="error") as agent:
+async def test_under_replay_a_repeated_request_gets_the_same_turn_at_any_time():
+    async with gateway(on_edit="error", on_repeat="replay") as agent:
         messages, replies = await agent.play(3, "s")
         for turn in 2, 0, 1:
             assert await agent.chat(messages[: 2 + 2 * turn], "s") == replies[turn]
@@ -56,8 +57,8 @@ async def test_a_repeated_request_gets_the_same_turn_at_any_time():
         assert_exact([record], agent.engine.log)
 
 
-async def test_concurrent_duplicates_share_one_turn():
-    async with gateway(engine=HeldEngine()) as agent:
+async def test_under_replay_concurrent_duplicates_share_one_turn():
+    async with gateway(engine=HeldEngine(), on_repeat="replay") as agent:
         waiting = asyncio.gather(*(agent.chat(opening(), "s") for _ in range(5)))
         await asyncio.sleep(0.05)
         agent.engine.open.set()
@@ -199,7 +200,7 @@ async def test_a_judges_call_in_a_session_is_refused_and_logged(caplog):
 
 
 async def test_a_request_with_no_session_says_that_it_is_not_recorded(tmp_path, caplog):
-    say_once.cache_clear()
+    warn_once.cache_clear()
     async with gateway(out=tmp_path / "out.jsonl") as agent:
         await agent.play(2)
     assert caplog.text.count("not recorded") == 1
@@ -224,13 +225,6 @@ async def test_without_token_fields_a_history_that_is_sent_back_as_it_came_grows
     async with gateway(token_fields=False, on_edit="error") as agent:
         messages, _ = await agent.play(20, "s")
         assert len(json.dumps(messages)) < 2.1 * len(json.dumps(messages[:22]))
-        assert_exact([await agent.record("s")], agent.engine.log)
-
-
-async def test_resample_gives_a_new_turn_unless_the_client_marks_a_retry():
-    async with gateway(on_repeat="resample") as agent:
-        first, second = [await agent.chat(opening(), "s") for _ in range(2)]
-        assert first != second == await agent.chat(opening(), "s", headers={"x-stainless-retry-count": "1"})
         assert_exact([await agent.record("s")], agent.engine.log)
 
 
@@ -281,7 +275,8 @@ async def test_finishing_again_gives_the_same_record_and_saves_it_once(tmp_path)
         assert list(sdk.load(tmp_path / "out.jsonl")) * 3 == list(map(as_record, answers))
         assert code(await agent.finish("a/models/b c", reward=1)) == (409, "session_finished")
         assert code(await agent.post(messages[:4], "a/models/b c")) == (409, "session_finished")
-        assert code(await agent.finish("never", reward=1)) == (404, "session_not_found")
+        unknown = await agent.finish("never", reward=1)
+        assert code(unknown) == (404, "session_not_found") and "has a cache" in unknown.text
         await agent.play(1, "a/models/b c")
         assert len((await agent.record("a/models/b c")).turns) == 1
         assert_exact(sdk.load(tmp_path / "out.jsonl"), agent.engine.log)
@@ -420,6 +415,90 @@ async def test_a_full_gateway_refuses_new_sessions_within_its_memory_and_lets_th
         for id_ in "first", "s0", "s1":
             await agent.record(id_)
         await agent.chat(opening(), "new")
+
+
+async def talk(agent, session, turns, text="word " * 2000):
+    """Play some long turns, and return the first response that is not a reply, or else the last."""
+    messages = [{"role": "user", "content": "Begin."}]
+    for _ in range(turns):
+        if (response := await agent.post(messages, session, tools=[])).status_code != 200:
+            break
+        messages += [response.json()["choices"][0]["message"], {"role": "user", "content": text}]
+    return response
+
+
+async def test_the_open_sessions_of_a_full_gateway_all_end_one_after_another_within_its_memory():
+    limit, sizes = 1_000_000, []
+
+    async def play(name):
+        assert (await talk(agent, name, 6)).status_code == 200
+        metrics = (await agent.http.get("/metrics")).text
+        sizes.append(float(metrics.rpartition("\ntokengym_gateway_session_bytes ")[2]))
+        return await agent.record(name)
+
+    async with gateway([THOUGHT + "Yes."], max_memory=limit, token_fields=False) as agent:
+        records = await asyncio.gather(*map(play, "abcdefgh"))
+    assert {(record.stop_reason, len(record.turns)) for record in records} == {("done", 6)}
+    assert 0.8 * limit < max(sizes) < 1.3 * limit
+
+
+async def test_sessions_that_nobody_finishes_neither_block_a_full_gateway_nor_grow_it_without_end(monkeypatch):
+    monkeypatch.setattr("tokengym.server.gateway.sessions.IDLE_SECONDS", 0.05)
+    async with gateway([THOUGHT + "Yes."], max_memory=1_000_000, token_fields=False) as agent:
+        for name in "abcdefgh":
+            await talk(agent, name, 1)
+        responses = {name: await talk(agent, name, 4) for name in "abcdefgh"}
+        responses |= {name: await talk(agent, name, 4, "other " * 2000) for name in "abcd"}
+        assert responses["g"].status_code == 200 and code(responses["d"]) == (429, "gateway_full")
+        refused = await agent.record("d", reward=0)
+        assert (refused.reward, refused.stop_reason) == (None, "error") and "too full" in refused.error
+
+
+@pytest.mark.parametrize("text", ["word " * 4000, "word " * 4000 + "\N{GRINNING FACE}"], ids=["ASCII", "an emoji"])
+async def test_a_session_takes_no_more_memory_than_is_counted_for_it(text):
+    async with gateway([THOUGHT + "Yes."], token_fields=False) as agent:
+        await talk(agent, "first", 2, text)
+        await agent.record("first")
+        tracemalloc.start()
+        try:
+            for name in "abc":
+                await talk(agent, name, 4, text)
+            agent.engine.log.clear()
+            gc.collect()
+            used = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        counted = float((await agent.http.get("/metrics")).text.rpartition("\ntokengym_gateway_session_bytes ")[2])
+    assert counted / 4 < used < counted
+
+
+async def test_requests_with_no_session_leave_no_prompt_behind():
+    async with gateway([THOUGHT + "Yes."]) as agent:
+        await talk(agent, None, 2)
+        tracemalloc.start()
+        try:
+            for _ in range(20):
+                await talk(agent, None, 2)
+            agent.engine.log.clear()
+            gc.collect()
+            used = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+    assert used < 300_000
+
+
+async def test_a_stored_journal_still_tells_a_lost_session_from_one_that_starts_again(tmp_path):
+    def digest(value):
+        return hashlib.blake2b(json.dumps(value, separators=(",", ":")).encode(), digest_size=16).hexdigest()
+
+    (tmp_path / "out.jsonl").touch()
+    (folder := tmp_path / ".out.jsonl.sessions").mkdir()
+    for name in "again", "lost":
+        (folder / digest(name)).write_text(digest(opening()))
+    async with gateway(out=tmp_path / "out.jsonl") as agent:
+        await agent.chat(opening(), "again")
+        await agent.chat(TITLE, "lost")
+        assert [(await agent.record(name)).reward for name in ("again", "lost")] == [1, None]
 
 
 async def test_the_engine_gets_one_key_for_each_episode():

@@ -46,7 +46,7 @@ def test_an_openai_agent_plays_wordle_exactly(wordle_url, stream):
 
 
 def test_a_stream_adds_up_to_the_whole_reply():
-    with listening() as (url, engine):
+    with listening(on_repeat="replay") as (url, engine):
         client = openai_client(url, default_headers={"X-Session-ID": "s"})
         request = {"model": "any", "messages": opening(), "tools": TOOLS, "logprobs": True}
         whole = client.chat.completions.create(**request)
@@ -68,7 +68,7 @@ def test_a_stream_adds_up_to_the_whole_reply():
 
 
 def test_the_clients_own_retries_after_timeouts_sample_once():
-    with listening(engine=ScriptedEngine(hazard_tokenizer(), [CALL], delay=0.5), on_repeat="resample") as (url, engine):
+    with listening(engine=ScriptedEngine(hazard_tokenizer(), [CALL], delay=0.5)) as (url, engine):
         client = openai_client(f"{url}/sessions/s", timeout=0.3, max_retries=8)
         client.chat.completions.create(model="any", messages=opening())
         assert_exact([as_record(httpx.post(f"{url}/sessions/s/finish", json={"reward": 1}))], engine.log)
@@ -139,7 +139,7 @@ REFUSED = [
     {"response_format": {"type": "grammar"}},
     {"tool_choice": "always"},
     {"tool_choice": {"type": "function", "function": {"name": "leap"}}},
-    {"reasoning_effort": "high"},
+    {"tool_choice": {"type": "allowed_tools"}},
     {"chat_template_kwargs": {"enable_thinking": False}},
     {"continue_final_message": True},
     {"stop_token_ids": [5]},

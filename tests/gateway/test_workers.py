@@ -19,7 +19,7 @@ NAMES = [f"episode {number}" for number in range(24)]
 
 def workers():
     children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in children if "DeskWorker" in " ".join(child.cmdline())]
+    return [child for child in children if "ShardWorker" in " ".join(child.cmdline())]
 
 
 @contextlib.asynccontextmanager
@@ -74,12 +74,12 @@ async def test_a_dead_workers_sessions_end_as_errors_and_the_others_go_on(tmp_pa
 
 async def test_a_worker_that_hears_of_a_pause_after_its_end_does_not_stay_paused(tmp_path):
     async with gateway(tmp_path / "out.jsonl") as client:
-        gate, desks = client.app._completer.sampler.gate, client.app._desks
+        gate, shards = client.app._completer.sampler.gate, client.app._shards
         gate.close()
         overtaken = copies.state_of(client.app._completer.sampler)
         gate.open(None)
-        for desk in desks:
-            await asyncio.wrap_future(desk._process.call("follow", overtaken))
+        for shard in shards:
+            await asyncio.wrap_future(shard._process.call("follow", overtaken))
         async with asyncio.timeout(20):
             assert (await client.post(opening(), "late")).status_code == 200
 

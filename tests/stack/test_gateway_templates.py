@@ -10,7 +10,7 @@ from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.tokens.conversations import TOOLS, Reference, make_plan, play, script
 from tests.tokens.families import tokenizer_for
 from tokengym.sdk.templates import ChatFormat
-from tokengym.server.gateway.stateless import HandedOut
+from tokengym.server.gateway.resuming import SentTokens
 
 TEMPLATES = (
     *("deepseek_r1_distill_training", "deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral"),
@@ -40,7 +40,7 @@ async def prompts_of(tokenizer, history, plan, generations, session):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_prompts_are_those_of_a_rollout(name, monkeypatch):
-    monkeypatch.setattr(HandedOut, "add", lambda *_: None)  # so that all token fields must be proved
+    monkeypatch.setattr(SentTokens, "add", lambda *_: None)  # so that all token fields must be proved
     chat_format = ChatFormat(tokenizer_for(name))
     for seed, history in enumerate(["append", "append", "strict"]):
         plan = make_plan(seed, chat_format, rough=history == "append")
