@@ -12,16 +12,13 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.test_own_syntax import template, with_response_template
 from tokengym import sdk
 from tokengym.sdk.templates import ChatFormat
-from tokengym.sdk.templates.tokenizer import loading as tokenizer_loading
 from tokengym.sdk.templates.tokenizer.loading import LightTokenizer, load_light_tokenizer, load_tokenizer
 
 
-@pytest.fixture(params=["from its files", "by a child process"])
-def light(request, monkeypatch):
+@pytest.fixture
+def light(monkeypatch):
     def load(source):
         with monkeypatch.context() as patch:
-            if request.param == "by a child process":
-                patch.setattr(tokenizer_loading, "read_tokenizer", lambda name: None)
             patch.delitem(sys.modules, "torch", raising=False)
             return load_light_tokenizer(source)
 
@@ -43,13 +40,12 @@ print(episode.error, sum(episode.segments[0].loss_mask), {{"torch", "transformer
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "None 1 set()\n"
 
 
-def test_a_common_tokenizer_in_a_folder_needs_no_child_process_and_no_other_http_client(tmp_path):
+def test_a_tokenizer_in_a_folder_needs_no_other_http_client(tmp_path):
     hazard_tokenizer().save_pretrained(tmp_path)
     code = """
 import sys
 from tokengym import sdk
 
-sys.addaudithook(lambda event, details: event == "subprocess.Popen" and print(details))
 (episode,) = sdk.rollout("wordle", sdk.Policy.vllm(sys.argv[1]), max_steps=1)
 print(episode.error, {"httpx", "huggingface_hub", "transformers"} & set(sys.modules))
 """
@@ -58,7 +54,6 @@ print(episode.error, {"httpx", "huggingface_hub", "transformers"} & set(sys.modu
         assert subprocess.check_output([sys.executable, "-c", code, url], cwd=ROOT, text=True) == "None set()\n"
 
 
-@pytest.mark.parametrize("light", ["from its files"], indirect=True)
 def test_it_serves_workers_the_doctor_and_flatten(light, tmp_path):
     hazard_tokenizer().save_pretrained(tmp_path)
     wire = VllmWire(ScriptedEngine(hazard_tokenizer(), ["Done."], max_context=4096), root=str(tmp_path))

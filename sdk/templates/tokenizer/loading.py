@@ -14,13 +14,12 @@ from tokenizers import Tokenizer
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError
 from tokengym.sdk.templates.tokenizer import pretrained
-from tokengym.sdk.templates.tokenizer.files import read_tokenizer
 
 _WAY_OUT = "Set `tokenizer` (--tokenizer) to a model on the Hugging Face Hub, or to a folder with a tokenizer.json."
 
 
 def load_tokenizer(source: Any) -> Any:
-    """The tokenizer of a Hub model or a folder. A tokenizer is returned as it is, and a processor gives its own."""
+    """Load a Hub model's or a folder's tokenizer. A tokenizer is returned as it is, and a processor gives its own."""
     if not isinstance(source, str | os.PathLike):
         tokenizer = source if hasattr(source, "convert_tokens_to_ids") else getattr(source, "tokenizer", None)
         if not hasattr(tokenizer, "convert_tokens_to_ids"):
@@ -36,17 +35,19 @@ def load_tokenizer(source: Any) -> Any:
 
 
 def load_light_tokenizer(source: Any) -> Any:
-    """What playing needs of a tokenizer, with no import of torch: that costs seconds, and hundreds of megabytes."""
+    """Load as much of a tokenizer as playing needs, without making this process import torch.
+
+    transformers imports torch wherever it finds it, which costs seconds and hundreds of megabytes. So unless torch is
+    here already, a child process that cannot see it does the loading.
+    """
     if isinstance(source, LightTokenizer):
         return source
     if not isinstance(source, str | os.PathLike) or "torch" in sys.modules:
         return load_tokenizer(source)
-    name = _name(source)
-    backend, parts = read_tokenizer(name) or _read_in_child(name)
-    return LightTokenizer(backend, **parts)
+    return _load_in_child(_name(source))
 
 
-def _read_in_child(name: str) -> tuple[Tokenizer, dict[str, Any]]:
+def _load_in_child(name: str) -> "LightTokenizer":
     # transformers notes once whether torch is there, so hiding it in this process would hide it for good.
     command = [sys.executable, "-P", pretrained.__file__, name]
     environ = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
@@ -56,7 +57,7 @@ def _read_in_child(name: str) -> tuple[Tokenizer, dict[str, Any]]:
     _, line, backend = done.stdout.rsplit(b"\n", 2)
     if "error" in (parts := json.loads(line)):
         raise _cannot_load(parts["error"])
-    return Tokenizer.from_buffer(backend), parts
+    return LightTokenizer(Tokenizer.from_buffer(backend), **parts)
 
 
 @dataclass
@@ -95,7 +96,7 @@ def _cannot_load(cause: object) -> UsageError:
 
 
 def load_stop_tokens(model: str) -> list[int]:
-    """The end-of-sequence IDs that a Hub model or a folder declares, read where vLLM and Dynamo read them."""
+    """Read the end-of-sequence IDs of a Hub model or a folder, from where vLLM and Dynamo read them."""
     for name in "generation_config.json", "config.json":
         try:
             file = Path(model, name) if os.path.exists(model) else _hub_file(model, name)
@@ -118,7 +119,7 @@ def _hub_file(model: str, name: str) -> Path | None:
 
 
 def load_template(source: str | os.PathLike[str] | None) -> str | None:
-    """A template's text, from the text itself, a Jinja file, or a JSON file such as tokenizer_config.json."""
+    """Return a template's text, from the text itself, a Jinja file, or a JSON file such as tokenizer_config.json."""
     if source is None or (isinstance(source, str) and _is_jinja(source)):
         return source
     template: Any = read_text(source)

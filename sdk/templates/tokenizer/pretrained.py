@@ -10,7 +10,7 @@ PARTS = "name_or_path", "chat_template", "special_tokens_map", "eos_token", "res
 
 
 def from_pretrained(name: str) -> Any:
-    """Raises ValueError, with the cause in one line."""
+    """Load a tokenizer, or raise a ValueError that has the cause in one line."""
     # A model's class may split text differently from its bare tokenizer.json.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -28,7 +28,7 @@ def from_pretrained(name: str) -> Any:
 
 
 def _print_parts(name: str) -> None:
-    """The last two lines of the output: the parts or an error, and the backend."""
+    """Print two lines of JSON for the parent process: the tokenizer's parts or an error, and then its backend."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers imports it wherever it finds it
     try:
         tokenizer = from_pretrained(name)
