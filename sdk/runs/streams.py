@@ -1,6 +1,7 @@
 """What `stream()` and `astream()` give: a generator of groups that also counts what it dropped, and knows its place."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from typing import Any
 
@@ -65,7 +66,7 @@ class AsyncStream(AsyncGenerator[Batch, None]):
 
 class Stream(Generator[Batch, None, None]):
     def __init__(self, inner: AsyncStream) -> None:
-        self._inner, self._groups = inner, _waiting_for(inner._groups)
+        self._inner, self._groups = inner, _waiting_for(inner)
 
     @property
     def dropped(self) -> Mapping[str, int]:
@@ -139,7 +140,16 @@ async def _play(
         await feed.close()
 
 
-def _waiting_for(groups: AsyncGenerator[Batch, None]) -> Generator[Batch, None, None]:
+def _waiting_for(stream: AsyncStream) -> Generator[Batch, None, None]:
+    """Drive an async stream on the background loop, and close it when this generator is closed."""
+
+    async def until_closed() -> AsyncGenerator[Batch, None]:
+        async with contextlib.aclosing(stream):
+            async for group in stream:
+                yield group
+
+    groups = until_closed()
+
     async def next_group() -> Batch | None:
         return await anext(groups, None)
 

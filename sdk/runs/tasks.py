@@ -41,9 +41,9 @@ class Tasks:
                 raise UsageError("There must be at least one task.")
         elif not isinstance(source, os.PathLike | Iterable | None) and not hasattr(source, "column_names"):
             raise UsageError(f"`tasks` must be a count, a list or a file, not {type(source).__name__}.")
-        self._source, self._env = source, env
-        self._parts: list[tuple[Tasks, float]] = []
-        self._steps: list[tuple[str, int | None]] = []
+        self.source, self.env = source, env
+        self.parts: list[tuple[Tasks, float]] = []
+        self.steps: list[tuple[str, int | None]] = []
 
     @classmethod
     def mix(cls, weights: Mapping["Tasks | str | os.PathLike[str]", float]) -> Self:
@@ -56,8 +56,8 @@ class Tasks:
         if not all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in weights.values()):
             raise UsageError(f"A mix's weights must be numbers of 0 or more, not {list(weights.values())}.")
         mixed = cls()
-        mixed._parts = [(_as_tasks(part), weight) for part, weight in weights.items() if weight]
-        if not mixed._parts:
+        mixed.parts = [(_as_tasks(part), weight) for part, weight in weights.items() if weight]
+        if not mixed.parts:
             raise UsageError("A mix needs a part whose weight is above 0.")
         return mixed
 
@@ -75,10 +75,10 @@ class Tasks:
 
     def _then(self, step: str, value: int | None) -> Self:
         changed = copy.copy(self)
-        if self._parts and step == "shuffle":
-            changed._parts = [(part.shuffle(value), weight) for part, weight in self._parts]
+        if self.parts and step == "shuffle":
+            changed.parts = [(part.shuffle(value), weight) for part, weight in self.parts]
         else:
-            changed._steps = [*self._steps, (step, value)]
+            changed.steps = [*self.steps, (step, value)]
         return changed
 
 
@@ -118,23 +118,23 @@ class TaskList:
 
     async def _feed(self, tasks: Tasks, needed: int | None, seed: int) -> _Feed:
         """`needed` is the most that a mix around these will take."""
-        key = await self._sources.key_for(tasks._env)
-        if not isinstance(tasks._source, int | None):
-            found = await asyncio.to_thread(open_tasks, tasks._source, (await self._sources.get(key)).task_fields)
-            for step, value in tasks._steps:
+        key = await self._sources.key_for(tasks.env)
+        if not isinstance(tasks.source, int | None):
+            found = await asyncio.to_thread(open_tasks, tasks.source, (await self._sources.get(key)).task_fields)
+            for step, value in tasks.steps:
                 found = (
                     found.limited(value or 0) if step == "limit" else found.shuffled(seed if value is None else value)
                 )
             return await self._rows(found.limited(needed) if needed and found.kind == "once" else found, key)
-        limits = [value for step, value in [("limit", tasks._source), *tasks._steps] if step == "limit" and value]
+        limits = [value for step, value in [("limit", tasks.source), *tasks.steps] if step == "limit" and value]
         count = min(limits, default=None)
         needed = min(filter(None, (count, needed)), default=None)
         if needed is None and not self._lazily:
             raise UsageError("These tasks have no end. Give them a `limit`, or play them with stream().")
-        if not tasks._parts:
+        if not tasks.parts:
             return await self._made(key, count, min(needed or _MADE_AT_ONCE, _MADE_AT_ONCE), seed)
         seeds = (derive_seed(seed, "part", number) for number in itertools.count())
-        parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks._parts]
+        parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks.parts]
         return _Feed(count, lambda: _mixed(parts, count))
 
     async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _Feed:
