@@ -49,7 +49,7 @@ def flags_of(options: type[msgspec.Struct], without: Collection[str] = (), **set
             has_default_to_show = field.default is not None and field.default is not False
             own = {"is_switch": field.default is False, "show_default": has_default_to_show and str(field.default)}
             own |= _ON_THE_COMMAND_LINE.get(field.name, {})
-            flags.append(flag(field.name, _flag_type(field.type), docstrings[field.name], **own | settings))
+            flags.append(flag(field.name, _flag_type(field.type), docstrings.get(field.name, ""), **own | settings))
     return flags
 
 
