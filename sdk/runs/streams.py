@@ -63,6 +63,10 @@ class AsyncStream(AsyncGenerator[Batch, None]):
     async def athrow(self, *error: Any) -> Batch:
         return await self._groups.athrow(*error)
 
+    async def aclose(self) -> None:
+        """Cancel what is in play."""
+        await self._groups.aclose()  # the inherited one raises if the stream has already ended
+
 
 class Stream(Generator[Batch, None, None]):
     def __init__(self, inner: AsyncStream) -> None:

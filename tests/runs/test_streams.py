@@ -281,3 +281,9 @@ def test_an_async_keep_judges_many_groups_at_once():
 
     groups = sdk.stream("wordle", testing.ScriptedEngine("I give up.").policy(), 8, keep=keep)
     assert sorted(group[0].group for group in groups) == [1, 3, 5, 7]
+
+
+async def test_an_async_stream_that_has_ended_can_be_closed():
+    groups = sdk.astream("wordle", sdk.Policy.solver(), 2)
+    assert len([group async for group in groups]) == 2
+    await groups.aclose()
