@@ -9,21 +9,21 @@ from typing import Any
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.http.retrying import Backoff
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.runs.pool import WorkerLost
+from tokengym.sdk.runs.host import WorkerLost
 from tokengym.sdk.runs.shipping import code_version
-from tokengym.sdk.runs.worker import EpisodeWorker
+from tokengym.sdk.runs.worker import JobRunner
 
 _EPISODES_PER_WORKER = 256
 _RESTART_SECONDS = 300
 
 
 @lru_cache(maxsize=1)
-def _hired(job: str, version: int) -> list["_OnRay"]:
-    """By Ray job, since handles die with the connection that made them. Ray ends a worker whose handle is dropped."""
+def _kept_workers(job: str, version: int) -> list["_RayWorker"]:
+    """The list is keyed by Ray job, since handles die with their connection. Ray ends a worker that has no handle."""
     return []
 
 
-class _OnRay:
+class _RayWorker:
     replays = 3
     """A lost node can take a restarted worker with it again."""
 
@@ -64,7 +64,8 @@ class _OnRay:
         ray.kill(self._actor, no_restart=False)
 
 
-def hire(options: RolloutOptions, task_count: int | None) -> list[_OnRay]:
+def ray_workers(options: RolloutOptions, task_count: int | None) -> list[_RayWorker]:
+    """Join the cluster, and return workers for a rollout. Those of earlier rollouts are used again."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -81,10 +82,10 @@ def hire(options: RolloutOptions, task_count: int | None) -> list[_OnRay]:
     wanted = min(wanted, options.concurrency, task_count or wanted)
     # They reserve no core, so they start beside a trainer that holds them all, and restart on whatever node is left.
     # They reserve a little memory, because Ray places an actor that reserves nothing at random.
-    worker_class: Any = ray.remote(num_cpus=0, memory=2**20, max_restarts=-1, max_concurrency=100_000)(EpisodeWorker)
+    worker_class: Any = ray.remote(num_cpus=0, memory=2**20, max_restarts=-1, max_concurrency=100_000)(JobRunner)
     context = ray.get_runtime_context()
-    hired = _hired(f"{context.get_job_id()}/{context.get_worker_id()}", code_version())
-    for index in range(len(hired), wanted):
+    kept = _kept_workers(f"{context.get_job_id()}/{context.get_worker_id()}", code_version())
+    for index in range(len(kept), wanted):
         place = NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
-        hired.append(_OnRay(worker_class.options(scheduling_strategy=place).remote()))
-    return hired[:wanted]
+        kept.append(_RayWorker(worker_class.options(scheduling_strategy=place).remote()))
+    return kept[:wanted]

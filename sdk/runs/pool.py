@@ -1,86 +1,67 @@
 """Plays episodes in other processes, ours or Ray's. A group goes to one worker, and an episode comes back whole.
 
 Seeds belong to episodes, not to workers, so the results are those of one process. The episodes of a worker that dies
-are played again, half as many at a time, until the one that kills it fails alone. Each worker's copy of a policy hears
-of every weight update.
+are played again, half as many at a time, until the one that kills it fails alone.
 """
 
 import asyncio
 import contextlib
+import faulthandler
 import functools
 import math
-import pickle
-import secrets
-import weakref
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import Future
-from typing import Any, Protocol
 
-from tokengym.errors import TokengymError, UsageError
+from tokengym.errors import TokengymError
 from tokengym.sdk.episodes.scoring import Played
+from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.parsers import FORMATS
-from tokengym.sdk.policies.base import Completer
-from tokengym.sdk.policies.sampler import Sampler
-from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.weights.copies import state_of
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.runs import module_state
-from tokengym.sdk.runs.executor import Executor, Job
-from tokengym.sdk.runs.shipping import dumps
-from tokengym.sdk.runs.worker import PackedJob
+from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
+from tokengym.sdk.runs.host import Remote, WorkerHost, WorkerLost
+from tokengym.sdk.runs.process_limits import affordable_concurrency, fewer_collections
+from tokengym.sdk.runs.sources import Sources
 
-_END_SECONDS = 35
 _DEATHS_BEFORE_GIVING_UP = 8
-_completer_keys: weakref.WeakKeyDictionary[Completer, str] = weakref.WeakKeyDictionary()
-
-
-class WorkerLost(TokengymError):
-    pass
-
-
-class Remote(Protocol):
-    """An `EpisodeWorker` in another process."""
-
-    replays: int
-    """How often, at least, an episode is played again when its worker dies."""
-
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """From any thread. The future raises WorkerLost if the process dies."""
-
-    async def recover(self) -> None:
-        """Returns once a process takes calls again."""
-
-    def kill(self) -> None:
-        """End its process now, whatever that is doing."""
+_GRACE_SECONDS = 30.0
+"""How much longer than `env_timeout` a worker may be stuck before it ends itself."""
 
 
 @contextlib.asynccontextmanager
 async def on_workers(job: Job, remotes: Sequence[Remote]) -> AsyncIterator[Executor]:
-    pool = _Pool(job, remotes)
-    with contextlib.ExitStack() as stack:
-        for key, sampler in pool.samplers.items():
-            for remote in remotes:
-                sampler.gate.copies.append(tell := functools.partial(_tell, remote, key, sampler))
-                stack.callback(sampler.gate.copies.remove, tell)
-        try:
-            await asyncio.gather(*map(pool.begin, remotes))
-            yield pool
-        finally:
-            endings = [asyncio.wrap_future(remote.call("end", pool.job_id)) for remote in remotes]
-            await asyncio.wait([asyncio.gather(*endings, return_exceptions=True)], timeout=_END_SECONDS)
-            for remote, ending in zip(remotes, endings, strict=True):
-                if not ending.done():  # it is stuck, and would hold up the next run too
-                    remote.kill()
+    """Give an executor that plays a run's episodes on these workers."""
+    shipped = set(RolloutOptions.__struct_fields__) - {"agent", "seats", "score_group"}
+    options = RolloutOptions(**{name: getattr(job.options, name) for name in shipped})
+    host = WorkerHost(remotes, job.players, functools.partial(_in_worker, Job(job.env, {}, job.agent, options)))
+    async with host.running():
+        yield _Pool(host, remotes, options.group_size)
 
 
-def _tell(remote: Remote, key: str, sampler: Sampler) -> Future[Any]:
-    return remote.call("follow", key, state_of(sampler))
+@contextlib.asynccontextmanager
+async def _in_worker(job: Job, players: Players) -> AsyncIterator[Executor]:
+    """Set a worker's process up to play the run's episodes."""
+    affordable_concurrency(job.options.concurrency)
+    with fewer_collections():
+        async with (sources := Sources(job.env, job.options)).running():
+            watching = asyncio.create_task(_end_process_if_stuck(job.options.env_timeout))
+            try:
+                yield OnThisLoop(job._replace(players=players), sources)
+            finally:
+                watching.cancel()
+
+
+async def _end_process_if_stuck(env_timeout: float | None) -> None:
+    """Keep putting off a timer that ends the process. Code that is stuck in C stops every timer but faulthandler's."""
+    try:
+        while env_timeout:
+            faulthandler.dump_traceback_later(env_timeout + _GRACE_SECONDS, exit=True, file=2)
+            await asyncio.sleep(1)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class _Admission:
-    """Lets episodes into one worker in the order that they come. Each says how many may play there while it does."""
+    """Lets episodes into one worker in the order that they come. Each sets a limit on how many play there with it."""
 
     def __init__(self) -> None:
         self._playing: Counter[float] = Counter()
@@ -113,25 +94,16 @@ class _Admission:
 
 
 class _Pool:
-    def __init__(self, job: Job, remotes: Sequence[Remote]) -> None:
-        self.job_id, self._job, self._remotes = secrets.token_hex(8), _packed(job), remotes
-        self.samplers = {
-            _completer_keys[a]: a.sampler for a, _ in job.players.values() if isinstance(a, TokenCompleter)
-        }
-        self._beginning: dict[Remote, asyncio.Future[Any]] = {}
+    """Spreads groups over the workers, and plays again the episodes of a worker that dies."""
+
+    def __init__(self, host: WorkerHost, remotes: Sequence[Remote], group_size: int) -> None:
+        self._host, self._remotes = host, remotes
         self._load: Counter[Remote] = Counter()
         self._admissions = {remote: _Admission() for remote in remotes}
-        self._deaths_left = float(max(_DEATHS_BEFORE_GIVING_UP, 2 * job.options.group_size))
+        self._deaths_left = float(max(_DEATHS_BEFORE_GIVING_UP, 2 * group_size))
         """Finding each deadly episode takes a restart, so a run stops if many are found before any ends well."""
         self._latest = -1, remotes[0]
         """The last group to start, and its worker."""
-
-    async def begin(self, remote: Remote) -> None:
-        if remote not in self._beginning or self._beginning[remote].done():
-            for key, sampler in self.samplers.items():
-                _tell(remote, key, sampler)
-            self._beginning[remote] = asyncio.wrap_future(remote.call("begin", self.job_id, self._job))
-        await asyncio.shield(self._beginning[remote])
 
     async def play(self, blank: Trajectory, env: str) -> Played:
         if self._latest[0] != blank.group:
@@ -143,11 +115,12 @@ class _Pool:
             self._load[remote] -= 1
 
     async def _play_until_alone(self, remote: Remote, blank: Trajectory, env: str) -> Played:
+        """Play an episode. After each death of its worker it plays with half as many others, and fails only alone."""
         admission, limit, losses = self._admissions[remote], math.inf, 0
         while True:
             async with admission.admitted(limit):
                 try:
-                    played = await self._play_on(remote, blank, env)
+                    played: Played = await self._host.call(remote, "play", blank, env)
                     self._deaths_left = math.inf
                     return played
                 except WorkerLost as error:
@@ -161,32 +134,3 @@ class _Pool:
         if self._deaths_left < 0:
             raise TokengymError(f"Stopping: every episode so far has killed its worker. {lost}")
         return Played([blank], TokengymError(blank.error), blank.error)
-
-    async def _play_on(self, remote: Remote, blank: Trajectory, env: str) -> Played:
-        while True:
-            played: Played | None = await asyncio.wrap_future(remote.call("play", self.job_id, blank, env))
-            if played is not None:
-                return played
-            await self.begin(remote)
-
-
-def _packed(job: Job) -> PackedJob:
-    if any(settings.engine == "local" for _, settings in job.players.values()):
-        raise UsageError("The local engine lives in this process, so workers cannot use it. Serve the model with vLLM.")
-    stay_here = "agent", "seats", "score_group"
-    options = RolloutOptions(
-        **{n: getattr(job.options, n) for n in RolloutOptions.__struct_fields__ if n not in stay_here}
-    )
-    formats = {name: FORMATS[name] for _, run in job.players.values() if (name := run.tool_format) in FORMATS}
-    try:
-        players = {
-            seat: (_completer_keys.setdefault(completer, secrets.token_hex(8)), dumps(completer), settings)
-            for seat, (completer, settings) in job.players.items()
-        }
-        pickled = dumps((job._replace(players={}, options=options), formats))
-        return PackedJob(pickled, players, module_state.capture(), options.env_timeout)
-    except (TypeError, ValueError, AttributeError, pickle.PicklingError) as error:
-        raise UsageError(
-            f"Workers need a policy, an environment and an agent that can be pickled: {error}. Make clients and locks "
-            "where they are used, or keep them in a module that the workers can import."
-        ) from None

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import os
 import pickle
-import pkgutil
 import queue
 import signal
 import socket
@@ -25,41 +24,42 @@ from typing import Any
 
 from tokengym.errors import TokengymError
 from tokengym.sdk import background
-from tokengym.sdk.runs.pool import WorkerLost
+from tokengym.sdk.runs.host import WorkerLost
 from tokengym.sdk.runs.shipping import code_version
-from tokengym.sdk.runs.worker import EpisodeWorker
+from tokengym.sdk.runs.worker import JobRunner
 
-_START = "import sys; sys.path[:] = sys.argv[4:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:4])"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:3])"
 _WATCHDOG = "read _; sleep 5; kill -9 0"
 """Ends a worker's process group once the caller is gone. A worker that is stuck in C cannot do that for itself."""
 _LAST_SECONDS = 30
 
 _Calls = queue.SimpleQueue[bytes | None]
-"""None ends them."""
+"""Pickled calls, and then None for the end."""
 
 
-def hire(count: int) -> list["_Hired"]:
-    hired = _hired(os.getpid(), code_version())
-    hired += [_Hired() for _ in range(count - len(hired))]
-    for worker in hired[:count]:
+def local_workers(count: int) -> list["LocalWorker"]:
+    """Return running workers for a rollout. Those of earlier rollouts are used again."""
+    kept = _kept_workers(os.getpid(), code_version())
+    kept += [LocalWorker() for _ in range(count - len(kept))]
+    for worker in kept[:count]:
         worker.process.start()
-        worker.call("settle_in", os.getcwd(), sys.path, dict(os.environ))
-    return hired[:count]
+        worker.call("copy_surroundings", os.getcwd(), sys.path, dict(os.environ))
+    return kept[:count]
 
 
 @lru_cache(maxsize=1)
-def _hired(pid: int, version: int) -> list["_Hired"]:
-    """Keyed by process too, because a fork must not talk over its parent's sockets."""
+def _kept_workers(pid: int, version: int) -> list["LocalWorker"]:
+    """The list is keyed by process too, because a fork must not talk over its parent's sockets."""
     return []
 
 
-class _Hired:
-    """Its process ends once it is neither kept nor in any run."""
+class LocalWorker:
+    """A `Remote` on this machine. Its process ends when nothing refers to this object any more."""
 
     replays = 1
 
     def __init__(self) -> None:
-        self.process = Process(f"{__name__}:_LocalWorker")
+        self.process = Process()
         weakref.finalize(self, self.process.hang_up)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -73,13 +73,11 @@ class _Hired:
 
 
 class Process:
-    """Calls the async methods of an object in another process. That one's `end` runs when this side is gone."""
+    """Calls the methods of a `JobRunner` in a child process, which ends its jobs when this side is gone."""
 
-    def __init__(self, worker: str) -> None:
-        """`worker` names the object's class, as `module:Class`."""
-        self._worker = worker
+    def __init__(self) -> None:
         self._unsent: _Calls | None = None
-        """There while the process runs."""
+        """The calls that wait to be sent, or None while no process runs."""
         self._waiting: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -95,7 +93,7 @@ class Process:
                 with theirs, watched:
                     # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the run.
                     descriptors = [theirs.fileno(), watched.fileno()]
-                    command = [sys.executable, "-c", _START, self._worker, *map(str, [*descriptors, *sys.path])]
+                    command = [sys.executable, "-c", _START, *map(str, [*descriptors, *sys.path])]
                     self._process = subprocess.Popen(
                         command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
                     )
@@ -106,7 +104,7 @@ class Process:
                 self._listener.start()
 
     def hang_up(self) -> bool:
-        """Whether it was running. It takes no lock, since the garbage collector may call it."""
+        """Ask the process to end, and return whether it ran. This takes no lock, since a finalizer calls it."""
         if unsent := self._unsent:
             unsent.put(None)
         return unsent is not None
@@ -118,7 +116,7 @@ class Process:
             self._listener.join()
 
     def stop(self) -> None:
-        """Waits until it has ended."""
+        """Ask the process to end, and wait until it has."""
         if self.hang_up():
             self._listener.join()
 
@@ -169,24 +167,24 @@ def _send_calls(unsent: _Calls, ours: socket.socket) -> None:
         ours.shutdown(socket.SHUT_WR)
 
 
-class _LocalWorker(EpisodeWorker):
-    async def settle_in(self, folder: str, path: list[str], environ: dict[str, str]) -> None:
-        """The caller may have changed any of these since this process started."""
+class _LocalRunner(JobRunner):
+    async def copy_surroundings(self, folder: str, path: list[str], environ: dict[str, str]) -> None:
+        """Take the caller's folder, import path and variables, which may have changed since this process started."""
         os.chdir(folder)
         sys.path[:] = path
         os.environ.clear()
         os.environ.update(environ)
 
 
-def serve(worker_class: str, descriptor: str, watched: str) -> None:
-    """A worker's main thread: it passes each call to the loop, until the caller is gone."""
+def serve(descriptor: str, watched: str) -> None:
+    """Run a worker's main thread, which passes each call to the event loop until the caller is gone."""
     watchdog = subprocess.Popen(
         ["/bin/sh", "-c", _WATCHDOG], stdin=int(watched), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     os.close(int(watched))
     os.set_inheritable(int(descriptor), False)
     os.register_at_fork(after_in_child=lambda: connection.close())  # or a child would hide this process's death
-    connection, worker = Connection(int(descriptor)), pkgutil.resolve_name(worker_class)()
+    connection, worker = Connection(int(descriptor)), _LocalRunner()
     answers: list[tuple[int, bytes]] = []
 
     async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:

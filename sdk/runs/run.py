@@ -20,7 +20,8 @@ from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs import cluster, processes
 from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
-from tokengym.sdk.runs.pool import Remote, on_workers
+from tokengym.sdk.runs.host import Remote
+from tokengym.sdk.runs.pool import on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
 from tokengym.sdk.runs.rescore import Rescorer
 from tokengym.sdk.runs.resume import SavedTask, continue_stream, resume
@@ -99,7 +100,7 @@ class Run:
             job = Job(self._env, players, self._agent, options)
             executor: Executor = OnThisLoop(job, self._sources)
             if options.ray or options.workers:
-                executor = await stack.enter_async_context(on_workers(job, await _hire(options, tasks.count)))
+                executor = await stack.enter_async_context(on_workers(job, await _workers(options, tasks.count)))
             if output and options.resume and self.handed_out is None:
                 saved = [await self._saved_task(assignment) async for assignment in tasks]
                 rescorer = Rescorer(executor, self._score_group, options.concurrency)
@@ -156,10 +157,10 @@ class Run:
                 yield Group(number, assignment, samples, self._unfinished.pop(number, ()))
 
 
-async def _hire(options: RolloutOptions, task_count: int | None) -> Sequence[Remote]:
+async def _workers(options: RolloutOptions, task_count: int | None) -> Sequence[Remote]:
     if options.ray:
-        return await asyncio.to_thread(cluster.hire, options, task_count)
-    return processes.hire(options.workers or 1)
+        return await asyncio.to_thread(cluster.ray_workers, options, task_count)
+    return processes.local_workers(options.workers or 1)
 
 
 def _policies(main: Policy, seats: dict[str, Any]) -> dict[str | None, Policy]:

@@ -1,101 +1,108 @@
-"""Plays episodes for another process. It holds nothing that a call cannot make again, so a restarted one carries on."""
+"""What runs inside a worker process. A worker keeps only state that can be rebuilt, so it can restart safely."""
 
 import asyncio
 import contextlib
-import faulthandler
 import pickle
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from tokengym.sdk.episodes.scoring import Played
-from tokengym.sdk.episodes.state import Player
+from tokengym.errors import TokengymError
+from tokengym.sdk.episodes.state import Player, Players
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.policies.weights import copies
-from tokengym.sdk.records.trajectory import RunSettings, Trajectory
-from tokengym.sdk.runs.executor import OnThisLoop
+from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.module_state import ModuleFollower, ModuleState
-from tokengym.sdk.runs.process_limits import affordable_concurrency, fewer_collections
-from tokengym.sdk.runs.sources import Sources
 
 _IDLE_POLICIES_KEPT = 3
-_GRACE_SECONDS = 30.0
-"""How much longer than `env_timeout` a worker may be stuck before it ends itself."""
+
+OpenService = Callable[[Players], contextlib.AbstractAsyncContextManager[Any]]
+"""Given the running policies, it opens the object whose async methods the caller will call."""
+
+
+class UnknownJob(TokengymError):
+    """The worker has not begun this job, as happens after a restart."""
 
 
 class PackedJob(NamedTuple):
-    job: bytes
-    """Without its players."""
+    """All that a worker needs to begin a job."""
+
+    service: bytes
+    """The `OpenService`, and the tool formats that the policies use."""
     players: dict[str | None, tuple[str, bytes, RunSettings]]
     """Each completer has a key, by which a worker knows that it has loaded it before."""
     modules: dict[str, ModuleState]
-    env_timeout: float | None
 
 
-class _HeldJob(NamedTuple):
-    executor: asyncio.Future[OnThisLoop]
+class _OpenJob(NamedTuple):
+    service: asyncio.Future[Any]
     holder: asyncio.Task[None]
-    """It holds what the run has set up."""
-    episodes: set[asyncio.Task[Played]]
+    """The task that keeps the service open."""
+    calls: set[asyncio.Task[Any]]
 
 
-class EpisodeWorker:
+class JobRunner:
+    """Answers a `WorkerHost`: it loads a job's policies, follows their weights, and passes calls to the service."""
+
     def __init__(self) -> None:
         self._completers: dict[str, Completer] = {}
         self._in_use: list[str] = []
         self._weights: dict[str, copies.WeightState] = {}
-        self._jobs: dict[str, _HeldJob] = {}
+        self._jobs: dict[str, _OpenJob] = {}
         self._modules = ModuleFollower()
 
     async def begin(self, job_id: str, job: PackedJob) -> None:
         if job_id not in self._jobs:
             ready = asyncio.get_running_loop().create_future()
-            self._jobs[job_id] = _HeldJob(ready, asyncio.create_task(self._hold(job, ready)), set())
-        await asyncio.shield(self._jobs[job_id].executor)
+            self._jobs[job_id] = _OpenJob(ready, asyncio.create_task(self._hold(job_id, job, ready)), set())
+        await asyncio.shield(self._jobs[job_id].service)
 
-    async def play(self, job_id: str, blank: Trajectory, env: str) -> Played | None:
-        """None if the job is unknown here, as it is after a restart."""
+    async def call(self, job_id: str, method: str, arguments: tuple[Any, ...]) -> Any:
         if (job := self._jobs.get(job_id)) is None:
-            return None
-        executor = await asyncio.shield(job.executor)
-        job.episodes.add(task := asyncio.create_task(executor.play(blank, env)))
+            raise UnknownJob(job_id)
+        service = await asyncio.shield(job.service)
+        job.calls.add(task := asyncio.create_task(getattr(service, method)(*arguments)))
         try:
             return await task
         finally:
-            job.episodes.discard(task)
+            job.calls.discard(task)
 
     async def follow(self, key: str, state: copies.WeightState) -> None:
+        """Apply a policy's weight state, unless a later one has overtaken it."""
         if state.serial >= self._weights.setdefault(key, state).serial:
             self._weights[key] = state
             if isinstance(completer := self._completers.get(key), TokenCompleter):
                 await copies.follow(completer.sampler, state)
 
     async def end(self, *job_ids: str) -> None:
-        """With no ID, all jobs end."""
+        """Cancel the calls of these jobs, and close their services. With no ID, all jobs end."""
         for job_id in job_ids or list(self._jobs):
             if job := self._jobs.pop(job_id, None):
-                await asyncio.gather(*(task for task in job.episodes if task.cancel()), return_exceptions=True)
+                await asyncio.gather(*(task for task in job.calls if task.cancel()), return_exceptions=True)
                 job.holder.cancel()
                 await asyncio.gather(job.holder, return_exceptions=True)
 
-    async def _hold(self, sent: PackedJob, ready: asyncio.Future[OnThisLoop]) -> None:
-        """One task both enters and leaves all that a run holds, as some libraries' resources demand."""
-        async with contextlib.AsyncExitStack() as running:
-            try:
-                ready.set_result(await self._prepare(sent, running))
-            except Exception as error:
+    async def _hold(self, job_id: str, job: PackedJob, ready: asyncio.Future[Any]) -> None:
+        """Keep a job's service open until cancelled. Some libraries demand that one task both opens and closes."""
+        try:
+            async with contextlib.AsyncExitStack() as running:
+                ready.set_result(await self._open(job, running))
+                with contextlib.suppress(asyncio.CancelledError):  # the usual end, so the service sees no error
+                    await asyncio.Future()
+        except Exception as error:
+            if not ready.done():
+                self._jobs.pop(job_id, None)  # so that a later call tries again
                 ready.set_exception(error)
-            else:
-                await _end_process_if_stuck(sent.env_timeout)
-            finally:
-                ready.cancel()
+        finally:
+            ready.cancel()
 
-    async def _prepare(self, sent: PackedJob, running: contextlib.AsyncExitStack) -> OnThisLoop:
-        self._modules.follow(sent.modules)
-        job, formats = pickle.loads(sent.job)
+    async def _open(self, job: PackedJob, running: contextlib.AsyncExitStack) -> Any:
+        self._modules.follow(job.modules)
+        open_service, formats = pickle.loads(job.service)
         FORMATS.update(formats | FORMATS)
-        affordable_concurrency(job.options.concurrency)
-        for seat, (key, pickled, settings) in sent.players.items():
+        players = {}
+        for seat, (key, pickled, settings) in job.players.items():
             completer = self._completers.pop(key, None) or pickle.loads(pickled)
             self._completers[key] = completer
             self._in_use.append(key)
@@ -105,18 +112,5 @@ class EpisodeWorker:
             if key in self._weights:
                 await self.follow(key, self._weights[key])
             await running.enter_async_context(completer.running(settings))
-            job.players[seat] = Player(completer, settings)
-        running.enter_context(fewer_collections())
-        await running.enter_async_context((sources := Sources(job.env, job.options)).running())
-        return OnThisLoop(job, sources)
-
-
-async def _end_process_if_stuck(env_timeout: float | None) -> None:
-    """Wait until cancelled. Code that is stuck in C, as a regex can be, stops every timer but faulthandler's."""
-    try:
-        while True:
-            if env_timeout:
-                faulthandler.dump_traceback_later(env_timeout + _GRACE_SECONDS, exit=True, file=2)
-            await asyncio.sleep(1)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+            players[seat] = Player(completer, settings)
+        return await running.enter_async_context(open_service(players))

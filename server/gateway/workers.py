@@ -4,23 +4,18 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import pickle
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
 
 from msgspec.structs import replace
 
-from tokengym.errors import UsageError
 from tokengym.sdk.chat_api.errors import ApiError, as_api_error, log
-from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.episodes.state import Player, Players
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.weights import copies
 from tokengym.sdk.records.trajectory import RunSettings
-from tokengym.sdk.runs.pool import WorkerLost
-from tokengym.sdk.runs.processes import Process
-from tokengym.sdk.runs.shipping import dumps
+from tokengym.sdk.runs.host import WorkerHost, WorkerLost
+from tokengym.sdk.runs.processes import LocalWorker
 from tokengym.server.common.running import show_logs
 from tokengym.server.gateway.settings import GatewaySettings
 from tokengym.server.gateway.shard import Shard, open_shard
@@ -31,56 +26,37 @@ from tokengym.serving.open_files import raise_open_file_limit
 async def open_shards(
     completer: TokenCompleter, run: RunSettings, settings: GatewaySettings
 ) -> AsyncIterator[list[Shard]]:
+    """Start `settings.workers` processes, each with its share of the memory, and give a stand-in for each."""
     share = replace(settings, max_memory=max(settings.max_memory // settings.workers, 1))
-    formats = {name: FORMATS[name] for name in [run.tool_format] if name in FORMATS}
-    try:
-        sent = dumps((completer, run, share, formats, logging.getLevelName(log.getEffectiveLevel())))
-    except (TypeError, pickle.PicklingError) as error:
-        raise UsageError(f"Workers need a policy that can be pickled: {error}.") from None
-    remotes = [_RemoteShard(completer, sent) for _ in range(settings.workers)]
+    open_service = partial(_in_worker, share, logging.getLevelName(log.getEffectiveLevel()))
+    workers = [LocalWorker() for _ in range(settings.workers)]
+    host = WorkerHost(workers, {None: Player(completer, run)}, open_service)
     async with contextlib.AsyncExitStack() as stack:
-        for remote in remotes:
-            stack.push_async_callback(remote.stop)
-            completer.sampler.gate.copies.append(remote.tell)
-            stack.callback(completer.sampler.gate.copies.remove, remote.tell)
-        await asyncio.gather(*(remote.started() for remote in remotes))
-        yield cast(list[Shard], remotes)
+        for worker in workers:
+            worker.process.start()
+            stack.push_async_callback(asyncio.to_thread, worker.process.stop)
+        await stack.enter_async_context(host.running())
+        yield cast(list[Shard], [_StandIn(host, worker) for worker in workers])
 
 
-class _RemoteShard:
-    """Has each of a shard's methods."""
+class _StandIn:
+    """Forwards any method call to one worker. If the caller is cancelled, so is the call."""
 
-    def __init__(self, completer: TokenCompleter, sent: bytes) -> None:
-        self._completer, self._sent, self._process = completer, sent, Process(f"{__name__}:ShardWorker")
-        self._numbers = itertools.count()
-        self._opening: asyncio.Future[None] | None = None
+    def __init__(self, host: WorkerHost, worker: LocalWorker) -> None:
+        self._host, self._worker, self._numbers = host, worker, itertools.count()
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._call, method)
 
-    def tell(self) -> Future[Any]:
-        return self._process.call("follow", copies.state_of(self._completer.sampler))
-
-    async def started(self) -> None:
-        opening = self._opening
-        if not (opening and self._process.is_running) or (opening.done() and opening.exception()):
-            if opening and not self._process.is_running:
-                log.error("A worker has died, and its sessions with it. Another takes its place.")
-            self._process.start()
-            self._opening = opening = asyncio.wrap_future(self._process.call("open", self._sent))
-            self.tell()
-        await asyncio.shield(opening)
-
-    async def stop(self) -> None:
-        await asyncio.to_thread(self._process.stop)
-
     async def _call(self, method: str, *arguments: Any) -> Any:
+        if not self._worker.process.is_running:
+            log.error("A worker has died, and its sessions with it. Another takes its place.")
+            await self._worker.recover()
         number = next(self._numbers)
         try:
-            await self.started()
-            result = await asyncio.wrap_future(self._process.call("run", number, method, arguments))
+            result = await self._host.call(self._worker, "run", number, method, arguments)
         except asyncio.CancelledError:
-            self._process.call("cancel", number)
+            self._host.send(self._worker, "cancel", number)
             raise
         except WorkerLost as lost:
             raise ApiError(503, "worker_lost", str(lost)) from None
@@ -89,29 +65,26 @@ class _RemoteShard:
         return result
 
 
-class ShardWorker:
-    def __init__(self) -> None:
-        self._held = contextlib.AsyncExitStack()
+@contextlib.asynccontextmanager
+async def _in_worker(settings: GatewaySettings, log_level: str, players: Players) -> AsyncIterator["_Receiver"]:
+    """Set a worker's process up to hold sessions."""
+    show_logs(log_level)
+    raise_open_file_limit()
+    completer, run = players[None]
+    assert isinstance(completer, TokenCompleter)
+    async with open_shard(completer, run, settings) as target:
+        yield _Receiver(target)
+
+
+class _Receiver:
+    """Runs a stand-in's calls in the worker. A failure goes back as the ApiError that the client should get."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
         self._running: dict[int, asyncio.Future[Any]] = {}
-        self._completer: TokenCompleter | None = None
-        self._serial = -1
-
-    async def open(self, sent: bytes) -> None:
-        completer, run, settings, formats, log_level = pickle.loads(sent)
-        self._completer = completer
-        FORMATS.update(formats | FORMATS)
-        show_logs(log_level)
-        raise_open_file_limit()
-        await self._held.enter_async_context(completer.running(run))
-        self._shard = await self._held.enter_async_context(open_shard(completer, run, settings))
-
-    async def follow(self, state: copies.WeightState) -> None:
-        if self._completer and state.serial > self._serial:  # an update's thread and a restart both send one
-            self._serial = state.serial
-            await copies.follow(self._completer.sampler, state)
 
     async def run(self, number: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        self._running[number] = work = asyncio.ensure_future(getattr(self._shard, method)(*arguments))
+        self._running[number] = work = asyncio.ensure_future(getattr(self._target, method)(*arguments))
         try:
             return await work
         except Exception as failure:
@@ -122,6 +95,3 @@ class ShardWorker:
     async def cancel(self, number: int) -> None:
         if number in self._running:
             self._running[number].cancel()
-
-    async def end(self) -> None:
-        await self._held.aclose()

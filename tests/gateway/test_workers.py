@@ -15,15 +15,18 @@ from tokengym.sdk.policies.weights import copies
 from tokengym.server.gateway import Gateway, GatewaySettings
 
 NAMES = [f"episode {number}" for number in range(24)]
+EARLIER = set()
 
 
 def workers():
+    """The gateway's, and not those that an earlier test's rollout has kept."""
     children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in children if "ShardWorker" in " ".join(child.cmdline())]
+    return [child for child in children if "runs.processes" in " ".join(child.cmdline()) and child not in EARLIER]
 
 
 @contextlib.asynccontextmanager
 async def gateway(out):
+    EARLIER.update(workers())
     wire = VllmWire(ScriptedEngine(hazard_tokenizer(), [CALL], max_context=4096))
     with serving(wire.app) as url:
         policy = sdk.Policy.vllm(url, tokenizer=hazard_tokenizer())
@@ -79,7 +82,8 @@ async def test_a_worker_that_hears_of_a_pause_after_its_end_does_not_stay_paused
         overtaken = copies.state_of(client.app._completer.sampler)
         gate.open(None)
         for shard in shards:
-            await asyncio.wrap_future(shard._process.call("follow", overtaken))
+            (key,) = shard._host._samplers
+            await asyncio.wrap_future(shard._worker.call("follow", key, overtaken))
         async with asyncio.timeout(20):
             assert (await client.post(opening(), "late")).status_code == 200
 

@@ -46,9 +46,9 @@ def test_a_worker_that_is_stuck_in_c_past_the_timeout_ends_itself():
     async def agent(episode):
         import asyncio
 
-        from tokengym.sdk.runs import worker
+        from tokengym.sdk.runs import pool
 
-        worker._GRACE_SECONDS = 1.0
+        pool._GRACE_SECONDS = 1.0
         await asyncio.sleep(1.2)  # until the timer is set again
         re.match("(a+)+$", "a" * 60 + "b")
 
