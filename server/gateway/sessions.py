@@ -108,7 +108,9 @@ class SessionTable:
     def new_chat(self, id_: str, options: SessionOptions | None = None) -> ChatSession:
         """Make a chat session. The table keeps it only once it has admitted a request of that session."""
         # An agent's own IDs often share a prefix, which some routers hash badly, so the engine gets a random key.
-        return ChatSession(Tree(self._completer, self._run, secrets.token_hex(16)), options or self.options, id_)
+        tree = Tree(self._completer, self._run, secrets.token_hex(16))
+        tree.lead = None  # the agent is elsewhere, and this request's task would keep its whole response in memory
+        return ChatSession(tree, options or self.options, id_)
 
     def get(self, id_: str) -> OpenSession | None:
         self.expire()

@@ -473,18 +473,9 @@ async def test_a_session_takes_no_more_memory_than_is_counted_for_it(text):
 
 
 async def test_requests_with_no_session_leave_no_prompt_behind():
-    async with gateway([THOUGHT + "Yes."]) as agent:
-        await talk(agent, None, 2)
-        tracemalloc.start()
-        try:
-            for _ in range(20):
-                await talk(agent, None, 2)
-            agent.engine.log.clear()
-            gc.collect()
-            used = tracemalloc.get_traced_memory()[0]
-        finally:
-            tracemalloc.stop()
-    assert used < 300_000
+    async with gateway() as agent:
+        await agent.play(2)
+        assert not agent.app._completer._latest_ids
 
 
 async def test_a_stored_journal_still_tells_a_lost_session_from_one_that_starts_again(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.gateway import wordle_opening
 from tests.support.processes import ROOT
-from tests.support.programs import SMALL_MODEL, npm_env, python_env
+from tests.support.programs import SMALL_MODEL, conda_env, npm_env, python_env
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import continuation_ids
 from tests.tokens.families import tokenizer_for
@@ -118,6 +118,18 @@ def test_a_coding_harness_solves_a_task_in_the_environments_sandbox_in_one_segme
 def test_a_coding_harness_that_runs_out_of_turns_is_scored_as_it_stands(program):
     episode = play("code", DOUBLE, command_line(program), list(map(SHELLS[program], WORK)), max_steps=2)
     assert (episode.stop_reason, episode.reward, len(episode.turns)) == ("max_steps", 1, 2)
+
+
+def test_openhands_solves_a_task_in_the_environments_sandbox_in_one_segment():
+    """Each of its requests has `reasoning_effort`."""
+    packages = "openhands-sdk==1.58.2", "openhands-tools==1.58.2"
+    python = python_env("openhands", *packages, python=conda_env("python3.12", "python=3.12") / "python")
+    script = ROOT / "tests" / "support" / "harnesses" / "with_openhands.py"
+    command = sdk.Command([python, script, "{prompt}"], env={"LITELLM_LOCAL_MODEL_COST_MAP": "True"}, timeout=600)
+    lines = [f"Next.\n{call('terminal', command=line)}" for line in WORK]
+    episode = play("code", DOUBLE, command, [*lines, call("finish", message="Done.")])
+    assert (episode.stop_reason, episode.reward, len(episode.turns), len(episode.segments)) == ("done", 1, 4, 1)
+    assert any("42" in message["content"] for message in episode.messages[-3:] if message["role"] == "tool")
 
 
 MCP = {
