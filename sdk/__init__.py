@@ -20,7 +20,7 @@ from tokengym.sdk.agents.command import Command
 from tokengym.sdk.agents.episode import Context, Episode, EpisodeEnv, SampledTurn, Seat
 from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
 from tokengym.sdk.chat_api.endpoint import Endpoint
-from tokengym.sdk.engines.base import Engine, EngineInfo, Worker
+from tokengym.sdk.engines.base import Engine, EngineInfo, ServedModel, Worker
 from tokengym.sdk.engines.routers import RouterConfig, run_router
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
@@ -60,6 +60,7 @@ __all__ = [
     "Sampling",
     "Seat",
     "Segment",
+    "ServedModel",
     "SetupError",
     "Span",
     "Stream",
