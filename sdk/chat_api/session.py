@@ -380,9 +380,9 @@ def _texts_to_show(query: Query, reasoning_end: str) -> Iterator[str]:
         if message["role"] == "assistant":
             inline, _, text = text.rpartition(reasoning_end)
             reasonings += inline, message.get("reasoning_content", "")
-        yield from (text, message.get("name", ""))
+        yield from (text, message.get("name", ""), message.get("tool_call_id", ""))
         for call in message.get("tool_calls", ()):
-            yield from call["function"].values()
+            yield from (call["id"], *call["function"].values())
     yield max(reasonings, key=len)
     if query.parent is None:
         yield from map(as_text, query.tools)

@@ -18,9 +18,9 @@ class GatewaySettings(Struct, kw_only=True, frozen=True):
     """Whether a gateway that has no token answers beyond loopback too."""
 
     on_edit: Literal["segment", "error"] = "segment"
-    """For a history that was edited: start a new segment, or answer 400 `history_edited` and change nothing."""
+    """For an edited history: `segment` starts a new segment, and `error` answers 400 and changes nothing."""
     on_repeat: Literal["replay", "resample"] = "resample"
-    """For a repeated request that is not a retry: sample another reply, or replay the first one."""
+    """For a repeated request that is not a retry: `resample` gives a new reply, and `replay` the first one."""
 
     token_fields: bool = True
     """Whether a session's chat completions carry their token IDs. An agent that sends them back grows quadratically."""
