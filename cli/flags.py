@@ -36,7 +36,8 @@ _SIMPLE_TYPES: dict[type, type] = {
 def flag(name: str, kind: Any, help: str, *, is_switch: bool = False, **settings: Any) -> inspect.Parameter:
     """Declare one flag. A `bool` also gets a `--no-` form, unless it is a switch. `settings` go to typer."""
     spellings = [f"--{name.replace('_', '-')}"] if is_switch else []
-    option = typer.Option(*spellings, help=help, **{"show_default": False} | settings)
+    settings.setdefault("show_default", False)
+    option = typer.Option(*spellings, help=help, **settings)
     default, annotation = False if is_switch else None, Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
@@ -46,8 +47,9 @@ def flags_of(options: type[msgspec.Struct], without: Collection[str] = (), **set
     docstrings, flags = _field_docstrings(options), []
     for field in msgspec.structs.fields(options):
         if field.name not in without:
-            has_default_to_show = field.default is not None and field.default is not False
-            own = {"is_switch": field.default is False, "show_default": has_default_to_show and str(field.default)}
+            own: dict[str, Any] = {"is_switch": field.default is False}
+            if field.default is not None and field.default is not False:
+                own["show_default"] = str(field.default)
             own |= _ON_THE_COMMAND_LINE.get(field.name, {})
             flags.append(flag(field.name, _flag_type(field.type), docstrings.get(field.name, ""), **own | settings))
     return flags

@@ -51,7 +51,8 @@ class _Subcommands(Mapping[str, Any]):
 
 class _Group(typer.core.TyperGroup):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings | {"commands": _Subcommands()})
+        settings["commands"] = _Subcommands()
+        super().__init__(**settings)
 
 
 app = typer.Typer(

@@ -154,7 +154,7 @@ def test_wordle_takes_a_column_called_word_also_when_served(saved):
 
 def test_the_generic_code_names_no_built_in_environment():
     root = Path(reading.__file__).resolve().parents[1]
-    files = [path for part in ("contract", "runtime", "tasks", "checking") for path in (root / part).glob("*.py")]
+    files = [path for part in ("core", "rewards", "tasks", "checking") for path in (root / part).glob("*.py")]
     marks = re.compile("wordle|bfcl|helpdesk|custom_target|possible_answer|berkeley", re.IGNORECASE)
     assert [path.name for path in files if marks.search(path.read_text())] == ["names.py"]
 
