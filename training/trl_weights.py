@@ -11,9 +11,8 @@ from typing import Any
 from accelerate.utils import broadcast_object_list, is_peft_model
 from transformers import TrainerCallback
 
-from tokengym.sdk import background
-from tokengym.sdk.policies.weights.copies import follow, state_of
-from tokengym.sdk.policy import Policy, sampler_of
+from tokengym.sdk.policy import Policy
+from tokengym.training.main_process import publish_weights
 
 
 class WeightSync(TrainerCallback):  # type: ignore[misc]
@@ -36,19 +35,14 @@ class WeightSync(TrainerCallback):  # type: ignore[misc]
         self._send()  # whatever the step, since `load_best_model_at_end` changes the weights and not the step
 
     def _send(self) -> None:
-        trainer, sampler = self._trainer, sampler_of(self._policy)
-        version, is_main = f"step-{trainer.state.global_step}", trainer.accelerator.is_main_process
+        trainer, version = self._trainer, f"step-{self._trainer.state.global_step}"
         (folder,) = broadcast_object_list([self._parent / f"{version}-{secrets.token_hex(4)}"])
         self._save(folder)
         trainer.accelerator.wait_for_everyone()
-        if is_main:
-            send = self._policy.load_adapter if is_peft_model(trainer.model) else self._policy.update_weights
-            send(folder, version=version)
-            if self._served:
-                shutil.rmtree(self._served, ignore_errors=True)
-        (state,) = broadcast_object_list([state_of(sampler)])
-        if not is_main:
-            background.run(follow(sampler, state))
+        as_adapter = is_peft_model(trainer.model)
+        publish_weights(trainer.accelerator, self._policy, folder, as_adapter=as_adapter, version=version)
+        if self._served and trainer.accelerator.is_main_process:
+            shutil.rmtree(self._served, ignore_errors=True)
         self._step, self._served = trainer.state.global_step, folder
 
     def _save(self, folder: Path) -> None:

@@ -175,7 +175,11 @@ def _together(counted: Sequence[tuple[sdk.Tasks, int]]) -> sdk.Tasks:
 
 
 def _apportion(total: int, weights: Sequence[float]) -> Iterable[int]:
-    """Whole shares that sum to `total`. None of them shrinks as `total` grows."""
+    """Split `total` into whole shares by weight, so that no share shrinks as `total` grows.
+
+    This says how many of a step's tasks each part gives, and `Tasks.mix` then takes turns among them. With three parts
+    or more it rounds otherwise than `Tasks.mix`, and a checkpoint's next tasks depend on that.
+    """
     rest = sum(map(Fraction, weights))
     for weight in map(Fraction, weights):
         yield (share := math.floor(total * weight / rest + Fraction(1, 2)) if weight else 0)

@@ -30,11 +30,12 @@ from tokengym.training.grpo.learner import Experience, Learner
 from tokengym.training.grpo.logprob_gap import GapLimit, measure_gap
 from tokengym.training.grpo.models import save_merged
 from tokengym.training.grpo.monitor import Monitor, staleness, summarize
-from tokengym.training.grpo.processes import from_main, on_any_process, shard_count, start_accelerator, writing_on_main
+from tokengym.training.grpo.processes import on_any_process, shard_count, start_accelerator, writing_on_main
 from tokengym.training.grpo.publishing import LocalCopy, Publisher
 from tokengym.training.grpo.run_folder import RunFolder
 from tokengym.training.grpo.signals import Signals
 from tokengym.training.grpo.start import prepare_start
+from tokengym.training.main_process import from_main
 
 _SAMPLES = 16
 _STREAM = "stream.json"

@@ -1,21 +1,17 @@
 """The processes of a run. All of them compute gradients; the main one alone plays episodes and writes files."""
 
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env, patch_environment
+from accelerate.utils import gather_object, parse_flag_from_env, patch_environment
 
-from tokengym.errors import TokengymError, UsageError
+from tokengym.errors import UsageError
 from tokengym.training.grpo.config import Config
 from tokengym.training.grpo.run_folder import RunFolder
-
-T = TypeVar("T")
 
 _LONGEST_ROLLOUT = timedelta(days=1)
 
@@ -48,27 +44,6 @@ def writing_on_main(accelerator: Accelerator, folder: RunFolder, target: Path) -
     return folder.writing(target) if accelerator.is_main_process else nullcontext()
 
 
-def from_main(accelerator: Accelerator, function: Callable[[], T]) -> T:
-    """Run `function` on the main process. The others wait for it, and get its result or raise as it does."""
-    try:
-        result = function() if accelerator.is_main_process else None
-    except BaseException as error:
-        broadcast_object_list([None, _plain_copy(error)])
-        raise
-    shared: list[Any] = broadcast_object_list([result, None])
-    if shared[1]:
-        raise shared[1]
-    return cast(T, shared[0])
-
-
 def on_any_process(condition: bool) -> bool:
     """Tell all processes whether `condition` holds on at least one of them."""
     return any(gather_object([condition]))
-
-
-def _plain_copy(error: BaseException) -> BaseException:
-    """Return an exception that is handled in the same way, and that can be pickled whatever the original holds."""
-    for kind in KeyboardInterrupt, UsageError, TokengymError, OSError:
-        if isinstance(error, kind):
-            return kind(str(error))
-    return RuntimeError(f"The main process failed with {error!r}.")

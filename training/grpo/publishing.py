@@ -16,8 +16,9 @@ from tokengym.sdk.engines.base import NoAdapters
 from tokengym.sdk.policy import sampler_of
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.models import save_merged, save_trained
-from tokengym.training.grpo.processes import from_main, writing_on_main
+from tokengym.training.grpo.processes import writing_on_main
 from tokengym.training.grpo.run_folder import RunFolder
+from tokengym.training.main_process import from_main, publish_weights
 
 MERGING = "The server takes no adapters, so it gets merged float32 weights. That is exact only if it runs in float32."
 
@@ -38,7 +39,7 @@ class LocalCopy:
 
 
 class Publisher:
-    """For a server. All processes call it alike. The main one alone uses `policy`."""
+    """Saves the trainer's weights in the run's folder, and has a server load them. All processes call it alike."""
 
     def __init__(
         self, learner: Learner, tokenizer: Any, folder: RunFolder, policy: sdk.Policy, say: Callable[[str], None]
@@ -57,7 +58,7 @@ class Publisher:
         if self._as_adapter:
             with writing_on_main(self._accelerator, self._folder, weights) as draft:
                 save_trained(self._learner.model, draft)
-            self._as_adapter = from_main(self._accelerator, lambda: self._load_adapter(weights))
+            self._as_adapter = self._load_adapter(weights)
         if not self._as_adapter:
             self._send_whole(weights)
         for stale in set(self._folder.served.iterdir()) - {weights} if self._accelerator.is_main_process else ():
@@ -66,15 +67,17 @@ class Publisher:
     def _send_whole(self, weights: Path, with_adapter: bool = True) -> None:
         with writing_on_main(self._accelerator, self._folder, weights) as draft:
             save_merged(self._learner.model, self._tokenizer, draft, self._learner.dtype, with_adapter)
-        from_main(self._accelerator, lambda: self._policy.update_weights(weights))
+        publish_weights(self._accelerator, self._policy, weights, as_adapter=False)
 
     def _load_adapter(self, weights: Path) -> bool:
+        """Send the adapter, and return whether the server took it."""
         try:
-            self._policy.load_adapter(weights)
+            publish_weights(self._accelerator, self._policy, weights, as_adapter=True)
         except NoAdapters:
             if self._learner.dtype != torch.float32:
                 raise
-            self._say(f"warning: {MERGING}")
+            if self._accelerator.is_main_process:
+                self._say(f"warning: {MERGING}")
             return False
         return True
 

@@ -21,9 +21,10 @@ from tokengym.training.grpo.games import Games
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.models import save_merged
 from tokengym.training.grpo.monitor import Monitor, summarize
-from tokengym.training.grpo.processes import from_main, writing_on_main
+from tokengym.training.grpo.processes import writing_on_main
 from tokengym.training.grpo.run_folder import RunFolder
 from tokengym.training.grpo.untrained import make_model, make_tokenizer
+from tokengym.training.main_process import from_main
 
 _FORMAT_OPTIONS = ("chat_template", "tool_format", "thinking")
 _GLANCE = 6
