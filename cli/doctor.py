@@ -33,7 +33,7 @@ def doctor(flags: PolicyFlags) -> None:
 
 
 def print_findings(found: "Iterable[Finding]") -> None:
-    """Each as it comes, and then the verdict."""
+    """Print each finding as it comes, and then the verdict."""
     findings: list[Finding] = []
     for finding in found:
         _report(finding, findings)

@@ -86,7 +86,7 @@ def tasks(
 
 
 def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | None) -> "Tasks":
-    """What the flags --tasks, --shuffle, --limit and --mix ask for."""
+    """Return the tasks that the flags --tasks, --shuffle, --limit and --mix ask for."""
     from tokengym.sdk.runs.tasks import Tasks
 
     count = int(which) if which.removeprefix("-").isdecimal() else None
@@ -143,7 +143,7 @@ async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None)
 
 @contextlib.contextmanager
 def _written_whole(path: Path) -> Iterator[Any]:
-    """The file appears complete or not at all, so a failure spares the one that was there."""
+    """Write a file that appears complete or not at all, so that a failure spares the one that was there."""
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         with path.open("wb") as stream:
             yield stream

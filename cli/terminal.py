@@ -7,7 +7,7 @@ _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2
 
 
 def printable(text: str) -> str:
-    """`text` with control codes spelt out. Wrap it in `rich.text.Text` before giving it to rich."""
+    """Return `text` with control codes spelt out. Wrap it in `rich.text.Text` before giving it to rich."""
     return _CONTROL_CODES.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

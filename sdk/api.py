@@ -93,13 +93,13 @@ def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keyword
 async def arollout(
     env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[RolloutKeywords]
 ) -> Batch:
-    """`rollout`, on the caller's event loop."""
+    """Do what `rollout` does, on the caller's event loop."""
     with _keeping_finished() as episodes:
         return await _play_batch(env, policy, tasks, keywords, episodes)
 
 
 def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]) -> Stream:
-    """A generator of groups, each as its last episode ends. `tasks` may be any iterator, an endless one too.
+    """Yield each group as its last episode ends. `tasks` may be any iterator, an endless one too.
 
     It takes all that `rollout` does, and `look_ahead`, `max_staleness`, `groups_per_update`, `keep` and `state`: see
     `StreamOptions`. Closing it cancels what is in play.
@@ -110,7 +110,7 @@ def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords
 def astream(
     env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]
 ) -> AsyncStream:
-    """`stream`, on the caller's event loop."""
+    """Do what `stream` does, on the caller's event loop."""
     options = read_options(StreamOptions, keywords)
     run = Run(env, policy, tasks, options)
     if completer_of(policy).exact or options.max_staleness is not None:

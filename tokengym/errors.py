@@ -73,7 +73,7 @@ class ContextOverflow(EngineError, LimitReached):
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that is not one of `valid`, with the nearest one that is."""
+    """Make the error for a name that is not one of `valid`, with the nearest one that is."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

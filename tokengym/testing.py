@@ -103,7 +103,7 @@ class ScriptedEngine(Engine):
 
 
 def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all_trained: bool = True) -> None:
-    """Each trained token is one that the engine sampled, with its logprob, after exactly the tokens before it, once.
+    """Assert that the engine sampled each trained token once, with its logprob, after exactly the tokens before it.
 
     With `all_trained`, each sampled token is trained too. Turn it off for `train=False` and for stop strings.
     """
@@ -129,7 +129,7 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
 
 
 def _marks(ids: list[int]) -> Iterator[int]:
-    """For each token, a hash of it and all before it."""
+    """Yield for each token a hash of it and all before it."""
     mark = 0
     for id_ in ids:
         yield (mark := hash((mark, id_)))

@@ -59,7 +59,7 @@ class HttpServer:
         return self.decode(response[1], kind)
 
     async def look_for(self, path: str, kind: type[T]) -> T | None:
-        """As `get`, for a route that only some servers have. A server that is down or overloaded still raises."""
+        """Get a route that only some servers have, or return None. A server that is down or overloaded still raises."""
         try:
             return await self.get(path, kind)
         except EngineUnavailable:
@@ -74,7 +74,7 @@ class HttpServer:
             raise EngineError(f"{self} gave a reply that cannot be used: {error}.") from None
 
     def failure(self, response: http.Response) -> EngineError:
-        """The error for a reply that reports one."""
+        """Make the error for a reply that reports one."""
         status, said = response[0], response.redirect or response[1].decode(errors="replace")
         message = f"{self} answered {status}: {self._redact(said)[:500]}"
         if status not in _WORTH_RETRYING:
@@ -95,7 +95,7 @@ class HttpServer:
 
 
 def base_url(url: str) -> str:
-    """A server's address without the `/v1` that OpenAI clients want."""
+    """Return a server's address without the `/v1` that OpenAI clients want."""
     try:
         parsed = URL(url.strip())
         valid = parsed.scheme in ("http", "https") and parsed.host and parsed.port

@@ -19,7 +19,7 @@ _RESTART_SECONDS = 300
 
 @lru_cache(maxsize=1)
 def _kept_workers(job: str, version: int) -> list["_RayWorker"]:
-    """The list is keyed by Ray job, since handles die with their connection. Ray ends a worker that has no handle."""
+    """Hold the handles that keep workers alive. They are keyed by Ray job, since they die with their connection."""
     return []
 
 

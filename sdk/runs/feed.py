@@ -43,7 +43,7 @@ class Pace:
         self.step, self.taken = gate.step, 0
 
     def look(self) -> int:
-        """The step now. It is read only while the trainer asks for a group, when all its updates are made."""
+        """Return the weight step. Call it only while the trainer asks for a group, when all its updates are made."""
         if (step := self._gate.step) != self.step:
             if self.taken:
                 self._groups, self._updates = self._given or self.taken, step - self.step
@@ -51,7 +51,7 @@ class Pace:
         return step
 
     def room_through(self, step: int, asked: bool) -> int:
-        """How many more groups it will take by the end of `step`. With `asked`, it is waiting for one."""
+        """Count the groups that the trainer will still take by the end of `step`. With `asked`, it waits for one."""
         groups = self._groups or self.taken + asked
         return max(groups - self.taken, asked) + (step - self.step) // self._updates * groups
 

@@ -49,7 +49,7 @@ def local_workers(count: int) -> list["LocalWorker"]:
 
 @lru_cache(maxsize=1)
 def _kept_workers(pid: int, version: int) -> list["LocalWorker"]:
-    """The list is keyed by process too, because a fork must not talk over its parent's sockets."""
+    """Hold workers between rollouts. They are keyed by process, so that a fork does not use its parent's."""
     return []
 
 

@@ -35,7 +35,7 @@ class Group(NamedTuple):
 
 @asynccontextmanager
 async def first_failure() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises the failure which stopped it, and not a group of all that followed."""
+    """Open a task group that raises the failure which stopped it, and not a group of all that followed."""
     try:
         async with asyncio.TaskGroup() as tasks:
             yield tasks

@@ -37,7 +37,7 @@ def dumps(value: object) -> bytes:
 
 
 def code_version() -> int:
-    """It grows when a module is reloaded here. An edit alone does not count, so a long run keeps its code."""
+    """Return a number that grows when a module is reloaded. An edit alone does not count, so a run keeps its code."""
     global _version
     follows_edits = "IPython.extensions.autoreload" in sys.modules  # which patches functions in place
     with _lock:

@@ -137,7 +137,7 @@ class Sources:
         return self._by_key[key]
 
     async def connect(self, key: str) -> EnvSource:
-        """A fresh source, which for a URL proves that the server is up."""
+        """Make a fresh source, which for a URL proves that the server is up."""
         options, env = self._options, self._env
         split = {self._split_option(name): value for name, value in (options.env_options or {}).items()}
         own = {option: value for (owner, option), value in split.items() if owner == key}
@@ -161,7 +161,7 @@ class Sources:
         return WithOwnAgent(spec, agent, self._options.env_timeout)
 
     async def key_for(self, env: EnvLike | None) -> str:
-        """The key of an environment that some tasks are meant for."""
+        """Return the key of an environment that some tasks are meant for."""
         if env is None or env == self._env:
             return ""
         if isinstance(env, str):
@@ -175,11 +175,11 @@ class Sources:
         return key
 
     def assignment(self, key: str, task: Task) -> Assignment:
-        """A task for another environment names it, as it would in a file."""
+        """Pair a task with its environment. A task for another one than the run's names it, as it would in a file."""
         return Assignment(key, {"env": str(key)} | task if key and "env" not in self._by_key[key].task_fields else task)
 
     async def assign(self, rows: list[TaskRow], key: str = "") -> list[Assignment]:
-        """The rows as tasks, each checked by its own environment: that of `key`, or else the one that it names."""
+        """Turn rows into tasks. Each is checked by its environment: that of `key`, or else the one that it names."""
         keys = [key or await self._key_of(row) for row in rows]
         checked = {}
         for each in dict.fromkeys(keys):
@@ -193,7 +193,7 @@ class Sources:
                 raise UsageError(f"The option {name!r} is for another environment, {key!r}, and no task names it.")
 
     def _split_option(self, name: str) -> tuple[str, str]:
-        """`level` is for the environment that was named, and `helpdesk.level` for the tasks that name helpdesk."""
+        """Split a name such as `helpdesk.level` into environment and option. A bare `level` is for the run's own."""
         key, _, option = name.rpartition(".")
         return "" if key in self._own_names else key, option
 

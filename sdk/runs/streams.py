@@ -52,7 +52,7 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         return {why: self._feed.dropped[why] for why in ("keep", "stale")}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data to save with a checkpoint. Given as `state=`, it plays just the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
         place = self._progress.place()
         place.weight_step, place.dropped = self._gate.step, dict(self.dropped)
         return msgspec.structs.asdict(place)
@@ -78,7 +78,7 @@ class Stream(Generator[Batch, None, None]):
         return self._inner.dropped
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data to save with a checkpoint. Given as `state=`, it plays just the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
         return self._inner.state_dict()
 
     def send(self, value: None) -> Batch:

@@ -62,15 +62,15 @@ class Tasks:
         return mixed
 
     def shuffle(self, seed: int | None = None) -> Self:
-        """In random order, by the run's seed unless one is given. A stream is shuffled within 10,000 rows."""
+        """Shuffle the tasks, by the run's seed unless one is given. A stream is shuffled within 10,000 rows."""
         return self._then("shuffle", None if seed is None else _whole(seed, "A seed", -math.inf))
 
     def limit(self, count: int) -> Self:
-        """At most the first `count`."""
+        """Keep at most the first `count`."""
         return self._then("limit", _whole(count, "A limit", 1))
 
     def sample(self, count: int, seed: int | None = None) -> Self:
-        """At most `count`, drawn at random, and none twice."""
+        """Draw at most `count` at random, and none twice."""
         return self.shuffle(seed).limit(count)
 
     def _then(self, step: str, value: int | None) -> Self:
@@ -103,7 +103,7 @@ class TaskList:
         self.count: int | None = None
 
     async def read(self, tasks: TasksLike, *, lazily: bool) -> Self:
-        """`lazily` is for a stream: it may have no end, and takes from an iterator only what it is about to play."""
+        """Open and check the tasks. With `lazily` they may have no end, and an iterator is read only as needed."""
         if tasks is None:
             raise UsageError("`tasks` must be a count, a list or a file, not None.")
         self._lazily = lazily
@@ -117,7 +117,7 @@ class TaskList:
         return self._assignments()
 
     async def _feed(self, tasks: Tasks, needed: int | None, seed: int) -> _Feed:
-        """`needed` is the most that a mix around these will take."""
+        """Open one choice of tasks. `needed` is the most that a mix around these will take."""
         key = await self._sources.key_for(tasks.env)
         if not isinstance(tasks.source, int | None):
             found = await asyncio.to_thread(open_tasks, tasks.source, (await self._sources.get(key)).task_fields)
@@ -177,7 +177,7 @@ async def _each(assignments: list[Assignment]) -> AsyncIterator[Assignment]:
 
 
 async def _mixed(parts: list[tuple[_Feed, float]], count: int | None) -> AsyncIterator[Assignment]:
-    """Each turn goes to the part that is owed most, so that any stretch holds the shares. A spent iterator ends it."""
+    """Take each task from the part that is furthest behind its share. The mix ends if an iterator runs out."""
     runs = [feed.assignments() for feed, _ in parts]
     owed, total = [0.0] * len(parts), sum(weight for _, weight in parts)
     for _ in itertools.count() if count is None else range(count):

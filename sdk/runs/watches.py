@@ -14,7 +14,7 @@ UNTRAINED = "The agent gave no turn to train. It must call `episode.sample`, and
 
 
 def is_untrained(record: Trajectory) -> bool:
-    """Whether it ended by the agent's own choice with nothing to train."""
+    """Say whether an episode ended by the agent's own choice with nothing to train."""
     return record.stop_reason == "done" and not any(turn.train for turn in record.turns)
 
 

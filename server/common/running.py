@@ -61,7 +61,7 @@ def base_url(host: str, port: int) -> str:
 
 
 def claim_port(host: str, port: int) -> int:
-    """`port` if it can be bound, or a free one for 0. Call it before any slow set-up."""
+    """Return `port` if it can be bound, or a free one for 0. Call it before any slow set-up."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             return int(probe.getsockname()[1])

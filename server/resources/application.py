@@ -32,7 +32,7 @@ _STARTUP_FAILURE = 3  # the exit code on which uvicorn stops, and does not start
 
 
 def create_app(settings: Settings | None = None) -> "FastAPI":
-    """A resource server. Routes and middleware that you add to it work as on any FastAPI app.
+    """Make a resource server. Routes and middleware that you add to it work as on any FastAPI app.
 
     A route of yours gives way only to a tool of the same name, in a NeMo Gym session that offers it.
     """
@@ -44,7 +44,7 @@ def create_app(settings: Settings | None = None) -> "FastAPI":
 
 
 def lean_app(settings: Settings) -> ASGIApp:
-    """The same server, which loads FastAPI only when asked for the docs, and so starts in half the time."""
+    """Make the same server in a form that loads FastAPI only for the docs, and so starts in half the time."""
     store = open_store(settings, load_environments(settings))
     documentation = functools.cache(lambda: _documentation(store))
 
@@ -65,7 +65,7 @@ def lean_app(settings: Settings) -> ASGIApp:
 
 
 def app_from_environ() -> "FastAPI":
-    """The app for `uvicorn tokengym.server:app`, with the checks that `tokengym serve` makes on its own flags."""
+    """Make the app for `uvicorn tokengym.server:app`, with the checks that `tokengym serve` makes on its own flags."""
     program = sys.argv[0].removesuffix("__main__.py").rstrip("/\\") if sys.argv else ""
     launched = os.path.basename(program).startswith(("uvicorn", "gunicorn"))
     try:

@@ -107,7 +107,7 @@ class Front:
         return self._store.metrics.render(live_sessions)
 
     async def _is_for_a_tool(self, scope: Scope, host: Hosted, path: str, cookies: dict[str, str]) -> bool:
-        """A user's own route gives way only to a tool that the cookie's session offers."""
+        """Say whether a POST calls a tool. A user's own route gives way only to a tool that the session offers."""
         if not cookies and path not in tool_methods(host.spec.cls):
             return False
         if not self._is_users(scope):
@@ -123,7 +123,7 @@ class Front:
         return bool(self._router and any(route.matches(scope)[0] is Match.FULL for route in self._router.routes))
 
     def _locate(self, scope: Scope) -> tuple[Hosted, str]:
-        """The environment that a request is for, and the path below it."""
+        """Return the environment that a request is for, and the path below it."""
         path = _without_rollout(scope["path"].removeprefix(scope.get("root_path", "")))
         if path.startswith("/envs/"):
             name, _, rest = path[len("/envs/") :].partition("/")

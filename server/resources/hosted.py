@@ -37,7 +37,7 @@ class Hosted:
         return self._set_up.get(key) or self._variant(key)
 
     async def ready(self, options: dict[str, Any]) -> EnvSpec:
-        """The spec with its `set_up_run` done, which for each set of options lasts until the server stops."""
+        """Return the spec with its `set_up_run` done. For each set of options, that lasts until the server stops."""
         spec = self.with_options(options)
         if options and spec.set_up.is_needed and spec not in self._set_up.values():
             if len(self._set_up) >= _MAX_VARIANTS:
@@ -51,7 +51,7 @@ class Hosted:
             await spec.set_up.end()
 
     def make_tasks(self, asked: MakeTasks) -> list[Task]:
-        """As many as a moment allows. The run is kept where it paused, so asking for the rest repeats no work."""
+        """Make as many tasks as a moment allows. Asking for the rest goes on from there, and repeats no work."""
         key = msgspec.json.encode([asked.split, asked.seed, asked.options])
         made, run = self._paused.pop(key, (0, None))
         if run is None or made > asked.skip:

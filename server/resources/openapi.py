@@ -71,7 +71,7 @@ def _route(route: Route, tag: str, schemas: dict[Any, Schema], example: Any) -> 
 
 
 def _example(route: Route, host: Hosted) -> Any:
-    """A body that begins a session, to try out."""
+    """Return a body that begins a session, to try out."""
     if route.path not in ("seed_session", "reset", "v1/start"):
         return None
     try:

@@ -19,7 +19,7 @@ class Request:
         self.store, self.host, self.route, self.body, self.cookies = store, host, route, body, cookies
 
     def key(self, kind: str, session: str) -> str:
-        """Where a session is stored. No environment or dialect can reach another's."""
+        """Return a session's key in the store. No environment or dialect can reach another's."""
         return f"{self.host.name}/{kind}/{session}"
 
     def cookie_key(self, kind: str) -> str | None:

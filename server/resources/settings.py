@@ -76,7 +76,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
         return cls(**values)
 
     def to_environ(self) -> dict[str, str]:
-        """The variables that give a worker process these settings."""
+        """Return the variables that give a worker process these settings."""
         values = msgspec.structs.asdict(self)
         values |= {"envs": ",".join(self.envs), "env_options": msgspec.json.encode(self.env_options).decode()}
         return {variable(name): str(value or "") for name, value in values.items()}

@@ -51,7 +51,7 @@ class Refusal(Exception):
 
 
 def header(scope: Scope, name: bytes) -> bytes:
-    """A header by its lower-case name, or nothing."""
+    """Return a header by its lower-case name, or nothing."""
     headers: list[tuple[bytes, bytes]] = scope["headers"]
     for key, value in headers:
         if key == name:
@@ -86,7 +86,7 @@ def _is_beyond_loopback(address: str) -> bool:
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    """The whole body. One that is announced as too large is refused unread."""
+    """Read the whole body. One that is announced as too large is refused unread."""
     announced = header(scope, b"content-length")
     chunks: list[bytes] = []
     size = limit + 1 if announced.isdigit() and int(announced) > limit else 0

@@ -193,7 +193,7 @@ class RouterProcess:
 
 
 def _free_ports(wanted: int) -> tuple[int, int]:
-    """One for traffic and one for metrics, held together so that they differ."""
+    """Find a port for traffic and one for metrics. They are held together so that they differ."""
     try:
         with socket.create_server((_HOST, wanted)) as main, socket.create_server((_HOST, 0)) as metrics:
             return main.getsockname()[1], metrics.getsockname()[1]

@@ -24,7 +24,7 @@ _INFO = msgspec.json.Decoder(wire.Info)
 async def connect(
     url: str, options: Mapping[str, Any] | None = None, api_key: str | None = None, dialect: str | None = None
 ) -> RemoteEnv | nemo_gym.GymEnv:
-    """The environment at `url`. The token defaults to `TOKENGYM_TOKEN`, and the dialect to the best one there."""
+    """Connect to an environment. The token defaults to `TOKENGYM_TOKEN`, and the dialect to the best one there."""
     if dialect is not None and dialect not in _DIALECTS:
         raise unknown_name("dialect", dialect, _DIALECTS)
     link = Link(base_url(url), (api_key or os.environ.get("TOKENGYM_TOKEN") or "").strip())
@@ -66,7 +66,7 @@ async def _connect_to_ours(link: Link, info: wire.Info, options: Mapping[str, An
 
 
 async def _gym_dialect(link: Link) -> str | None:
-    """A route that only takes POST answers a GET with 405."""
+    """Find which of NeMo Gym's dialects the server speaks. A route that only takes POST answers a GET with 405."""
     for route, dialect in (("seed_session", "simple_agent"), ("reset", "gymnasium_agent")):
         if (await _probe(link, route, {}))[0] == 405:
             return dialect

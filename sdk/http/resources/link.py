@@ -36,13 +36,13 @@ class Link:
     def once(
         self, method: str, route: str, body: bytes | None, timeout: float | None, cookies: dict[str, str] | None = None
     ) -> Awaitable[http.Response]:
-        """One try. `cookies` are sent, and updated from the reply."""
+        """Send a request, with no retry. `cookies` are sent, and updated from the reply."""
         return http.request(method, f"{self.url}/{route}", body, self._headers, timeout, cookies)
 
     async def post(
         self, route: str, request: object, *, cookies: dict[str, str] | None = None, repeatable: bool = True
     ) -> tuple[int, bytes]:
-        """The server's answer. What is not `repeatable` is sent again only if it surely had no effect."""
+        """Post a request, with retries. One that is not `repeatable` is sent again only if it surely had no effect."""
         body = encoded(request)
         backoff = failing_since = full_since = None
         while True:
@@ -91,7 +91,7 @@ def encoded(request: object) -> bytes:
 
 
 def complaint(reply: bytes) -> str:
-    """What an error reply says, in our form, FastAPI's or any other."""
+    """Return what an error reply says, in our form, FastAPI's or any other."""
     try:
         fields = msgspec.json.decode(reply, type=Mapping[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):

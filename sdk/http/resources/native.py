@@ -34,7 +34,7 @@ class RemoteEnv:
         self._max_body = info.max_body
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """The server holds the environment's set-up."""
+        """Do nothing, since the server holds the environment's set-up."""
         return contextlib.nullcontext()
 
     async def make_tasks(self, split: str, seed: int, count: int) -> list[Task]:
@@ -45,7 +45,7 @@ class RemoteEnv:
         return tasks
 
     async def check_tasks(self, rows: list[TaskRow]) -> list[Task]:
-        """The rows in their clean form. With no rows, it checks the options alone."""
+        """Check the rows, and return them as tasks. With no rows, it checks the options alone."""
         tasks = []
         for batch in self._batches(rows):
             tasks += await _call(self._link, "v1/check_tasks", wire.CheckTasks(batch, self._options), _TASKS)

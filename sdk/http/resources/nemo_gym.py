@@ -105,7 +105,7 @@ class ToolRouteSession(_GymSession):
         return Outcome(reward, numbers, _notes(verdict))
 
     async def close(self) -> None:
-        """This dialect has no way to close."""
+        """Do nothing, since this dialect has no way to close."""
 
     async def _answer(self, call: ToolCall) -> object:
         offered = [tool["function"]["name"] for tool in self._opening.tools]

@@ -75,7 +75,7 @@ def _describe(rows: list[Row]) -> Row:
 
 
 def _numbers(row: Row) -> Row:
-    """The reset-and-step agent leaves our metrics under `info`, and both agents the token counts under `usage`."""
+    """Collect a row's numbers. NeMo Gym's agents leave some under `info`, and the token counts under `usage`."""
     usage = response.get("usage") if isinstance(response := row.get("response"), dict) else None
     return {
         name: value

@@ -43,7 +43,7 @@ class ModelResponse(Struct):
         return (self.incomplete_details or {}).get("reason") == "max_output_tokens"
 
     def ending(self, turns: int, done: bool) -> Ending:
-        """How the episode stopped, where this response holds all of it."""
+        """Work out how the episode stopped, where this response holds all of it."""
         sampled = self.usage.output_tokens if self.usage else None
         return Ending("length" if self.is_cut_off else "done" if done else "max_steps", turns, sampled)
 
@@ -58,5 +58,5 @@ class ModelResponse(Struct):
 
 
 def reported(outcome: Outcome) -> dict[str, Any]:
-    """The fields in which Gym's agents pass an outcome's metrics and notes on to their records."""
+    """Return the fields in which Gym's agents pass an outcome's metrics and notes on to their records."""
     return {**outcome.metrics, **({"episode_notes": outcome.notes} if outcome.notes else {})}

@@ -13,7 +13,7 @@ from tokengym.server.resources.episode import HostedSession
 
 
 async def score(episode: HostedSession, opening: list[Message], response: ModelResponse) -> Outcome:
-    """The outcome of the turns as the model took them: with its parallel calls together, and its closing text."""
+    """Score the turns as the model took them: with its parallel calls together, and its closing text."""
     session, played = episode.live(), response.messages()
     turns = [Reply.from_message(message) for message in played if message["role"] == "assistant"]
     if turns:

@@ -54,7 +54,7 @@ _TYPED_SEED, _TYPED_CLOSE, _VERIFY = Decoder(TypedSeed), Decoder(TypedSession), 
 
 
 async def is_tool_call(request: Request) -> bool:
-    """Whether a POST that matches a route is really a model's call: to a tool of that name, or to our own protocol."""
+    """Say whether a POST to a route is really a model's call: to a tool of that name, or to our own protocol."""
     key = request.cookie_key(KIND)
     if not key or (request.route == "verify" and b'"responses_create_params"' in request.body):
         return False
@@ -85,7 +85,7 @@ async def seed_session(request: Request) -> bytes:
 
 
 async def call_tool(request: Request) -> bytes:
-    """The reply goes to the model as it is, so a failure's cause is kept for `/verify`."""
+    """Run a tool. The reply goes to the model as it is, so a failure's cause is kept for `/verify`."""
     if not (key := request.cookie_key(KIND)):
         raise Refusal("bad_request", _NO_SESSION)
     arguments = decode(request.body or b"{}", _OBJECT)
@@ -148,7 +148,7 @@ async def close_session(request: Request) -> bytes:
 
 
 async def reverify_mode(request: Request) -> bytes:
-    """A score comes from a live session, so a saved rollout cannot be scored again."""
+    """Tell NeMo Gym that a saved rollout cannot be scored again, since a score comes from a live session."""
     return b'"unsupported"'
 
 
@@ -161,14 +161,14 @@ def _opening(asked: GymVerify, record: Record) -> list[Message]:
 
 
 def _is_control_reply(output: str) -> bool:
-    """Whether what the model got for a call came from `/verify`, or from a typed `/seed_session`."""
+    """Say whether what the model got for a call came from `/verify`, or from a typed `/seed_session`."""
     return ('"responses_create_params":' in output and '"mask_sample":' in output) or output.startswith(
         '{"resources_session_id":'
     )
 
 
 def _swapped(request: Request, episode: HostedSession) -> bool:
-    """Whether the row to be scored names another task than the session played."""
+    """Say whether the row to be scored names another task than the session played."""
     spec, sent = episode.spec, unwrapped_row(decode(request.body, _OBJECT))
     try:
         return spec.task_type is not None and spec.check_task(sent) != spec.check_task(episode.record.task)

@@ -11,7 +11,7 @@ from tokengym.server.resources.stores.shared import SharedStore
 
 
 def store_kind(url: str) -> str:
-    """What may be shown of a store's URL, which can hold a password."""
+    """Return what may be shown of a store's URL, which can hold a password."""
     return url.partition(":")[0].lower()
 
 

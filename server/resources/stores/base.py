@@ -45,7 +45,7 @@ class Store(ABC):
 
     @abstractmethod
     async def count(self) -> int:
-        """How many sessions are live."""
+        """Count the live sessions."""
 
     @abstractmethod
     async def sweep(self) -> None:
@@ -60,7 +60,7 @@ class Store(ABC):
             await asyncio.wait(self._closing, timeout=SHUTDOWN_SECONDS)
 
     async def _act(self, episode: HostedSession, action: Action) -> bytes | Refusal:
-        """The action's reply, or the refusal to send once the episode's failure is stored."""
+        """Run an action. Return its reply, or the refusal to send once the episode's failure is stored."""
         limit = self.settings.tool_timeout
         try:
             with Deadline(limit):

@@ -33,7 +33,7 @@ class Database(Protocol):
     """Each method raises a `store_down` Refusal, within seconds, when the database cannot be reached."""
 
     async def load(self, key: str) -> tuple[int, bytes] | None:
-        """A session's revision and data, unless it has expired."""
+        """Return a session's revision and data, unless it has expired."""
 
     async def save(
         self, key: str, revision: int, data: bytes, live: bool, seconds: float, capacity: int
