@@ -24,7 +24,7 @@ from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Secon
 from tokengym.sdk.policies.base import Completer, SolverCompleter
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.weights.update import Update
+from tokengym.sdk.policies.weight_update import Update
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.templates.inspection.tool_syntax import named_format
 from tokengym.sdk.templates.tokenizer.loading import load_template

@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import NoAdapters
-from tokengym.sdk.policies.weights.copies import WeightState, follow, state_of
+from tokengym.sdk.policies.copies import WeightState, follow, state_of
 from tokengym.sdk.policy import Policy, sampler_of
 
 T = TypeVar("T")

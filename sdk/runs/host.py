@@ -18,8 +18,8 @@ from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.parsers import FORMATS
 from tokengym.sdk.policies.base import Completer
+from tokengym.sdk.policies.copies import state_of
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.weights.copies import state_of
 from tokengym.sdk.runs import module_state
 from tokengym.sdk.runs.shipping import dumps
 from tokengym.sdk.runs.worker import OpenService, PackedJob, UnknownJob

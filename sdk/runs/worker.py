@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from tokengym.errors import TokengymError
 from tokengym.sdk.episodes.state import Player, Players
 from tokengym.sdk.parsers import FORMATS
+from tokengym.sdk.policies import copies
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.policies.token import TokenCompleter
-from tokengym.sdk.policies.weights import copies
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.runs.module_state import ModuleFollower, ModuleState
 

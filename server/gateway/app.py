@@ -23,7 +23,7 @@ from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
-from tokengym.server.gateway.records import FinishBody
+from tokengym.server.gateway.records import Outcome
 from tokengym.server.gateway.sessions import MOST_LISTED
 from tokengym.server.gateway.settings import GatewaySettings
 from tokengym.server.gateway.shard import Shard, open_shard
@@ -37,7 +37,7 @@ ROUTES = CHAT_ROUTES | {
     "health": "GET /health",
 }
 _FIRST_TURN = re.compile(rb'"generation_log_probs"[^]]{,200}')
-_FINISH_BODY = msgspec.json.Decoder(FinishBody)
+_FINISH_BODY = msgspec.json.Decoder(Outcome)
 
 
 class Gateway(ChatApp):
@@ -146,7 +146,7 @@ class _RecordSaver:
         self.problem: str | None = None
         """Why the last record could not be saved."""
 
-    async def finish(self, shard: Shard, id_: str, finish: FinishBody) -> bytes:
+    async def finish(self, shard: Shard, id_: str, finish: Outcome) -> bytes:
         """End a session, and return its record's line. The same request again returns the same line."""
         finish.check()
         async with self._finishing.setdefault(id_, asyncio.Lock()):

@@ -22,7 +22,7 @@ _Number = Annotated[int, Meta(ge=0, lt=_SAFE_INTEGERS)]
 _Name = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
-class FinishBody(Struct, kw_only=True, forbid_unknown_fields=True):
+class Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
     """The body of a request to `finish`."""
 
     reward: float | UnsetType | None = UNSET
@@ -63,7 +63,7 @@ class FinishBody(Struct, kw_only=True, forbid_unknown_fields=True):
         return msgspec.json.encode(self, order="sorted")
 
 
-def record_of(session: OpenSession, finish: FinishBody, run_id: str) -> Trajectory:
+def record_of(session: OpenSession, finish: Outcome, run_id: str) -> Trajectory:
     """Return a session's record. The session stays open."""
     chat = session.chat
     tree, played = chat.tree, chat.played()
@@ -97,7 +97,7 @@ def record_of(session: OpenSession, finish: FinishBody, run_id: str) -> Trajecto
 
 
 def _ending(
-    session: OpenSession, finish: FinishBody, nodes: list[Node], final: Node | None
+    session: OpenSession, finish: Outcome, nodes: list[Node], final: Node | None
 ) -> tuple[StopReason, str | None]:
     """Return an episode's stop reason and its error."""
     tree = session.chat.tree

@@ -22,7 +22,7 @@ from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS
 from tokengym.sdk.policies.token import TokenCompleter, spans_of
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory
 from tokengym.sdk.types import Completion, Prompt, Query, Request, Sampling
-from tokengym.server.gateway.records import FinishBody, record_of
+from tokengym.server.gateway.records import Outcome, record_of
 from tokengym.server.gateway.resuming import SentTokens, resume
 from tokengym.server.gateway.sessions import OpenSession, SessionTable
 from tokengym.server.gateway.settings import GatewaySettings
@@ -81,7 +81,7 @@ class Shard:
             chat.close()
             self._completer.forget_ids(chat.tree.key)
 
-    async def record(self, id_: str, finish: FinishBody, run_id: str) -> Trajectory | bytes:
+    async def record(self, id_: str, finish: Outcome, run_id: str) -> Trajectory | bytes:
         """Return a session's record, and leave the session open. If it was finished before, return the saved line."""
         sessions = self._sessions
         if (session := sessions.get(id_)) is None:
@@ -96,7 +96,7 @@ class Shard:
                 raise sessions.missing(id_)
         return record_of(session, finish, run_id)
 
-    async def close(self, id_: str, finish: FinishBody, stop_reason: StopReason, line: bytes) -> None:
+    async def close(self, id_: str, finish: Outcome, stop_reason: StopReason, line: bytes) -> None:
         """End a session whose record has been saved as `line`."""
         sessions = self._sessions
         sessions.close(sessions.get(id_) or OpenSession(sessions.new_chat(id_)), stop_reason, finish.encoded(), line)

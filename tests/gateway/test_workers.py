@@ -11,7 +11,7 @@ from tests.support.gateway import CALL, Client, as_record, bare, extends, openin
 from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact, serving
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
-from tokengym.sdk.policies.weights import copies
+from tokengym.sdk.policies import copies
 from tokengym.server.gateway import Gateway, GatewaySettings
 
 NAMES = [f"episode {number}" for number in range(24)]

@@ -38,7 +38,7 @@ class WeightsWatch:
 
     def _glance(self) -> tuple[list[Any], list[Any], list[Tensor]]:
         """Return the marks that writes leave on the tensors, the state of the adapters, and a sample of the values."""
-        writes = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]
+        writes = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in self._tensors]  # noqa: SLF001
         adapters = [
             (layer.disable_adapters, *layer.active_adapters, *layer.scaling.values()) for layer in self._adapted
         ]

@@ -1,1 +1,1 @@
-"""Changes the weights behind a policy while its episodes wait."""
+"""Reads a folder of weights, and checks that it fits the served model."""
