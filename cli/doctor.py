@@ -10,7 +10,7 @@ from tokengym.errors import EngineError, UsageError
 
 if TYPE_CHECKING:
     from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.tokens import ChatFormat
+    from tokengym.sdk.templates import ChatFormat
 
 _INDENT = 29
 
@@ -18,22 +18,22 @@ _INDENT = 29
 @with_policy_flags
 def doctor(flags: PolicyFlags) -> None:
     """Check that a tokenizer's chat template gives exact tokens and, with --url, that the server does too."""
-    if flags.engine in ("openai", "solver"):
-        raise UsageError(f"--engine {flags.engine} gives no token IDs, so there is nothing to check.")
-    if not (flags.url or flags.tokenizer or flags.model or flags.chat_template):
+    if flags.get("engine") in ("openai", "solver"):
+        raise UsageError(f"--engine {flags['engine']} gives no token IDs, so there is nothing to check.")
+    if not any(map(flags.get, ("url", "tokenizer", "model", "chat_template"))):
         raise UsageError("Say what to check: --tokenizer, --chat-template, or a server's --url.")
     from tokengym.sdk import background
 
     findings: list[Finding] = []
-    if flags.url or flags.engine in ("vllm", "sglang", "dynamo"):
+    if flags.get("url") or flags.get("engine") in ("vllm", "sglang", "dynamo"):
         background.run(_check_server(flags, findings))
     else:
-        _check_template(flags, flags.tokenizer or flags.model, findings)
+        _check_template(flags, flags.get("tokenizer") or flags.get("model"), findings)
     _conclude(findings)
 
 
 def print_findings(found: "Iterable[Finding]") -> None:
-    """Each as it comes, and then the verdict."""
+    """Print each finding as it comes, and then the verdict."""
     findings: list[Finding] = []
     for finding in found:
         _report(finding, findings)
@@ -49,19 +49,19 @@ def _conclude(findings: "list[Finding]") -> None:
 
 def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") -> "ChatFormat | None":
     from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
-    from tokengym.sdk.models.tokenizer_loading import load_light_tokenizer, load_template
+    from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template
 
-    template = load_template(flags.chat_template)
+    template = load_template(flags.get("chat_template"))
     if source is None and template:
         guess = "None was given, so control tokens are guessed from the template. Pass --tokenizer to be sure."
         _report(Finding("warning", "tokenizer", guess), findings)
     found, chat_format = examine_template(
         stand_in_tokenizer(template) if source is None and template else load_light_tokenizer(source),
         chat_template=template,
-        tool_format=flags.tool_format,
-        history=flags.history or "append",
-        thinking=flags.thinking,
-        thinking_budget=flags.thinking_budget,
+        tool_format=flags.get("tool_format"),
+        history=flags.get("history") or "append",
+        thinking=flags.get("thinking"),
+        thinking_budget=flags.get("thinking_budget"),
     )
     for finding in found:
         _report(finding, findings)
@@ -71,17 +71,18 @@ def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") 
 async def _check_server(flags: PolicyFlags, findings: "list[Finding]") -> None:
     from tokengym.sdk.doctor.server import examine_server
     from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.models.token_actor import TokenActor
+    from tokengym.sdk.policies.token import TokenCompleter
+    from tokengym.sdk.policy import completer_of
 
-    actor = flags.build()._actor
-    assert isinstance(actor, TokenActor)
+    completer = completer_of(flags.build())
+    assert isinstance(completer, TokenCompleter)
     try:
-        async with actor.sampler.engine.running() as info:
+        async with completer.sampler.engine.running() as info:
             _report(
                 Finding("ok", "server", f"serves {info.model}, context {info.max_context or 'not stated'}"), findings
             )
-            if chat_format := _check_template(flags, actor._load_tokenizer(info), findings):
-                async for finding in examine_server(actor.sampler, info, chat_format):
+            if chat_format := _check_template(flags, completer.load_tokenizer(info), findings):
+                async for finding in examine_server(completer.sampler, info, chat_format):
                     _report(finding, findings)
     except EngineError as error:
         _report(Finding("fault", "server", str(error)), findings)

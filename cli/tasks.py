@@ -52,8 +52,8 @@ def tasks(
     mix: Mix = None,
 ) -> None:
     """Write a task file as JSON Lines."""
-    from tokengym.environments.contract.messages import as_text
-    from tokengym.environments.runtime.registry import name_of
+    from tokengym.environments.core.messages import as_text
+    from tokengym.environments.registry import name_of
     from tokengym.sdk import background
     from tokengym.sdk.options import RolloutOptions
     from tokengym.sdk.runs.sources import Sources
@@ -86,7 +86,7 @@ def tasks(
 
 
 def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | None) -> "Tasks":
-    """What the flags --tasks, --shuffle, --limit and --mix ask for."""
+    """Return the tasks that the flags --tasks, --shuffle, --limit and --mix ask for."""
     from tokengym.sdk.runs.tasks import Tasks
 
     count = int(which) if which.removeprefix("-").isdecimal() else None
@@ -117,7 +117,7 @@ def _part(pair: str) -> tuple["Tasks", float]:
 
 
 def _count_all(env: str, options: dict[str, Any], split: str, seed: int) -> int:
-    from tokengym.environments.runtime.registry import load
+    from tokengym.environments.registry import load
 
     spec = load(env, options, has_agents=True)
     next(spec.make_tasks(split, seed))  # refuses a wrong split, or a `tasks` that fails
@@ -128,7 +128,7 @@ def _count_all(env: str, options: dict[str, Any], split: str, seed: int) -> int:
 
 
 async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None) -> dict[str, Any]:
-    from tokengym.environments.contract.responses_api import response_params
+    from tokengym.environments.core.responses_api import response_params
 
     if (session := source.open(task)) is None:
         raise UsageError(f"{source.name} has several players or a loop of its own, so NeMo Gym cannot play it.")
@@ -143,7 +143,7 @@ async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None)
 
 @contextlib.contextmanager
 def _written_whole(path: Path) -> Iterator[Any]:
-    """The file appears complete or not at all, so a failure spares the one that was there."""
+    """Write a file that appears complete or not at all, so that a failure spares the one that was there."""
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         with path.open("wb") as stream:
             yield stream

@@ -5,29 +5,68 @@ The same seed gives the same tasks and the same sampling seeds, in any of them a
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import Unpack
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypedDict, Unpack
 
 from tokengym.errors import TokengymError, unknown_name
 from tokengym.sdk import background
+from tokengym.sdk.agents.episode import Agent
+from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import (
-    RescoreKeywords,
-    RolloutKeywords,
+    GroupScorer,
     RolloutOptions,
-    StreamKeywords,
+    SamplingKeywords,
     StreamOptions,
-    read_options,
 )
-from tokengym.sdk.policy import Policy
-from tokengym.sdk.records.batch import Batch, in_order
-from tokengym.sdk.records.files import load
+from tokengym.sdk.policies.gate import Gate
+from tokengym.sdk.policy import Policy, completer_of, sampler_of
+from tokengym.sdk.records.batch import Batch, in_order, load
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.rescore import rescore_all
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import TasksLike
-from tokengym.sdk.weights.gate import Gate
+
+
+# Type checkers can read keyword arguments only from a TypedDict. Defaults, checks and meanings are in sdk/options.py.
+class RolloutKeywords(SamplingKeywords, total=False):
+    agent: Agent | str | None
+    seats: Mapping[str, Policy] | None
+    score_group: GroupScorer | str | None
+    group_size: int
+    seed: int | None
+    split: str
+    env_options: Mapping[str, Any] | None
+    env_api_key: str | None
+    env_dialect: str | None
+    env_timeout: float | None
+    concurrency: int
+    max_steps: int
+    on_length: Literal["stop", "continue"]
+    out: str | os.PathLike[str] | None
+    resume: bool
+    overwrite: bool
+    workers: int | None
+    ray: str | None
+    ray_workers: int | None
+
+
+class RescoreKeywords(TypedDict, total=False):
+    env_options: Mapping[str, Any] | None
+    env_api_key: str | None
+    env_dialect: str | None
+    env_timeout: float | None
+    score_group: GroupScorer | str | None
+    concurrency: int
+
+
+class StreamKeywords(RolloutKeywords, total=False):
+    look_ahead: int | None
+    max_staleness: int | None
+    groups_per_update: int | None
+    keep: Callable[[Batch], bool | Awaitable[bool]] | None
+    state: Mapping[str, Any] | None
 
 
 def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[RolloutKeywords]) -> Batch:
@@ -54,13 +93,13 @@ def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keyword
 async def arollout(
     env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[RolloutKeywords]
 ) -> Batch:
-    """`rollout`, on the caller's event loop."""
+    """Do what `rollout` does, on the caller's event loop."""
     with _keeping_finished() as episodes:
         return await _play_batch(env, policy, tasks, keywords, episodes)
 
 
 def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]) -> Stream:
-    """A generator of groups, each as its last episode ends. `tasks` may be any iterator, an endless one too.
+    """Yield each group as its last episode ends. `tasks` may be any iterator, an endless one too.
 
     It takes all that `rollout` does, and `look_ahead`, `max_staleness`, `groups_per_update`, `keep` and `state`: see
     `StreamOptions`. Closing it cancels what is in play.
@@ -71,11 +110,11 @@ def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords
 def astream(
     env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]
 ) -> AsyncStream:
-    """`stream`, on the caller's event loop."""
+    """Do what `stream` does, on the caller's event loop."""
     options = read_options(StreamOptions, keywords)
     run = Run(env, policy, tasks, options)
-    if policy._actor.exact or options.max_staleness is not None:
-        return AsyncStream(run, options, policy._sampler().gate, policy._sampler().engine)
+    if completer_of(policy).exact or options.max_staleness is not None:
+        return AsyncStream(run, options, sampler_of(policy).gate, sampler_of(policy).engine)
     return AsyncStream(run, options, Gate(), None)
 
 

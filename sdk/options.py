@@ -1,24 +1,15 @@
-"""The options of one rollout call: named once for type checkers, and once with their defaults and checks."""
+"""Declares the options of a rollout. The command line's flags and the reference are made from these structs."""
 
-import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tokengym.environments.runtime.registry import import_named
-from tokengym.errors import UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import Sampling
+from tokengym.environments.core.importing import import_named
+from tokengym.errors import UsageError, require_extra
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
-
-if TYPE_CHECKING:
-    from tokengym.sdk.episodes.episode import Agent
-    from tokengym.sdk.policy import Policy
-    from tokengym.sdk.records.batch import Batch
-
-S = TypeVar("S", bound=Struct)
+from tokengym.sdk.types import Sampling
 
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
@@ -36,53 +27,15 @@ class SamplingKeywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
 
 
-class RolloutKeywords(SamplingKeywords, total=False):
-    agent: "Agent | str | None"
-    seats: "Mapping[str, Policy] | None"
-    score_group: GroupScorer | str | None
-    group_size: int
-    seed: int | None
-    split: str
-    env_options: Mapping[str, Any] | None
-    env_api_key: str | None
-    env_dialect: str | None
-    env_timeout: float | None
-    concurrency: int
-    max_steps: int
-    on_length: Literal["stop", "continue"]
-    out: str | os.PathLike[str] | None
-    resume: bool
-    overwrite: bool
-    workers: int | None
-    ray: str | None
-    ray_workers: int | None
-
-
-class RescoreKeywords(TypedDict, total=False):
-    env_options: Mapping[str, Any] | None
-    env_api_key: str | None
-    env_dialect: str | None
-    env_timeout: float | None
-    score_group: GroupScorer | str | None
-    concurrency: int
-
-
-class StreamKeywords(RolloutKeywords, total=False):
-    look_ahead: int | None
-    max_staleness: int | None
-    groups_per_update: int | None
-    keep: "Callable[[Batch], bool | Awaitable[bool]] | None"
-    state: Mapping[str, Any] | None
-
-
 class SamplingOptions(Struct, kw_only=True):
     """Set on a policy, or on one call, which wins. None leaves the value to the policy, or to the default."""
 
     temperature: float | None = None
+    """The sampling temperature; 1 by default."""
     top_p: float | None = None
+    """1 by default, which is off. Any other value warns, since it biases a policy gradient."""
     top_k: int | None = None
-    """By default these three are 1, 1 and 0, which is off. `top_p` and `top_k` warn, since they bias a policy
-    gradient."""
+    """0 by default, which is off. Any other value warns, since it biases a policy gradient."""
     max_tokens: Count | None = None
     """The most tokens in one turn; 1,024 by default."""
     max_context: Count | None = None
@@ -91,7 +44,7 @@ class SamplingOptions(Struct, kw_only=True):
     """Strings that end a turn. Its text ends before the string, and its tokens with it."""
 
     def over(self, settings: RunSettings) -> RunSettings:
-        """`settings`, with the values that are given here. A context window can only shrink."""
+        """Return `settings` with the values that are given here. A context window can only shrink."""
         given = {name: value for name in Sampling.__struct_fields__ if (value := getattr(self, name)) is not None}
         stop = settings.stop if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
         return msgspec.structs.replace(
@@ -109,30 +62,33 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     seats: dict[str, Any] | None = None
     """The policies of those seats that the main one does not play."""
     score_group: Any = None
-    """A function, plain or async, from a group's scored episodes to their rewards."""
+    """A function, plain or async, from a group's scored episodes to their rewards, or `module:function`."""
     group_size: Count = 1
     """Episodes for each task."""
     seed: int | None = None
-    """Picks the tasks and every turn's sampling seed. None draws a fresh one, and records it."""
+    """Picks the tasks and every turn's sampling seed. By default a fresh one is drawn, and recorded."""
     split: str = "train"
     """`train` or `validation`, for tasks that the environment makes."""
     env_options: dict[str, Any] | None = None
+    """The environment's own options, by name."""
     env_api_key: str | None = None
     """The resource server's bearer token."""
     env_dialect: str | None = None
     """Which protocol the resource server speaks, where it cannot be told."""
     env_timeout: Seconds | None = 600.0
-    """The longest wait for an environment to start, step or score."""
+    """The most seconds to wait for an environment to start, step or score."""
     concurrency: Count = 256
     """The most episodes in play at once. The open-file limit is raised to fit, or this is lowered with a warning."""
     max_steps: Count = 30
     """The most model turns in one episode, for each seat and over all branches."""
     on_length: Literal["stop", "continue"] = "stop"
-    """Whether a turn cut off at `max_tokens` ends the episode, or goes to the environment as it is."""
+    """After a turn is cut off at `max_tokens`, `stop` ends the episode, and `continue` gives it to the environment."""
     out: str | None = None
     """A trajectory file, which gets each episode as it ends."""
     resume: bool = False
+    """Continue `out`, and play its errors again."""
     overwrite: bool = False
+    """Replace `out` if it exists."""
     workers: Annotated[int, Meta(ge=0)] | None = None
     """How many processes of this machine play. By default none does but this one."""
     ray: str | None = None
@@ -173,16 +129,6 @@ class StreamOptions(RolloutOptions, kw_only=True):
         super().__post_init__()
 
 
-def read_options(kind: type[S], keywords: Mapping[str, Any]) -> S:
-    for name in keywords:
-        if name not in kind.__struct_fields__:
-            raise unknown_name("option", name, kind.__struct_fields__)
-    try:
-        return msgspec.convert({name: _plain(value) for name, value in keywords.items()}, kind)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"Invalid option: {error}") from None
-
-
 def named_function(given: Any, option: str) -> Any:
     """Return the function that an option holds or names, or None."""
     function = import_named(given) if isinstance(given, str) and ":" in given else given
@@ -195,12 +141,3 @@ def function_name(function: Any) -> str | None:
     """Return what a record calls a function."""
     function = getattr(function, "func", function)  # of a partial
     return None if function is None else getattr(function, "__name__", type(function).__name__)
-
-
-def _plain(value: Any) -> Any:
-    """Paths, and the NumPy scalars that a training loop has at hand, as built-in values."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Path):
-        return str(value)
-    return value.tolist() if type(value).__module__ == "numpy" else value

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from tokengym.environments import ToolCall
 from tokengym.sdk import ContextOverflow, Engine, EngineInfo, Generation, Policy, Request, Trajectory
-from tokengym.sdk.models.tokenizer_loading import load_template
 from tokengym.sdk.policy import TokenKeywords
-from tokengym.sdk.tokens import ChatFormat
+from tokengym.sdk.templates import ChatFormat
+from tokengym.sdk.templates.tokenizer.loading import load_template
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 
@@ -78,7 +78,7 @@ class ScriptedEngine(Engine):
             self._turns[request.session] += not callable(self.script)
             raise said
         if isinstance(said, ToolCall):
-            said = self._chat_format.dialect.format.render_calls([said])
+            said = self._chat_format.style.format.render_calls([said])
         if isinstance(said, str):
             said = [*self._encode(said, rng), self.tokenizer.eos_token_id]
         if not isinstance(said, Generation):
@@ -103,7 +103,7 @@ class ScriptedEngine(Engine):
 
 
 def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all_trained: bool = True) -> None:
-    """Each trained token is one that the engine sampled, with its logprob, after exactly the tokens before it, once.
+    """Assert that the engine sampled each trained token once, with its logprob, after exactly the tokens before it.
 
     With `all_trained`, each sampled token is trained too. Turn it off for `train=False` and for stop strings.
     """
@@ -129,7 +129,7 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
 
 
 def _marks(ids: list[int]) -> Iterator[int]:
-    """For each token, a hash of it and all before it."""
+    """Yield for each token a hash of it and all before it."""
     mark = 0
     for id_ in ids:
         yield (mark := hash((mark, id_)))

@@ -19,8 +19,9 @@ from msgspec.structs import replace
 from tokengym.errors import TokengymError, UsageError, require_extra
 from tokengym.sdk.api import rollout
 from tokengym.sdk.engines.local import LocalEngine
-from tokengym.sdk.options import RolloutOptions, read_options
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.keywords import read_options
+from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
@@ -32,7 +33,7 @@ from tokengym.training.failures import FailureWatch, error_of
 if TYPE_CHECKING:
     from datasets import Dataset
 
-    from tokengym.training.trl_rows import Rows
+    from tokengym.training.trl_rows import TrainerRows
     from tokengym.training.trl_weights import WeightSync
 
 __all__ = ["TRLAdapter"]
@@ -84,7 +85,7 @@ class TRLAdapter:
         self._checked_options = read_options(RolloutOptions, options)
         self._trainer: Any = None
         self._playing: Policy
-        self._rows: Rows
+        self._rows: TrainerRows
         self._sync_weights = sync_weights
         self._sync: WeightSync | None = None
         self._calls: Counter[tuple[int, bool]] = Counter()
@@ -146,7 +147,7 @@ class TRLAdapter:
         return [episode.reward for episode in trajectory]
 
     def _attach(self, trainer: Any) -> None:
-        from tokengym.training.trl_rows import Rows
+        from tokengym.training.trl_rows import TrainerRows
         from tokengym.training.trl_weights import WeightSync
 
         args = trainer.args
@@ -159,7 +160,7 @@ class TRLAdapter:
         defaults: dict[str, Any] = {"tokenizer": trainer.processing_class, "thinking": thinking}
         self._playing = policy = self._policy or Policy.local(trainer.model, **defaults | self._policy_options)
         # A trainer has one, though it may have an adapter to train on and another to evaluate.
-        trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or Rows(trainer)
+        trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or TrainerRows(trainer)  # noqa: SLF001
         if self._needs_weights(trainer):
             given = self._sync_weights
             parent = Path(given) if isinstance(given, str | os.PathLike) else Path(args.output_dir, "_served")
@@ -168,9 +169,9 @@ class TRLAdapter:
 
     def _needs_weights(self, trainer: Any) -> bool:
         """Tell whether we must send the trainer's weights to the policy. Refuse a policy that could never get them."""
-        if self._policy is None or self._sync_weights is False or not self._policy._actor.exact:
+        if self._policy is None or self._sync_weights is False or not completer_of(self._policy).exact:
             return False
-        if isinstance(engine := self._policy._sampler().engine, LocalEngine):
+        if isinstance(engine := sampler_of(self._policy).engine, LocalEngine):
             if not _is_same_model(engine.source, trainer.model):
                 raise UsageError(
                     "This local policy has another model than the trainer's, so its episodes would never come from "

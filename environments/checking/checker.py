@@ -14,13 +14,13 @@ import numpy as np
 
 from tokengym.environments.checking.plays import finish
 from tokengym.environments.checking.random_calls import random_call
-from tokengym.environments.contract.environment import Environment
-from tokengym.environments.contract.messages import Message, Opening, Outcome, Reply, Step, Task, Tool, ToolCall
-from tokengym.environments.contract.scores import bad_metrics
-from tokengym.environments.runtime.registry import EnvLike, load
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import EnvSpec, Snapshot
-from tokengym.environments.runtime.sync_runner import SyncRunner
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.messages import Message, Opening, Outcome, Reply, Step, Task, Tool, ToolCall
+from tokengym.environments.core.scores import bad_metrics
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import EnvSpec, Snapshot
+from tokengym.environments.core.sync_runner import SyncRunner
+from tokengym.environments.registry import EnvLike, load
 from tokengym.environments.tasks import check_rows, read_tasks
 from tokengym.errors import EnvError, TokengymError, UsageError
 
@@ -159,7 +159,7 @@ async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: in
         opening = _through_json("The opening", await session.start())
         _check_opening(opening)
         planned = script(opening.tools, random.Random(0))[:max_steps] if script else None
-        transcript, replies, steps = opening._transcript, [], []
+        transcript, replies, steps = opening.transcript, [], []
         for turn in range(max_steps if planned is None else len(planned)):
             session = _moved(spec, task, session) if moving else session
             reply = await session.solve(turn) if planned is None else copy.deepcopy(planned[turn])
@@ -195,7 +195,7 @@ def _through_json(what: str, value: Any) -> Any:
 
 def _check_opening(opening: Opening) -> None:
     _check_messages("The opening", opening.messages, ("system", "user", "assistant", "tool"))
-    if not opening._transcript or opening.messages[-1].get("tool_calls"):
+    if not opening.transcript or opening.messages[-1].get("tool_calls"):
         raise EnvError("The opening must end with a message for the model to answer.")
     names = set()
     for tool in opening.tools:

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.contract.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text
-from tokengym.environments.runtime.deadline import Deadline, Late
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.deadline import Deadline, Late
+from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import EnvSpec
 from tokengym.errors import EnvError
 
 _SECONDS = 600.0
@@ -52,7 +52,7 @@ async def play(spec: EnvSpec, task: Task, replies: Sequence[Reply] | None, max_s
 
 
 async def _play_out(session: LocalSession, played: Play, replies: Sequence[Reply] | None, max_steps: int) -> Outcome:
-    transcript = played.opening._transcript
+    transcript = played.opening.transcript
     stop_reason: Literal["done", "max_steps", "length"] = "max_steps"
     for turn in range(max_steps):
         # One seed serves every task, so that a solver's replies differ only where the tasks do.

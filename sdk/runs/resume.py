@@ -14,11 +14,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
 from tokengym.errors import UsageError
-from tokengym.sdk.episodes.episode import Players
-from tokengym.sdk.episodes.playing import Played
 from tokengym.sdk.episodes.rescoring import ReplayDiffers
+from tokengym.sdk.episodes.scoring import Played
+from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import Line, Output
 from tokengym.sdk.records.replay import replay_of

@@ -12,16 +12,17 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.runtime.credentials import Credentials
+from tokengym.environments.core.credentials import Credentials
 from tokengym.errors import UsageError
-from tokengym.sdk.episodes.episode import Player
+from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, named_function
-from tokengym.sdk.policy import Policy
+from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs import cluster, processes
 from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
-from tokengym.sdk.runs.pool import Remote, on_workers
+from tokengym.sdk.runs.host import Remote
+from tokengym.sdk.runs.pool import on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
 from tokengym.sdk.runs.rescore import Rescorer
 from tokengym.sdk.runs.resume import SavedTask, continue_stream, resume
@@ -45,7 +46,7 @@ class Run:
             raise UsageError("With no environment, an `agent` must play the tasks and give the reward.")
         self._env, self._tasks, self._options = env, tasks, options
         self._sources = Sources(env, options)
-        self._asked = {seat: policy._settings(options) for seat, policy in self._policies.items()}
+        self._asked = {seat: settings_of(policy, options) for seat, policy in self._policies.items()}
         self._output: Output | None = None
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.run_id = secrets.token_hex(6)
@@ -75,8 +76,8 @@ class Run:
                 await stack.enter_async_context(self._sources.running())
             players: dict[str | None, Player] = {}
             for seat, policy in self._policies.items():
-                running = policy._actor.running(self._describe(self._asked[seat], seed, tasks.count))
-                players[seat] = Player(policy._actor, await stack.enter_async_context(running))
+                running = completer_of(policy).running(self._describe(self._asked[seat], seed, tasks.count))
+                players[seat] = Player(completer_of(policy), await stack.enter_async_context(running))
             players |= {seat: players[None] for seat in options.seats or () if seat not in players}
             if output:
                 stack.enter_context(output.held())
@@ -102,7 +103,7 @@ class Run:
             job = Job(self._env, players, self._agent, options)
             executor: Executor = OnThisLoop(job, self._sources)
             if options.ray or options.workers:
-                executor = await stack.enter_async_context(on_workers(job, await _hire(options, tasks.count)))
+                executor = await stack.enter_async_context(on_workers(job, await _workers(options, tasks.count)))
             if output and resumes:
                 saved = [await self._saved_task(assignment) async for assignment in tasks]
                 rescorer = Rescorer(executor, self._score_group, options.concurrency)
@@ -162,10 +163,10 @@ class Run:
                 yield Group(number, assignment, samples, self._unfinished.pop(number, ()))
 
 
-async def _hire(options: RolloutOptions, task_count: int | None) -> Sequence[Remote]:
+async def _workers(options: RolloutOptions, task_count: int | None) -> Sequence[Remote]:
     if options.ray:
-        return await asyncio.to_thread(cluster.hire, options, task_count)
-    return processes.hire(options.workers or 1)
+        return await asyncio.to_thread(cluster.ray_workers, options, task_count)
+    return processes.local_workers(options.workers or 1)
 
 
 def _policies(main: Policy, seats: dict[str, Any]) -> dict[str | None, Policy]:

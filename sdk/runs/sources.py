@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
-from tokengym.environments.adapters.schemes import split_scheme
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime.registry import EnvLike, load, name_of
-from tokengym.environments.runtime.session import Session
-from tokengym.environments.runtime.spec import EnvSpec
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.session import Session
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.integrations.schemes import split_scheme
+from tokengym.environments.registry import EnvLike, load, name_of
 from tokengym.environments.tasks import TaskRow, check_rows
 from tokengym.errors import UsageError
-from tokengym.sdk import remote
-from tokengym.sdk.episodes.episode import Episode
+from tokengym.sdk.agents.episode import Episode
+from tokengym.sdk.http import resources
 from tokengym.sdk.options import RolloutOptions
 
 __all__ = ["Assignment", "EnvLike", "EnvSource", "Sources"]
@@ -60,7 +60,7 @@ class WithOwnAgent(_InProcess):
 
     def __init__(self, spec: EnvSpec, agent: str, timeout: float | None) -> None:
         super().__init__(spec)
-        self._play, self._timeout = importlib.import_module(f"tokengym.sdk.adapters.{agent}").play, timeout
+        self._play, self._timeout = importlib.import_module(f"tokengym.sdk.agents.{agent}").play, timeout
 
     def open(self, task: Task) -> None:
         return None
@@ -137,7 +137,7 @@ class Sources:
         return self._by_key[key]
 
     async def connect(self, key: str) -> EnvSource:
-        """A fresh source, which for a URL proves that the server is up."""
+        """Make a fresh source, which for a URL proves that the server is up."""
         options, env = self._options, self._env
         split = {self._split_option(name): value for name, value in (options.env_options or {}).items()}
         own = {option: value for (owner, option), value in split.items() if owner == key}
@@ -150,7 +150,7 @@ class Sources:
         if not self._url:
             return self._load(key or env or "", own)
         url = f"{self._url.partition('/envs/')[0]}/envs/{quote(key, safe='')}" if key else self._url
-        return await remote.connect(url, own, api_key=options.env_api_key, dialect=options.env_dialect)
+        return await resources.connect(url, own, api_key=options.env_api_key, dialect=options.env_dialect)
 
     def _load(self, env: EnvLike, options: dict[str, Any]) -> EnvSource:
         spec = load(env, options, has_agents=True)
@@ -161,7 +161,7 @@ class Sources:
         return WithOwnAgent(spec, agent, self._options.env_timeout)
 
     async def key_for(self, env: EnvLike | None) -> str:
-        """The key of an environment that some tasks are meant for."""
+        """Return the key of an environment that some tasks are meant for."""
         if env is None or env == self._env:
             return ""
         if isinstance(env, str):
@@ -175,11 +175,11 @@ class Sources:
         return key
 
     def assignment(self, key: str, task: Task) -> Assignment:
-        """A task for another environment names it, as it would in a file."""
+        """Pair a task with its environment. A task for another one than the run's names it, as it would in a file."""
         return Assignment(key, {"env": str(key)} | task if key and "env" not in self._by_key[key].task_fields else task)
 
     async def assign(self, rows: list[TaskRow], key: str = "") -> list[Assignment]:
-        """The rows as tasks, each checked by its own environment: that of `key`, or else the one that it names."""
+        """Turn rows into tasks. Each is checked by its environment: that of `key`, or else the one that it names."""
         keys = [key or await self._key_of(row) for row in rows]
         checked = {}
         for each in dict.fromkeys(keys):
@@ -193,7 +193,7 @@ class Sources:
                 raise UsageError(f"The option {name!r} is for another environment, {key!r}, and no task names it.")
 
     def _split_option(self, name: str) -> tuple[str, str]:
-        """`level` is for the environment that was named, and `helpdesk.level` for the tasks that name helpdesk."""
+        """Split a name such as `helpdesk.level` into environment and option. A bare `level` is for the run's own."""
         key, _, option = name.rpartition(".")
         return "" if key in self._own_names else key, option
 

@@ -1,6 +1,7 @@
 """What `stream()` and `astream()` give: a generator of groups that also counts what it dropped, and knows its place."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from typing import Any
 
@@ -10,12 +11,12 @@ from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
+from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.records.batch import Batch
 from tokengym.sdk.runs.feed import Feed
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.scheduler import Group
 from tokengym.sdk.seeds import task_id
-from tokengym.sdk.weights.gate import Gate
 
 
 class _Place(msgspec.Struct, kw_only=True):
@@ -53,7 +54,7 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         return {why: self._feed.dropped[why] for why in ("keep", "stale")}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data to save with a checkpoint. Given as `state=`, it plays just the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
         place = self._progress.place()
         place.weight_step, place.dropped = self._gate.step, dict(self.dropped)
         return msgspec.structs.asdict(place)
@@ -64,10 +65,14 @@ class AsyncStream(AsyncGenerator[Batch, None]):
     async def athrow(self, *error: Any) -> Batch:
         return await self._groups.athrow(*error)
 
+    async def aclose(self) -> None:
+        """Cancel what is in play."""
+        await self._groups.aclose()  # the inherited one raises if the stream has already ended
+
 
 class Stream(Generator[Batch, None, None]):
     def __init__(self, inner: AsyncStream) -> None:
-        self._inner, self._groups = inner, _waiting_for(inner._groups)
+        self._inner, self._groups = inner, _waiting_for(inner)
 
     @property
     def dropped(self) -> Mapping[str, int]:
@@ -75,7 +80,7 @@ class Stream(Generator[Batch, None, None]):
         return self._inner.dropped
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data to save with a checkpoint. Given as `state=`, it plays just the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
         return self._inner.state_dict()
 
     def send(self, value: None) -> Batch:
@@ -143,7 +148,16 @@ async def _play(
         await feed.close()
 
 
-def _waiting_for(groups: AsyncGenerator[Batch, None]) -> Generator[Batch, None, None]:
+def _waiting_for(stream: AsyncStream) -> Generator[Batch, None, None]:
+    """Drive an async stream on the background loop, and close it when this generator is closed."""
+
+    async def until_closed() -> AsyncGenerator[Batch, None]:
+        async with contextlib.aclosing(stream):
+            async for group in stream:
+                yield group
+
+    groups = until_closed()
+
     async def next_group() -> Batch | None:
         return await anext(groups, None)
 

@@ -12,7 +12,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from tokengym.environments.runtime.spec import SPLITS
+from tokengym.environments.core.spec import SPLITS
 from tokengym.environments.tasks import TaskRow
 from tokengym.environments.tasks.reading import Source, all_rows, open_tasks
 from tokengym.environments.tasks.task_set import TaskSet
@@ -41,9 +41,9 @@ class Tasks:
                 raise UsageError("There must be at least one task.")
         elif not isinstance(source, os.PathLike | Iterable | None) and not hasattr(source, "column_names"):
             raise UsageError(f"`tasks` must be a count, a list or a file, not {type(source).__name__}.")
-        self._source, self._env = source, env
-        self._parts: list[tuple[Tasks, float]] = []
-        self._steps: list[tuple[str, int | None]] = []
+        self.source, self.env = source, env
+        self.parts: list[tuple[Tasks, float]] = []
+        self.steps: list[tuple[str, int | None]] = []
 
     @classmethod
     def mix(cls, weights: Mapping["Tasks | str | os.PathLike[str]", float]) -> Self:
@@ -56,29 +56,29 @@ class Tasks:
         if not all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in weights.values()):
             raise UsageError(f"A mix's weights must be numbers of 0 or more, not {list(weights.values())}.")
         mixed = cls()
-        mixed._parts = [(_as_tasks(part), weight) for part, weight in weights.items() if weight]
-        if not mixed._parts:
+        mixed.parts = [(_as_tasks(part), weight) for part, weight in weights.items() if weight]
+        if not mixed.parts:
             raise UsageError("A mix needs a part whose weight is above 0.")
         return mixed
 
     def shuffle(self, seed: int | None = None) -> Self:
-        """In random order, by the run's seed unless one is given. A stream is shuffled within 10,000 rows."""
+        """Shuffle the tasks, by the run's seed unless one is given. A stream is shuffled within 10,000 rows."""
         return self._then("shuffle", None if seed is None else _whole(seed, "A seed", -math.inf))
 
     def limit(self, count: int) -> Self:
-        """At most the first `count`."""
+        """Keep at most the first `count`."""
         return self._then("limit", _whole(count, "A limit", 1))
 
     def sample(self, count: int, seed: int | None = None) -> Self:
-        """At most `count`, drawn at random, and none twice."""
+        """Draw at most `count` at random, and none twice."""
         return self.shuffle(seed).limit(count)
 
     def _then(self, step: str, value: int | None) -> Self:
         changed = copy.copy(self)
-        if self._parts and step == "shuffle":
-            changed._parts = [(part.shuffle(value), weight) for part, weight in self._parts]
+        if self.parts and step == "shuffle":
+            changed.parts = [(part.shuffle(value), weight) for part, weight in self.parts]
         else:
-            changed._steps = [*self._steps, (step, value)]
+            changed.steps = [*self.steps, (step, value)]
         return changed
 
 
@@ -103,7 +103,7 @@ class TaskList:
         self.count: int | None = None
 
     async def read(self, tasks: TasksLike, *, lazily: bool) -> Self:
-        """`lazily` is for a stream: it may have no end, and takes from an iterator only what it is about to play."""
+        """Open and check the tasks. With `lazily` they may have no end, and an iterator is read only as needed."""
         if tasks is None:
             raise UsageError("`tasks` must be a count, a list or a file, not None.")
         self._lazily = lazily
@@ -117,24 +117,24 @@ class TaskList:
         return self._assignments()
 
     async def _feed(self, tasks: Tasks, needed: int | None, seed: int) -> _Feed:
-        """`needed` is the most that a mix around these will take."""
-        key = await self._sources.key_for(tasks._env)
-        if not isinstance(tasks._source, int | None):
-            found = await asyncio.to_thread(open_tasks, tasks._source, (await self._sources.get(key)).task_fields)
-            for step, value in tasks._steps:
+        """Open one choice of tasks. `needed` is the most that a mix around these will take."""
+        key = await self._sources.key_for(tasks.env)
+        if not isinstance(tasks.source, int | None):
+            found = await asyncio.to_thread(open_tasks, tasks.source, (await self._sources.get(key)).task_fields)
+            for step, value in tasks.steps:
                 found = (
                     found.limited(value or 0) if step == "limit" else found.shuffled(seed if value is None else value)
                 )
             return await self._rows(found.limited(needed) if needed and found.kind == "once" else found, key)
-        limits = [value for step, value in [("limit", tasks._source), *tasks._steps] if step == "limit" and value]
+        limits = [value for step, value in [("limit", tasks.source), *tasks.steps] if step == "limit" and value]
         count = min(limits, default=None)
         needed = min(filter(None, (count, needed)), default=None)
         if needed is None and not self._lazily:
             raise UsageError("These tasks have no end. Give them a `limit`, or play them with stream().")
-        if not tasks._parts:
+        if not tasks.parts:
             return await self._made(key, count, min(needed or _MADE_AT_ONCE, _MADE_AT_ONCE), seed)
         seeds = (derive_seed(seed, "part", number) for number in itertools.count())
-        parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks._parts]
+        parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks.parts]
         return _Feed(count, lambda: _mixed(parts, count))
 
     async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _Feed:
@@ -177,7 +177,7 @@ async def _each(assignments: list[Assignment]) -> AsyncIterator[Assignment]:
 
 
 async def _mixed(parts: list[tuple[_Feed, float]], count: int | None) -> AsyncIterator[Assignment]:
-    """Each turn goes to the part that is owed most, so that any stretch holds the shares. A spent iterator ends it."""
+    """Take each task from the part that is furthest behind its share. The mix ends if an iterator runs out."""
     runs = [feed.assignments() for feed, _ in parts]
     owed, total = [0.0] * len(parts), sum(weight for _, weight in parts)
     for _ in itertools.count() if count is None else range(count):

@@ -2,7 +2,7 @@
 
 import logging
 
-from tokengym.environments.contract.messages import text_of
+from tokengym.environments.core.messages import text_of
 from tokengym.sdk.records.trajectory import Trajectory
 
 _TURNS_BEFORE_SAYING = 8
@@ -14,7 +14,7 @@ UNTRAINED = "The agent gave no turn to train. It must call `episode.sample`, and
 
 
 def is_untrained(record: Trajectory) -> bool:
-    """Whether it ended by the agent's own choice with nothing to train."""
+    """Say whether an episode ended by the agent's own choice with nothing to train."""
     return record.stop_reason == "done" and not any(turn.train for turn in record.turns)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.contract.messages import Task
-from tokengym.environments.runtime import registry
-from tokengym.environments.runtime.spec import EnvSpec
-from tokengym.environments.runtime.wire import MakeTasks
+from tokengym.environments import registry
+from tokengym.environments.core.messages import Task
+from tokengym.environments.core.spec import EnvSpec
+from tokengym.environments.core.wire import MakeTasks
 from tokengym.errors import UsageError, unknown_name
 from tokengym.server.resources.settings import Settings
 
@@ -37,7 +37,7 @@ class Hosted:
         return self._set_up.get(key) or self._variant(key)
 
     async def ready(self, options: dict[str, Any]) -> EnvSpec:
-        """The spec with its `set_up_run` done, which for each set of options lasts until the server stops."""
+        """Return the spec with its `set_up_run` done. For each set of options, that lasts until the server stops."""
         spec = self.with_options(options)
         if options and spec.set_up.is_needed and spec not in self._set_up.values():
             if len(self._set_up) >= _MAX_VARIANTS:
@@ -51,7 +51,7 @@ class Hosted:
             await spec.set_up.end()
 
     def make_tasks(self, asked: MakeTasks) -> list[Task]:
-        """As many as a moment allows. The run is kept where it paused, so asking for the rest repeats no work."""
+        """Make as many tasks as a moment allows. Asking for the rest goes on from there, and repeats no work."""
         key = msgspec.json.encode([asked.split, asked.seed, asked.options])
         made, run = self._paused.pop(key, (0, None))
         if run is None or made > asked.skip:

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokengym.environments.contract.tool_environment import tool_methods
-from tokengym.environments.runtime.wire import Failure
+from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.wire import Failure
 from tokengym.server.resources.front import DIALECTS
 from tokengym.server.resources.hosted import Hosted
 from tokengym.server.resources.request import Route
@@ -71,7 +71,7 @@ def _route(route: Route, tag: str, schemas: dict[Any, Schema], example: Any) -> 
 
 
 def _example(route: Route, host: Hosted) -> Any:
-    """A body that begins a session, to try out."""
+    """Return a body that begins a session, to try out."""
     if route.path not in ("seed_session", "reset", "v1/start"):
         return None
     try:

@@ -11,19 +11,22 @@ from tests.support.gateway import CALL, Client, as_record, bare, extends, openin
 from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact, serving
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
-from tokengym.sdk.weights import copies
+from tokengym.sdk.policies import copies
 from tokengym.server.gateway import Gateway, GatewaySettings
 
 NAMES = [f"episode {number}" for number in range(24)]
+EARLIER = set()
 
 
 def workers():
+    """The gateway's, and not those that an earlier test's rollout has kept."""
     children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in children if "DeskWorker" in " ".join(child.cmdline())]
+    return [child for child in children if "runs.processes" in " ".join(child.cmdline()) and child not in EARLIER]
 
 
 @contextlib.asynccontextmanager
 async def gateway(out):
+    EARLIER.update(workers())
     wire = VllmWire(ScriptedEngine(hazard_tokenizer(), [CALL], max_context=4096))
     with serving(wire.app) as url:
         policy = sdk.Policy.vllm(url, tokenizer=hazard_tokenizer())
@@ -74,12 +77,13 @@ async def test_a_dead_workers_sessions_end_as_errors_and_the_others_go_on(tmp_pa
 
 async def test_a_worker_that_hears_of_a_pause_after_its_end_does_not_stay_paused(tmp_path):
     async with gateway(tmp_path / "out.jsonl") as client:
-        gate, desks = client.app._actor.sampler.gate, client.app._desks
+        gate, shards = client.app._completer.sampler.gate, client.app._shards
         gate.close()
-        overtaken = copies.state_of(client.app._actor.sampler)
+        overtaken = copies.state_of(client.app._completer.sampler)
         gate.open(None)
-        for desk in desks:
-            await asyncio.wrap_future(desk._process.call("follow", overtaken))
+        for shard in shards:
+            (key,) = shard._host._samplers
+            await asyncio.wrap_future(shard._worker.call("follow", key, overtaken))
         async with asyncio.timeout(20):
             assert (await client.post(opening(), "late")).status_code == 200
 

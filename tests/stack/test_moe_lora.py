@@ -7,7 +7,7 @@ from tests.support.programs import sglang_server
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
-from tokengym.training.loop import train
+from tokengym.training.grpo.loop import train
 
 SHAPE = {"head_dim": 32, "hidden_size": 64, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 

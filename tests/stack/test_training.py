@@ -17,10 +17,10 @@ from tests.support.tokenizers import nemotron_tokenizer
 from tests.training.toy import CONFIG, largest_difference, metrics, toy_config, weights
 from tokengym import sdk
 from tokengym.environments.wordle import Wordle
-from tokengym.training.config import load_config
-from tokengym.training.learner import Experience
-from tokengym.training.logprob_gap import engine_is_float32
-from tokengym.training.loop import train
+from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.learner import Experience
+from tokengym.training.grpo.logprob_gap import engine_is_float32
+from tokengym.training.grpo.loop import train
 
 NEMOTRON_RECIPE = ROOT / "examples" / "grpo_wordle_nemotron_nano_v2_9b.yaml"
 

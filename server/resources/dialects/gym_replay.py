@@ -6,14 +6,14 @@ Only an environment that is deterministic and declares its state is ever played 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 
-from tokengym.environments.contract.messages import Message, Outcome, Reply, Step, ToolCall, text_of
-from tokengym.environments.runtime.session import LocalSession
+from tokengym.environments.core.messages import Message, Outcome, Reply, Step, ToolCall, text_of
+from tokengym.environments.core.session import LocalSession
 from tokengym.server.resources.dialects.gym_output import ModelResponse
 from tokengym.server.resources.episode import HostedSession
 
 
 async def score(episode: HostedSession, opening: list[Message], response: ModelResponse) -> Outcome:
-    """The outcome of the turns as the model took them: with its parallel calls together, and its closing text."""
+    """Score the turns as the model took them: with its parallel calls together, and its closing text."""
     session, played = episode.live(), response.messages()
     turns = [Reply.from_message(message) for message in played if message["role"] == "assistant"]
     if turns:

@@ -3,8 +3,8 @@
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
-from tokengym.environments.contract.messages import Reply, Tool, ToolCall, text_of
-from tokengym.environments.runtime import wire
+from tokengym.environments.core import wire
+from tokengym.environments.core.messages import Reply, Tool, ToolCall, text_of
 from tokengym.errors import EnvError
 from tokengym.server.resources.dialects import native
 from tokengym.server.resources.episode import HostedSession
@@ -33,7 +33,7 @@ async def serve(request: Request, scope: Scope, receive: Receive, send: Send) ->
             if episode.live().progress.done:
                 raise Refusal("conflict", "The episode is over.")
             step = await episode.live().step(reply := Reply(calls=[call]))
-            so_far = episode.record.transcript or started.opening._transcript
+            so_far = episode.record.transcript or started.opening.transcript
             episode.record.transcript = [*so_far, reply.to_message(), *step.messages]
             return "\n\n".join(text_of(message.get("content")) for message in step.messages).encode()
 

@@ -12,8 +12,8 @@ from msgspec.json import Decoder, encode
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from tokengym.environments.contract.messages import Message, Reply, Task, Tool, ToolCall
-from tokengym.environments.runtime.wire import Failure, MakeTasks
+from tokengym.environments.core.messages import Message, Reply, Task, Tool, ToolCall
+from tokengym.environments.core.wire import Failure, MakeTasks
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request
 from tokengym.serving import guards
@@ -130,7 +130,7 @@ class _Player:
 
         async def begin(episode: HostedSession) -> bytes:
             opening = await episode.start()
-            episode.record.transcript = opening._transcript
+            episode.record.transcript = opening.transcript
             return _observed(TurnObservation(opening.messages, opening.tools), None, False)
 
         await self.end()

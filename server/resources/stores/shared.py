@@ -12,9 +12,9 @@ from typing import Protocol
 
 import msgspec
 
-from tokengym.environments.contract.environment import Progress
-from tokengym.environments.runtime.session import LocalSession
-from tokengym.environments.runtime.spec import Snapshot
+from tokengym.environments.core.environment import Progress
+from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.spec import Snapshot
 from tokengym.errors import EnvError, TokengymError, UsageError
 from tokengym.server.resources.episode import HostedSession, Record
 from tokengym.server.resources.hosted import Hosted
@@ -33,7 +33,7 @@ class Database(Protocol):
     """Each method raises a `store_down` Refusal, within seconds, when the database cannot be reached."""
 
     async def load(self, key: str) -> tuple[int, bytes] | None:
-        """A session's revision and data, unless it has expired."""
+        """Return a session's revision and data, unless it has expired."""
 
     async def save(
         self, key: str, revision: int, data: bytes, live: bool, seconds: float, capacity: int

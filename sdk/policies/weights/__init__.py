@@ -1,0 +1,1 @@
+"""Reads a folder of weights, and checks that it fits the served model."""

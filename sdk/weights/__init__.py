@@ -1,1 +1,0 @@
-"""Changes the weights behind a policy while its episodes wait."""
