@@ -23,6 +23,7 @@ from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.engines.routers import run_router
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.runs.streams import Stream
+from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 from tokengym.training.grpo import health
 from tokengym.training.grpo.config import Config
 from tokengym.training.grpo.games import Games, make_policy
