@@ -149,7 +149,7 @@ async def test_half_a_surrogate_pair_plays_alike_in_process_and_served(start):
             self.said = getattr(self, "said", 0) + 1
             return Reply("b\udce9" if self.said == 1 else "Bye")
 
-    here = await play_with_solver(environments.runtime.registry.load(Echo).open({}))
+    here = await play_with_solver(environments.registry.load(Echo).open({}))
     with served(app_of(Echo)) as url:
         remote = await connect(url)
         assert await play_with_solver(remote.open({})) == here
