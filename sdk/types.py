@@ -92,7 +92,10 @@ class Prompt(Struct, frozen=True, eq=False):
     def ids(self, start: int = 0) -> list[int]:
         """Return the token IDs from position `start` on. The cost depends only on how many those are."""
         wanted = (self.length - start) * _ID_BYTES
-        return array("I", b"".join(self.all_chunks(start))[-wanted:]).tolist() if wanted > 0 else []
+        if wanted <= 0:
+            return []
+        last = self.chunks[-1]  # which is all that most callers want
+        return array("I", (last if len(last) >= wanted else b"".join(self.all_chunks(start)))[-wanted:]).tolist()
 
     def all_chunks(self, start: int = 0) -> tuple[bytes, ...]:
         """Return its chunks after those of its ancestors, leaving out the ancestors that end before `start`."""
