@@ -213,14 +213,14 @@ class Policy:
         """One reply outside any episode, such as a judge's verdict. Nothing is recorded."""
         completer, session, query = self._completer, secrets.token_hex(16), Query.of(None, messages, [])
         with spawned.UNOWNED:
-            settings = await completer.settings_for_call(settings_of(self, read_options(SamplingOptions, sampling)))
-            try:
-                completion = await completer.complete(query, settings, secrets.randbits(63), session)
-            except LimitReached as limit:
-                limit.episode_key = session  # so that an agent which asked is not taken to have run into its own
-                raise
-            finally:
-                completer.release(session)
+            async with completer.running_once(settings_of(self, read_options(SamplingOptions, sampling))) as settings:
+                try:
+                    completion = await completer.complete(query, settings, secrets.randbits(63), session)
+                except LimitReached as limit:
+                    limit.episode_key = session  # so that an agent which asked is not taken to have run into its own
+                    raise
+                finally:
+                    completer.release(session)
         return replace(completion.reply, cut_off=bool(completion.cut_off))
 
     def update_weights(

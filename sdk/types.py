@@ -224,11 +224,11 @@ class Completion(Struct, frozen=True, eq=False):
     cut_off: Literal["length", "context"] | None = None
     """What ended the reply early, if anything did: `max_tokens`, or the end of the context window."""
     state: Any = None
-    """What the policy needs to go on from here."""
+    """What the policy needs to go on from here. For a token policy it is the renderer's `RenderState`."""
     tokens: Prompt | None = None
     """The prompt that the model saw, followed by what it sampled."""
     spans: Sequence[Span] = ()
-    """Which of those tokens were sampled."""
+    """Which of those tokens were sampled. Their `segment` is 0 until a record gives them one."""
     logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     """One for each token of the spans."""
     cached_tokens: int | None = None

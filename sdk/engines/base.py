@@ -87,6 +87,8 @@ class Engine:
     """Whether to find an unknown `logprob_mode` with a request for one token."""
     truncates_logprobs = True
     """False where logprobs may come after the temperature, and yet never after top-p and top-k."""
+    needs_running = True
+    """False where `running` only checks health, so that `Policy.chat` need enter it just once."""
     weight_changes = 0
     """How often it has seen its weights change under it, as those of a live module can."""
 

@@ -57,6 +57,7 @@ class Usage(msgspec.Struct):
 
 class HttpEngine(HttpServer, Engine):
     probe_logprob_mode = True
+    needs_running = False
 
     def __init__(
         self,

@@ -2,13 +2,12 @@
 
 import asyncio
 import copy
+import functools
 from collections.abc import Awaitable, Sequence
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
-from tokengym.environments.core.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step
+from tokengym.environments.core.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step, ToolCall
 from tokengym.environments.core.session import Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
@@ -27,6 +26,8 @@ class _Source(NamedTuple):
 
 
 class _Exchange(NamedTuple):
+    """Copies of a reply and its answer, since an agent or an environment may go on to change its own."""
+
     reply: Reply
     step: Step
     source: _Source | None
@@ -39,6 +40,7 @@ class EnvDriver:
     def __init__(self, session: Session, trees: Sequence[Tree], timeout: float | None, has_agent: bool) -> None:
         self.session, self._trees, self._timeout, self._has_agent = session, trees, timeout, has_agent
         self.opening: Opening | None = None
+        self._opening_messages: list[Message] = []
         self.is_done = False
         self.failure: EnvError | None = None
         self._exchanges: list[_Exchange] = []
@@ -47,7 +49,9 @@ class EnvDriver:
     async def start(self) -> Opening:
         if self.opening is None:
             async with self._lock:
-                self.opening = self.opening or await self._in_time(self.session.start())
+                if self.opening is None:
+                    self.opening = await self._in_time(self.session.start())
+                    self._opening_messages = list(map(dict, self.opening.transcript))
         return self.opening
 
     async def step(self, reply: Reply) -> Step:
@@ -65,14 +69,15 @@ class EnvDriver:
                     raise ContextOverflow("The context window filled up in the middle of this reply.")
                 if cut_off and tree.settings.on_length == "stop" and not opening.steps_on_cut_off:
                     raise LimitReached("This reply was cut off at `max_tokens`, so its calls are not run.", "length")
-            started = perf_counter()
+            sent, started = _copy_of(reply), perf_counter()
             step = await self._in_time(self.session.step(reply))
-            self._exchanges.append(
-                _Exchange(*copy.deepcopy((reply, step)) if self._has_agent else (reply, step), source)
-            )
+            for kept, call in zip(sent.calls, reply.calls, strict=False):
+                kept.id = kept.id or call.id  # the session gives one to a call that has none
+            answer = Step(list(map(dict, step.messages)), step.reward, step.done)
+            self._exchanges.append(_Exchange(sent, answer, source))
             self.is_done = step.done
             if source:
-                tree.submitted = Submission(node, tree.calls, step.messages)
+                tree.submitted = Submission(node, tree.calls, answer.messages)
                 node.reward += step.reward
                 node.env_seconds += perf_counter() - started
             return step
@@ -86,12 +91,13 @@ class EnvDriver:
 
     async def replay(self, unsent: Node | None, ending: Ending) -> Replay:
         """Return what the environment was sent and what it answered, and a last reply that it was not sent."""
-        opening, main = await self.start(), self._trees[0]
+        await self.start()
+        main = self._trees[0]
         if unsent and self._was_passed_on_as_text(unsent.messages[-1]):
             unsent = None
         numbers = {node: number for tree in self._trees for number, node in enumerate(tree.in_order())}
         steps = [
-            SavedStep(replace(reply, turn_id=None), step, source and numbers[source.node], source and source.tree.name)
+            SavedStep(reply, step, source and numbers[source.node], source and source.tree.name)
             for reply, step, source in self._exchanges
         ]
         sources = [
@@ -99,10 +105,11 @@ class EnvDriver:
         ]
         decoded = _decoded([*sources, _Source(main, unsent)] if unsent else sources)
         last = unsent.messages[-1] if unsent else None
-        return Replay(ending, opening.transcript, steps, last, decoded, main.score.metrics, main.score.notes)
+        return Replay(ending, self._opening_messages, steps, last, decoded, main.score.metrics, main.score.notes)
 
     async def finish(self, replay: Replay) -> Outcome:
-        return await self._in_time(finish_session(self.session, replay, self._sampled_ids))
+        sampled_ids = functools.partial(_sampled_ids, self._trees[0].in_order())
+        return await self._in_time(finish_session(self.session, replay, sampled_ids))
 
     def _source_of(self, reply: Reply) -> _Source | None:
         """Find the turn that sampled a reply. One that was built anew is a seat's latest turn if it says the same."""
@@ -128,15 +135,6 @@ class EnvDriver:
         reply, _, source = self._exchanges[-1]
         return not (source or reply.calls) and reply.content.strip() == message["content"].strip()
 
-    def _sampled_ids(self) -> list[int]:
-        return [
-            id_
-            for node in self._trees[0].in_order()
-            if (tokens := node.completion.tokens)
-            for span in node.completion.spans
-            for id_ in tokens.ids(span.start)[: span.end - span.start]
-        ]
-
     async def _in_time(self, call: Awaitable[T]) -> T:
         try:
             with spawned.UNOWNED:
@@ -144,6 +142,21 @@ class EnvDriver:
         except EnvError as failure:
             self.failure = failure
             raise
+
+
+def _copy_of(reply: Reply) -> Reply:
+    calls = [ToolCall(call.name, copy.deepcopy(call.arguments), call.id) for call in reply.calls]
+    return Reply(reply.content, calls, reply.reasoning, list(reply.errors), reply.cut_off)
+
+
+def _sampled_ids(nodes: list[Node]) -> list[int]:
+    return [
+        id_
+        for node in nodes
+        if (tokens := node.completion.tokens)
+        for span in node.completion.spans
+        for id_ in tokens.ids(span.start)[: span.end - span.start]
+    ]
 
 
 def _decoded(sources: list[_Source | None]) -> list[DecodedReply]:

@@ -51,7 +51,7 @@ def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | Non
         engine_seconds=round(node.engine_seconds, 5),
         env_seconds=round(node.env_seconds, 5),
         cached_tokens=completion.cached_tokens,
-        malformed_calls=len(completion.reply.errors),
+        malformed_calls=node.malformed_calls,
         missing_stop_token=completion.missing_stop_token,
         parent=parent,
         messages=node.messages,

@@ -43,7 +43,6 @@ class EpisodeState:
     def close(self) -> None:
         for tree in self.trees:
             tree.close()
-        self.trees.clear()  # a solver's tree and the environment refer to each other
 
     def _add_tree(self, name: str | None, key: str, place: tuple[object, ...]) -> Tree:
         completer, settings = self.players.get(name, self.players[None])

@@ -33,6 +33,7 @@ class Node:
     call: int = 0
     """How many times its seat had asked for a turn, when it asked for this one."""
     train: bool = True
+    malformed_calls: int = 0
     reward: float = 0.0
     engine_seconds: float = 0.0
     env_seconds: float = 0.0
@@ -146,7 +147,7 @@ class Tree:
         reply = completion.reply
         reply.cut_off, reply.turn_id = bool(completion.cut_off), seed  # no other turn of the episode has this seed
         messages, depth = [*query.messages, reply.to_message()], parent.depth + 1 if parent else 0
-        node = Node(parent, query, completion, settings, seed, reply, messages, depth, call, train)
+        node = Node(parent, query, completion, settings, seed, reply, messages, depth, call, train, len(reply.errors))
         node.engine_seconds = perf_counter() - started
         self.nodes.append(node)
         return node
@@ -186,6 +187,7 @@ class Tree:
 
     def close(self) -> None:
         self.completer.release(self.key)
+        self.completer = self.completer.with_solver(None)  # or a solver and its environment would keep each other
 
     async def _note_logprob_mode(self, settings: RunSettings) -> None:
         """A run says "raw" where nothing is processed. One turn that is processed shows the engine's real mode."""

@@ -26,10 +26,9 @@ class Completer:
         """Span a run, and fill in the settings that only the policy knows. Entering fails quickly if it cannot play."""
         raise NotImplementedError
 
-    async def settings_for_call(self, settings: RunSettings) -> RunSettings:
-        """Fill in the settings for one query outside any run."""
-        async with self.running(settings) as filled:
-            return filled
+    def running_once(self, settings: RunSettings) -> AbstractAsyncContextManager[RunSettings]:
+        """Span one query outside any run, as `running` spans a run."""
+        return self.running(settings)
 
     async def complete(self, query: Query, settings: RunSettings, seed: int, session: str) -> Completion:
         """Answer a query, or raise ContextOverflow if there is no room. An episode's turns share their `session`."""

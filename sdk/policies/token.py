@@ -5,7 +5,7 @@ import math
 import warnings
 from array import array
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from tokengym.sdk.templates.unparsed import decode_turn
 from tokengym.sdk.types import Completion, Generation, LogprobMode, Prompt, Query, Request, Routing, Sampling, Span
 
 _CHUNK = 32_768
+_LISTS_KEPT = 3
+"""For how many of an episode's conversations, such as those of two seats, a list of IDs is kept."""
 
 
 class _Part(NamedTuple):
@@ -62,8 +64,8 @@ class TokenCompleter(Completer):
     def __post_init__(self) -> None:
         self._renderer: Renderer | None = None
         self._info = EngineInfo()
-        self._latest_ids: dict[str, tuple[Prompt, list[int]]] = {}
-        """Each session's latest prompt as a list. The next turn adds to that, and need not build a long one again."""
+        self._latest_ids: dict[str, list[tuple[Prompt, list[int]]]] = {}
+        """Each session's latest prompts as lists. The next turn adds to one, and need not build a long list again."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy on another machine gets the tokenizer itself, which it may be unable to load, and no caches."""
@@ -94,9 +96,11 @@ class TokenCompleter(Completer):
                 )
             yield replace(self._filled(settings), logprob_mode=await self.logprob_mode(settings))
 
-    async def settings_for_call(self, settings: RunSettings) -> RunSettings:
-        """Only the first call checks the engine's health, or a judge would make two requests for each verdict."""
-        return self._filled(settings) if self._renderer else await super().settings_for_call(settings)
+    def running_once(self, settings: RunSettings) -> AbstractAsyncContextManager[RunSettings]:
+        """Skip a repeated health check, or a judge would make two requests for each verdict."""
+        if self._renderer and not self.sampler.engine.needs_running:
+            return nullcontext(self._filled(settings))
+        return self.running(settings)
 
     async def complete(self, query: Query, settings: RunSettings, seed: int, session: str) -> Completion:
         self.check_fits(query.messages, settings)
@@ -195,7 +199,7 @@ class TokenCompleter(Completer):
             routed_experts_from=experts_from,
         )
         generation = await self.sampler.generate(request)
-        self._latest_ids[session] = prompt, request.prompt_ids
+        self._latest_ids[session] = [(prompt, request.prompt_ids), *self._latest_ids.get(session, ())][:_LISTS_KEPT]
         ids = generation.token_ids
         # Whether to stop depends only on the tokens so far, so those that are kept are still the model's own sample.
         kept, stop_text = stop_at(self.chat_format, ids, settings.stop) if settings.stop else (len(ids), "")
@@ -207,11 +211,13 @@ class TokenCompleter(Completer):
 
     def _take_ids(self, prompt: Prompt, session: str) -> list[int]:
         """Return the prompt's IDs, in a list that no other request is using."""
-        earlier, ids = self._latest_ids.pop(session, (None, []))
-        if earlier is None or not prompt.extends(earlier):
-            return prompt.ids()
-        ids += prompt.ids(earlier.length)
-        return ids
+        latest = self._latest_ids.get(session, [])
+        for index, (earlier, ids) in enumerate(latest):
+            if prompt.extends(earlier):
+                del latest[index]
+                ids += prompt.ids(earlier.length)
+                return ids
+        return prompt.ids()
 
     def _completion(
         self, query: Query, parts: list[_Part], settings: RunSettings, experts_from: int | None
