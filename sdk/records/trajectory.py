@@ -6,7 +6,7 @@ sampled token has mask 1 twice. A record with `on_policy` false makes no such pr
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from tokengym.environments.core.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
 from tokengym.sdk.records.segment import PackedSegment, unpack
@@ -14,6 +14,8 @@ from tokengym.sdk.records.segment import Segment as Segment
 from tokengym.sdk.types import LogprobMode, Routing, Sampling, Span
 
 FORMAT = 1
+_LEFT_OUT: Any = UNSET
+"""The default of a field that most records do not need. Their lines lack it, and it reads as None or as empty."""
 
 History = Literal["append", "template", "strict"]
 StopReason = Literal["done", "max_steps", "length", "context", "error"]
@@ -138,12 +140,12 @@ class Trajectory(Struct, kw_only=True):
     group_label: str | None = None
     """What a gateway's client called the group."""
     notes: dict[str, str] = {}
-    agent_reward: float | None = None
+    agent_reward: float | None = _LEFT_OUT
     """The part of `reward` that the agent gave, if it gave one. The rest is the environment's."""
-    unscored_by: tuple[Scorer, ...] = ()
+    unscored_by: tuple[Scorer, ...] = _LEFT_OUT
     """Who had given no score when a limit stopped the episode. If they gave another episode of the group a reward
     below 0, this one's `reward` is the lowest of the group."""
-    replay: Replay | None = None
+    replay: Replay | None = _LEFT_OUT
     """For `sdk.rescore`, where the turns do not say what the environment was sent, or where only the scoring failed."""
 
 
@@ -164,3 +166,21 @@ def _unpacked_segments(episode: Trajectory) -> list[Segment | PackedSegment]:
 
 # msgspec reads the field itself, so encoding, comparing and pickling a record unpack nothing.
 Trajectory.segments = property(_unpacked_segments, _segments.__set__)  # type: ignore[assignment]
+
+
+def _read_as(name: str, empty: object) -> None:
+    """Have a field that is left out read as `empty`, and be left out again when it is set to that."""
+    slot = vars(Trajectory)[name]
+
+    def get(episode: Trajectory) -> object:
+        return empty if (value := slot.__get__(episode)) is UNSET else value
+
+    def put(episode: Trajectory, value: object) -> None:
+        slot.__set__(episode, UNSET if value == empty else value)
+
+    setattr(Trajectory, name, property(get, put))
+
+
+_read_as("agent_reward", None)
+_read_as("unscored_by", ())
+_read_as("replay", None)
