@@ -50,6 +50,8 @@ class Rescorer:
             return Played(copies, UsageError(_AGENTS_PART_UNKNOWN))
         if main.env == NO_ENVIRONMENT and not main.replay:
             replay = Replay(replay.ending, agent_metrics=main.metrics, agent_notes=main.notes)
+            if main.reward and main.agent_reward is None and not (main.run.score_group or main.unscored_by):
+                main.agent_reward = main.reward  # an earlier release saved only the total, which is all the agent's
         if (
             main.run.score_group
             and main.run.agent
@@ -62,7 +64,7 @@ class Rescorer:
         main = played.records[-1]
         if played.failure:
             fail_scoring(others, str(played.failure))
-        elif others:
+        else:
             for other in others:
                 _restore(other, replay_of(main) or replay)
         return played._replace(records=[*others, main])

@@ -243,3 +243,16 @@ def test_resuming_with_another_group_score_is_refused(tmp_path):
     assert len(play(1, resume=True)) == 6
     with pytest.raises(sdk.UsageError, match="had 1, and now gets 2"):
         play(2, resume=True)
+
+
+def test_an_earlier_releases_run_with_no_environment_keeps_its_rewards(tmp_path):
+    async def agent(episode):
+        await episode.sample(episode.open([{"role": "user", "content": "Hello."}]))
+        return 0.75
+
+    policy, out = ScriptedEngine("Hi.").policy(), tmp_path / "run.jsonl"
+    batch = sdk.rollout(None, policy, ROWS, agent=agent, group_size=2)
+    sdk.Batch(replace(episode, agent_reward=None) for episode in batch[:3]).save(out)
+    assert [episode.reward for episode in sdk.rescore(out, None)] == [0.75] * 3
+    resumed = sdk.rollout(None, policy, ROWS, agent=agent, group_size=2, out=out, resume=True)
+    assert [episode.reward for episode in resumed] == [0.75] * 6
