@@ -9,6 +9,7 @@ import types
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.programs import needs_bubblewrap
 from tokengym.cli.main import app
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, make_environment, tool
 from tokengym.environments.checking.answers import Answer
@@ -41,7 +42,9 @@ def exact(completion, answer):
     return completion.strip() == answer
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_bubblewrap] if name == "code" else []) for name in BUILT_IN]
+)
 def test_every_built_in_environment_passes(check, name):
     count = 2 if name == "code" else 30  # each of its episodes starts sandboxes
     code, faults, said = check(name, "--sample", str(count), rows=None)
