@@ -22,7 +22,7 @@ from tokengym.sdk.episodes.scoring import Played, add_outcome, close_session, is
 from tokengym.sdk.episodes.state import EpisodeState, Players
 from tokengym.sdk.episodes.tree import Node, Tree
 from tokengym.sdk.records.replay import fail_scoring, keep_replay
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.trajectory import Replay, Trajectory
 
 
 class _Draft(NamedTuple):
@@ -118,6 +118,9 @@ async def _scored(state: EpisodeState, limit: LimitReached | None) -> Played:
         # The turns of the usual episode are known to say all, and comparing them would slow every one.
         if state.has_agent or ending.stop_reason != "done" or any(turn.malformed_calls for turn in record.turns):
             keep_replay(record, replay)
+    elif record.run.score_group and record.agent_reward is None:
+        # This tells it from an earlier release's record, which may have had a reward of the agent's and not saved it.
+        record.replay = Replay(ending, agent_metrics=record.metrics, agent_notes=record.notes)
     return Played(records)
 
 

@@ -44,7 +44,8 @@ class Rescorer:
         *others, main = copies = [replace(record) for record in records]
         if main.seat is not None or not (replay := replay_of(main)):
             return Played(copies, UsageError(main.error or "The main seat's record is missing."))
-        if main.run.agent and main.env != NO_ENVIRONMENT and not main.replay:
+        needs_replay = main.env != NO_ENVIRONMENT or (main.run.score_group and main.agent_reward is None)
+        if main.run.agent and needs_replay and not main.replay:
             fail_scoring(copies, _AGENTS_PART_UNKNOWN)
             main.replay = None
             return Played(copies, UsageError(_AGENTS_PART_UNKNOWN))

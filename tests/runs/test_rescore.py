@@ -256,3 +256,18 @@ def test_an_earlier_releases_run_with_no_environment_keeps_its_rewards(tmp_path)
     assert [episode.reward for episode in sdk.rescore(out, None)] == [0.75] * 3
     resumed = sdk.rollout(None, policy, ROWS, agent=agent, group_size=2, out=out, resume=True)
     assert [episode.reward for episode in resumed] == [0.75] * 6
+
+
+@pytest.mark.parametrize("given", [0.75, None])
+def test_an_agents_reward_that_an_earlier_release_did_not_save_is_never_taken_for_0(given):
+    async def agent(episode):
+        await episode.sample(episode.open([{"role": "user", "content": "Hello."}]))
+        return given
+
+    def doubled(episodes):
+        return [2 * episode.reward + 1 for episode in episodes]
+
+    batch = sdk.rollout(None, ScriptedEngine("Hi.").policy(), agent=agent, score_group=doubled)
+    assert sdk.rescore(batch, None, score_group=doubled)[0].reward == batch[0].reward
+    (older,) = sdk.rescore([replace(batch[0], agent_reward=None, replay=None)], None, score_group=doubled)
+    assert older.reward is None and "earlier release" in older.error
