@@ -64,7 +64,7 @@ constraints: .venv/.docs
 	touch $@
 
 .venv/.dev: .venv/.local
-	$(INSTALL) --editable '.[dev,data,math,mcp,openenv,train,wandb,trl,redis,ray]'
+	$(INSTALL) --editable '.[dev,data,images,math,mcp,openenv,train,wandb,trl,redis,ray]'
 	touch $@
 
 .venv/.train: .venv/.local

@@ -7,6 +7,7 @@ parses the engine's `Generation` into a `Completion`, which the episode keeps as
 """
 
 import math
+import zlib
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -15,6 +16,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tokengym.environments.core.images import Image, with_checked_images
 from tokengym.environments.core.messages import Message, Reply, Tool
 from tokengym.errors import UsageError
 
@@ -23,6 +25,8 @@ LogprobMode = Literal["raw", "processed", "unknown"]
 
 Experts: TypeAlias = NDArray[Any]
 """The integer IDs of routed experts, [token, layer, k]."""
+
+TokenIds: TypeAlias = NDArray[np.int32]
 
 NOT_FINITE = -9999.0
 """What vLLM sends for a logprob of minus infinity. Dynamo sends less still."""
@@ -44,6 +48,10 @@ class Query(Struct, frozen=True, eq=False):
     """The tool that the reply must begin to call, or "" for any tool."""
     single_call: bool = False
     """Whether only the reply's first call counts."""
+    schema: dict[str, Any] | None = None
+    """The JSON Schema that the reply's content must obey, unless the reply calls a tool."""
+    enforces_strict: bool = True
+    """Whether a call of a `strict` tool must obey its schema. An environment judges the calls of its own tools."""
     rendered: Any = None
     """A `RenderState` that already holds the messages, where a client brought its own tokens."""
 
@@ -55,9 +63,30 @@ class Query(Struct, frozen=True, eq=False):
             if not isinstance(message, dict) or "role" not in message:
                 example = '{"role": "user", "content": "Hello"}'
                 raise UsageError(f"A message is a dict such as {example}, not {message!r:.80}.")
-            copies.append(dict(message))
+            copies.append(with_checked_images(message))
         prefill = copies.pop() if copies and copies[-1]["role"] == "assistant" else None
         return cls(parent, copies, tools, prefill)
+
+
+class PromptImage(Struct, frozen=True):
+    """An image in a prompt. The tokens `[start:end]` stand for it, as the model's own processor wrote them."""
+
+    image: Image
+    start: int
+    end: int
+
+
+class Vision(Struct, frozen=True):
+    """How a model's processor reads images. With this, a trainer turns them into tensors without the model's files."""
+
+    placeholder_id: int
+    """The one token that a chat template writes for an image, and that the processor then expands."""
+    pixel_id: int
+    """The token in whose places the model reads an image's pixels. For most models it is the placeholder."""
+    image_processor: dict[str, Any]
+    """The settings of transformers' image processor, with its class as `image_processor_type`."""
+    token_types: bool = False
+    """Whether the processor gives the model `mm_token_type_ids`, which M-RoPE needs."""
 
 
 class Prompt(Struct, frozen=True, eq=False):
@@ -70,17 +99,19 @@ class Prompt(Struct, frozen=True, eq=False):
     chunks: tuple[bytes, ...] = ()
     """Each holds some token IDs, in 32 bits each."""
     length: int = 0
+    images: tuple[PromptImage, ...] = ()
+    """All its images in order, those of its ancestors included."""
 
     @classmethod
-    def of(cls, ids: Sequence[int], reusing: Iterable[bytes] = ()) -> "Prompt":
+    def of(cls, ids: Sequence[int], images: Iterable[PromptImage] = (), reusing: Iterable[bytes] = ()) -> "Prompt":
         """Make a prompt with no parent. A chunk that equals one in `reusing` takes no further memory."""
         packed, known = array("I", ids).tobytes(), {chunk: chunk for chunk in reusing}
         chunks = [packed[start : start + _CHUNK_BYTES] for start in range(0, len(packed), _CHUNK_BYTES)]
-        return cls(None, tuple(known.get(chunk, chunk) for chunk in chunks), len(ids))
+        return cls(None, tuple(known.get(chunk, chunk) for chunk in chunks), len(ids), tuple(images))
 
-    def extended(self, ids: Sequence[int]) -> "Prompt":
-        """Return this prompt with `ids` after it."""
-        return Prompt(self, (array("I", ids).tobytes(),), self.length + len(ids)) if ids else self
+    def extended(self, ids: Sequence[int], images: tuple[PromptImage, ...] = ()) -> "Prompt":
+        """Return this prompt with `ids` after it, and with the `images` that those stand for."""
+        return Prompt(self, (array("I", ids).tobytes(),), self.length + len(ids), self.images + images) if ids else self
 
     def extends(self, other: "Prompt") -> bool:
         """Tell whether this prompt is `other`, or was made by extending it."""
@@ -129,7 +160,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     @property
     def changes_logprobs(self) -> bool:
         """Whether raw and processed logprobs differ. Greedy sampling reports the model's own in either mode."""
-        return self.temperature != 0 and (self.temperature != 1 or self.top_p < 1 or self.top_k > 0)
+        return self.temperature not in (0, 1) or self.truncates
+
+    @property
+    def truncates(self) -> bool:
+        """Whether top-p or top-k leaves some tokens out of a random draw."""
+        return self.temperature != 0 and (self.top_p < 1 or self.top_k > 0)
 
 
 class Request(Struct, kw_only=True):
@@ -147,6 +183,12 @@ class Request(Struct, kw_only=True):
     """The name under which the workers loaded the LoRA adapter that is to sample."""
     routed_experts_from: int | None = None
     """Asks for the routed experts of this position in the prompt, and of all later ones."""
+    images: tuple[PromptImage, ...] = ()
+    """All that the prompt holds. `prompt_ids` has each of them expanded already."""
+    vision: Vision | None = None
+    """How to read the images, if there are any."""
+    schema: dict[str, Any] | None = None
+    """A JSON Schema. The sampled text must obey it from its first token on, and a stop token then ends it."""
 
 
 class WeightSpan(Struct, frozen=True):
@@ -172,6 +214,12 @@ class Generation(Struct):
     weight_versions: list[WeightSpan] = []
     routed_experts: Experts | None = None
     """From `routed_experts_from` on. The last sampled token has none, since the model has not read it."""
+    kept: list[TokenIds | None] | None = None
+    """For each token, the IDs that top-p, top-k and the schema left to draw from, or None if they left out none.
+
+    An engine that gives these must give `logprobs` under that very distribution: after the temperature, and over the
+    kept IDs alone. One that cannot know both gives None.
+    """
 
 
 class Span(Struct, omit_defaults=True):
@@ -217,6 +265,34 @@ class Routing(Struct):
         return cls(start, (tokens, layers, chosen), dtype, rows.astype(dtype).tobytes())
 
 
+class KeptSets(Struct):
+    """For each token that a turn sampled, the IDs that the sampler could have drawn in its place.
+
+    The turn's logprobs are then those of that very distribution: after the temperature, and over the kept IDs alone.
+    """
+
+    index: list[int]
+    """The number of each token's set, in the order of the turn's spans, or -1 for the whole vocabulary."""
+    sizes: list[int]
+    """How many IDs each set has."""
+    gaps: bytes
+    """The sets end to end, each sorted, as the steps from each ID to the next: little-endian int32, in zlib."""
+
+    @classmethod
+    def of(cls, kept: Iterable[TokenIds | None]) -> "KeptSets":
+        """Store each different set once. A grammar's sets are nearly the whole vocabulary, but they repeat."""
+        numbers: dict[bytes, int] = {}
+        keys = [None if ids is None else np.sort(ids).astype("<i4").tobytes() for ids in kept]
+        index = [-1 if key is None else numbers.setdefault(key, len(numbers)) for key in keys]
+        gaps = np.diff(np.frombuffer(b"".join(numbers), "<i4"), prepend=0).astype("<i4")
+        return cls(index, [len(key) // _ID_BYTES for key in numbers], zlib.compress(gaps.tobytes(), 1))
+
+    def sets(self) -> list[TokenIds]:
+        """Return the different sets, which `index` numbers."""
+        ids = np.cumsum(np.frombuffer(zlib.decompress(self.gaps), "<i4"), dtype=np.int32)
+        return np.split(ids, np.cumsum(self.sizes))[:-1]
+
+
 class Completion(Struct, frozen=True, eq=False):
     """A policy's answer to a query. A hosted model and a solver give only a reply, and no tokens."""
 
@@ -236,3 +312,33 @@ class Completion(Struct, frozen=True, eq=False):
     """The stop string that ended it, if one did."""
     missing_stop_token: bool = False
     routed_experts: Routing | None = None
+    kept: KeptSets | None = None
+    """Where sampling left tokens out, and the engine said which it kept."""
+    untrained_tokens: int = 0
+    """How many tokens were sampled under a schema by an engine that gave no kept sets. They are in no span."""
+    vision: Vision | None = None
+    """How the images of `tokens` were read, if it has any."""
+
+
+class ScoreRequest(Struct, kw_only=True):
+    """Tokens that another model sampled, which an engine is asked to score as a teacher."""
+
+    token_ids: list[int]
+    start: int
+    """The first position to score, which is at least 1. What comes before it may be read from the engine's cache."""
+    top_k: int = 0
+    """How many of the likeliest tokens to give for each position."""
+    session: str = ""
+    adapter: str | None = None
+    images: tuple[PromptImage, ...] = ()
+    vision: Vision | None = None
+    """These four are as in `Request`."""
+
+
+class Scores(Struct, omit_defaults=True):
+    """A model's own logprobs of some tokens, at temperature 1 and over the whole vocabulary."""
+
+    logprobs: list[float]
+    top_ids: list[list[int]] = []
+    """For each token, the `top_k` likeliest IDs in its place, the likeliest first. It is empty if `top_k` is 0."""
+    top_logprobs: list[list[float]] = []

@@ -4,6 +4,7 @@
 TokengymError
   UsageError            the call, a file or a setting is wrong; nothing was played
     TemplateError       the chat template cannot give exact tokens as asked
+    Unsupported         the engine or the model cannot do this, such as see an image
     SetupError          an episode has found that the call is wrong, so the run stops
   HistoryError          in `strict` mode, the template would have shown other text
   EnvError              an environment failed; its episode ends as `error`
@@ -31,6 +32,10 @@ class UsageError(TokengymError, ValueError):
 
 
 class TemplateError(UsageError):
+    pass
+
+
+class Unsupported(UsageError):
     pass
 
 

@@ -5,14 +5,18 @@ Our engines have no way in that this file does not give to yours.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Literal
 
 from msgspec import Struct
 
-from tokengym.errors import EngineError, EngineUnavailable
-from tokengym.sdk.types import Generation, LogprobMode, Request, WeightSpan
+from tokengym.errors import EngineError, EngineUnavailable, Unsupported
+from tokengym.sdk.types import Generation, LogprobMode, Request, ScoreRequest, Scores, WeightSpan
 
 ADAPTER_PREFIX = "tokengym-lora-"
 """Begins the name of each adapter that a policy loads."""
+
+Feature = Literal["images", "schemas", "scoring"]
+"""What only some engines can do: read `Request.images`, obey `Request.schema`, and `score` another model's tokens."""
 
 
 class Aborted(EngineUnavailable):
@@ -29,6 +33,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     logprob_mode: LogprobMode = "unknown"
     stop_token_ids: tuple[int, ...] = ()
     """Tokens at which the model stops, beyond those that the files at `tokenizer` name."""
+    placeholder_ids: tuple[int, ...] = ()
+    """Tokens that stand for an image, a video or a sound, beyond those that the files at `tokenizer` name."""
 
 
 class ServedModel(Struct, frozen=True, kw_only=True):
@@ -94,6 +100,14 @@ class Engine:
 
     async def generate(self, request: Request) -> Generation:
         """Sample once. Raise EngineUnavailable where another try may help, and ContextOverflow for a long prompt."""
+        raise NotImplementedError
+
+    async def require(self, feature: Feature) -> None:
+        """Raise Unsupported, with the remedy, unless it has this feature. A policy asks before it first uses one."""
+        raise Unsupported(f"The {self.name} engine does not support {feature}. The local one, vLLM and SGLang do.")
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        """Return the model's logprob of each token from `request.start` on. It raises as `generate` does."""
         raise NotImplementedError
 
     async def check_health(self) -> EngineInfo:

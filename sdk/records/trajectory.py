@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct
 from tokengym.environments.core.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
 from tokengym.sdk.records.segment import PackedSegment, unpack
 from tokengym.sdk.records.segment import Segment as Segment
-from tokengym.sdk.types import LogprobMode, Routing, Sampling, Span
+from tokengym.sdk.types import KeptSets, LogprobMode, PromptImage, Routing, Sampling, Scores, Span, Vision
 
 FORMAT = 1
 _LEFT_OUT: Any = UNSET
@@ -54,6 +54,12 @@ class Turn(Struct, omit_defaults=True):
     """If the policy was asked for them. `to_torch(routed_experts=True)` puts them together."""
     decoded: DecodedReply | None = None
     """Its tokens as unparsed text, for reward functions that read that. None where the reply's `content` is all."""
+    kept: KeptSets | None = None
+    """Where sampling left tokens out, and the engine said which it kept. They overrule the run's `logprob_mode`."""
+    untrained_tokens: int = 0
+    """How many of its tokens are masked out, since a schema constrained them and the engine gave no kept sets."""
+    teacher: Scores | None = None
+    """A teacher's scores of the tokens in `spans`, in their order."""
 
 
 class SavedStep(Struct, omit_defaults=True):
@@ -147,6 +153,10 @@ class Trajectory(Struct, kw_only=True):
     below 0, this one's `reward` is the lowest of the group."""
     replay: Replay | None = _LEFT_OUT
     """For `sdk.rescore`, where the turns do not say what the environment was sent, or where only the scoring failed."""
+    images: list[list[PromptImage]] = _LEFT_OUT
+    """For each segment, the images in its tokens. It is empty if no segment has any."""
+    vision: Vision | None = _LEFT_OUT
+    """How the model's processor read those images."""
 
 
 _segments = vars(Trajectory)["segments"]
@@ -184,3 +194,5 @@ def _read_as(name: str, empty: object) -> None:
 _read_as("agent_reward", None)
 _read_as("unscored_by", ())
 _read_as("replay", None)
+_read_as("images", [])
+_read_as("vision", None)
