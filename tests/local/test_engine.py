@@ -274,7 +274,9 @@ async def test_a_folder_loads_on_first_use_in_float32_and_its_context_is_kept(tm
     engine = LocalEngine(tmp_path)
     tiny_model(VOCAB, "gpt2", max_position_embeddings=24).bfloat16().save_pretrained(tmp_path)
     async with engine.running() as info:
-        assert info == EngineInfo(model=str(tmp_path), tokenizer=str(tmp_path), max_context=24, logprob_mode="raw")
+        assert info == EngineInfo(
+            model=str(tmp_path), tokenizer=str(tmp_path), max_context=24, logprob_mode="processed"
+        )
         generation = await engine.generate(Request(prompt_ids=ids(20), max_tokens=50))
         with pytest.raises(ContextOverflow):
             await engine.generate(Request(prompt_ids=ids(24), max_tokens=1))

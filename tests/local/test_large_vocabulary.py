@@ -18,7 +18,7 @@ RIGHT = -math.log1p((SIZE - 1) * math.exp(-DROP))
 
 @pytest.mark.parametrize("processed", [False, True])
 def test_the_local_engine_counts_the_tail(processed):
-    assert sample(LOGITS[None], [sdk.Sampling()], [0], [0], processed) == ([0], [pytest.approx(RIGHT, abs=2e-6)])
+    assert sample(LOGITS[None], [sdk.Sampling()], [0], [0], processed) == ([0], [pytest.approx(RIGHT, abs=2e-6)], {})
 
 
 def test_the_trainer_counts_the_tail():

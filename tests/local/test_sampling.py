@@ -24,7 +24,7 @@ DRAWS = 100_000
 @pytest.mark.parametrize("varied", ["seed", "step"])
 def test_tokens_follow_the_distribution_and_logprobs_stay_raw(sampling, weights, varied):
     counters = [range(DRAWS), [0] * DRAWS][:: 1 if varied == "seed" else -1]
-    tokens, logprobs = sample(PROBABILITIES.log().expand(DRAWS, -1) + 3, [sampling] * DRAWS, *counters)
+    tokens, logprobs, _ = sample(PROBABILITIES.log().expand(DRAWS, -1) + 3, [sampling] * DRAWS, *counters)
     expected = torch.as_tensor(weights) / sum(weights)
     shares = torch.tensor(tokens).bincount(minlength=7) / DRAWS
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / DRAWS).sqrt()).all()

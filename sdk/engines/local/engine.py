@@ -1,26 +1,26 @@
 """The engine that runs a transformers model in this process.
 
-Its raw logprobs are the model's own, as one forward pass over the finished sequence gives them. A live module is never
-copied or moved and is left as it was found, and nothing computed in one rollout call is used in the next.
+One forward pass over a finished sequence gives its logprobs again. A live module is never copied or moved and is left
+as it was found, and nothing computed in one rollout call is used in the next.
 """
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokengym.errors import ContextOverflow, EngineError, UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import Engine, EngineInfo
-from tokengym.sdk.types import Generation, LogprobMode, Request
+from tokengym.errors import UsageError, require_extra, unknown_name
+from tokengym.sdk.engines.base import Engine, EngineInfo, Feature
+from tokengym.sdk.types import Generation, LogprobMode, Request, ScoreRequest, Scores
 
 if TYPE_CHECKING:
     import torch
 
     from tokengym.sdk.engines.local.model import CausalLM
-    from tokengym.sdk.engines.local.runner import Runner
+    from tokengym.sdk.engines.local.probe import RunnerChoice
     from tokengym.sdk.engines.local.scheduler import BatchScheduler
 
 
@@ -41,7 +41,7 @@ class LocalEngine(Engine):
         dtype: "str | torch.dtype | None" = None,
         max_batch: int = 256,
         cache_tokens: int | None = None,
-        logprob_mode: LogprobMode = "raw",
+        logprob_mode: LogprobMode = "processed",
     ) -> None:
         require_extra("local", "torch")
         check_model(model, device, dtype)
@@ -55,14 +55,14 @@ class LocalEngine(Engine):
         self.source, self._device, self._dtype = model, device, dtype
         self._max_batch, self._cache_tokens = max_batch, cache_tokens
         self._module: Any = None if isinstance(model, str | PathLike) else model
-        self._new_runner: Callable[[CausalLM], Runner] | None = None
+        self._choice: RunnerChoice | None = None
         self._scheduler: BatchScheduler | None = None
         self._users = 0
         self._loading, self._counting = threading.Lock(), threading.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
-        model, new_runner = await asyncio.to_thread(self._prepare)
+        model, choice = await asyncio.to_thread(self._prepare)
         from tokengym.sdk.engines.local.scheduler import BatchScheduler
 
         with self._counting:
@@ -70,7 +70,7 @@ class LocalEngine(Engine):
                 self._scheduler.forget()
             on_change = self._count_change if self._module is self.source else None
             scheduler = self._scheduler = self._scheduler or BatchScheduler(
-                model, new_runner, self._max_batch, on_change=on_change, processed=self._logprob_mode == "processed"
+                model, choice, self._max_batch, on_change=on_change, processed=self._logprob_mode == "processed"
             )
             self._users += 1
         try:
@@ -78,15 +78,33 @@ class LocalEngine(Engine):
         finally:
             self._leave(scheduler)
 
+    async def require(self, feature: Feature) -> None:
+        if feature == "schemas":
+            require_extra("local", "llguidance")
+        elif feature == "images":
+            require_extra("images", "PIL")
+            model, _ = await asyncio.to_thread(self._prepare)
+            from tokengym.sdk.engines.local.images import check_sees
+
+            check_sees(model)
+
     async def generate(self, request: Request) -> Generation:
+        generation: Generation = await self._submit(request)
+        return generation
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        scores: Scores = await self._submit(request)
+        return scores
+
+    async def _submit(self, request: Request | ScoreRequest) -> Any:
         with self._counting:
             if scheduler := self._scheduler:
                 self._users += 1
         if scheduler is None:
             async with self.running():
-                return await self.generate(request)
+                return await self._submit(request)
         try:
-            return await scheduler.submit(_checked(request, scheduler))
+            return await scheduler.submit(request)
         finally:
             self._leave(scheduler)
 
@@ -107,7 +125,7 @@ class LocalEngine(Engine):
             # Blocking, for at most one step: even a cancelled call must hand the module back before it returns.
             scheduler.stop()
 
-    def _prepare(self) -> "tuple[CausalLM, Callable[[CausalLM], Runner]]":
+    def _prepare(self) -> "tuple[CausalLM, RunnerChoice]":
         from tokengym.sdk.engines.local.model import CausalLM, load
         from tokengym.sdk.engines.local.probe import choose_runner
 
@@ -115,8 +133,8 @@ class LocalEngine(Engine):
             if self._module is None and isinstance(self.source, str | PathLike):
                 self._module = load(self.source, self._device, self._dtype)
             model = CausalLM(self._module)
-            self._new_runner = self._new_runner or choose_runner(model, self._cache_tokens, self._max_batch)
-            return model, self._new_runner
+            self._choice = self._choice or choose_runner(model, self._cache_tokens, self._max_batch)
+            return model, self._choice
 
     def _describe(self, model: "CausalLM", max_context: int) -> EngineInfo:
         name = str(self.source) if isinstance(self.source, str | PathLike) else model.name
@@ -130,6 +148,7 @@ class LocalEngine(Engine):
             max_context=max_context,
             logprob_mode=self._logprob_mode,
             stop_token_ids=(stops,) if isinstance(stops, int) else tuple(stops or ()),
+            placeholder_ids=model.placeholder_ids,
         )
 
 
@@ -141,16 +160,3 @@ def check_model(model: object, device: object, dtype: object) -> None:
         raise UsageError(f"The model must be a name, a folder or a torch module, not {type(model).__name__}.")
     if device is not None or dtype is not None:
         raise UsageError("A live module is never moved or cast: leave out device and dtype, or call model.to() first.")
-
-
-def _checked(request: Request, scheduler: "BatchScheduler") -> Request:
-    """A bad request fails here, alone, and not in a forward pass with its whole batch."""
-    ids, vocab_size = request.prompt_ids, scheduler.model.vocab_size
-    if not ids or request.max_tokens < 1:
-        raise EngineError("A request needs at least one prompt token, and max_tokens of 1 or more.")
-    if len(ids) >= scheduler.max_context:
-        raise ContextOverflow(f"A prompt of {len(ids)} tokens leaves no room in a context of {scheduler.max_context}.")
-    if min(ids) < 0 or max(ids) >= vocab_size:
-        token = next(token for token in ids if not 0 <= token < vocab_size)
-        raise EngineError(f"Token {token} is outside the model's vocabulary of {vocab_size}: is the tokenizer its own?")
-    return request

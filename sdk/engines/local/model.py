@@ -3,7 +3,7 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.utils import find_adapter_config_file, is_peft_available
 
 from tokengym.errors import UsageError, unknown_name
 
@@ -32,7 +40,7 @@ class CausalLM:
         if core is None or core.get_output_embeddings() is None or core.config.is_encoder_decoder:
             raise UsageError(
                 f"{type(module).__name__} is not a causal language model. Give a name, a folder, or what "
-                "AutoModelForCausalLM.from_pretrained returns, with or without PEFT adapters."
+                "AutoModelForCausalLM or AutoModelForImageTextToText loads, with or without PEFT adapters."
             )
         self.core = core
         self.config = core.config.get_text_config(decoder=True)
@@ -41,6 +49,11 @@ class CausalLM:
         self.device: torch.device = core.get_input_embeddings().weight.device
         self.max_context = _max_context(self.config)
         self.accepts = set(inspect.signature(type(core).forward).parameters)
+        self.image_token_id: int | None = getattr(core.config, "image_token_id", None)
+        media = (getattr(core.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        self.placeholder_ids = tuple(token for token in media if isinstance(token, int))
+        self.rope_index: Callable[..., Any] | None = getattr(core.base_model, "get_rope_index", None)
+        """For a model with M-RoPE, its own function that gives the positions of a prompt with images."""
         self._parameters = list(self.module.parameters())
         self._states = [vars(m) for m in modules]
         self._lock = _locks.setdefault(core, threading.RLock())
@@ -96,10 +109,25 @@ def load(source: str | PathLike[str], device: Any = None, dtype: Any = None) -> 
     name = str(Path(source).expanduser()) if str(source).startswith("~") else str(source)
     try:
         with _loading:
-            module: nn.Module = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+            module: nn.Module = _auto_class(name).from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # The hub, safetensors and transformers each have errors of their own.
         raise UsageError(f"Cannot load the model {name!r}; give a Hugging Face name or a folder. {error}") from error
     return module.to(device)
+
+
+def _auto_class(name: str) -> Any:
+    """Return the class that loads a model whole, with its vision encoder if it has one."""
+    adapter = None
+    if is_peft_available() and find_adapter_config_file(name) and not Path(name, "config.json").exists():
+        import peft
+
+        adapter, name = name, peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    kind = type(AutoConfig.from_pretrained(name, trust_remote_code=False))
+    sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and adapter and kind in MODEL_FOR_CAUSAL_LM_MAPPING:
+        # Such a model loads either way, and an adapter fits only the one whose modules it names.
+        sees = any("language_model" in key for key in peft.load_peft_weights(adapter, device="cpu"))
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
 _WRAPPED = {"module", "_orig_mod"}

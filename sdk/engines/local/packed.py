@@ -1,16 +1,18 @@
 """The fast way to run a model: one forward pass over all the new tokens of a batch, on a prefix tree of cached ones.
 
-A token's keys and values depend only on the tokens before it. So each distinct prefix has one slot in the pool, and
-is computed once, whichever turn, episode or group asks for it.
+A token's keys and values depend only on the tokens and images before it. So each distinct prefix has one slot in the
+pool, and is computed once, whichever turn, episode or group asks for it.
 """
 
 from array import array
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, TokenRun
+from tokengym.sdk.engines.local.images import ImageEncoder, Part
 from tokengym.sdk.engines.local.kernels import fast_kernels
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Sequence
@@ -20,57 +22,83 @@ _FIRST_SLOTS = 4096
 _ROOT = -1
 
 
+@dataclass(slots=True)
+class _Row:
+    """The tokens of one forward pass, end to end."""
+
+    places: dict[int, int] = field(default_factory=dict)
+    """The place in the row of each slot that this pass computes, in order."""
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    runs: list[TokenRun] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, start: int, end: int) -> None:
+        """Append the tokens `[start:end]` of a sequence, which have their slots already."""
+        places, path, offset = self.places, sequence.path, len(self.token_ids)
+        for slot in path[start:end]:
+            places[slot] = len(places)
+        for first in range(start, end, MAX_RUN):
+            last = min(first + MAX_RUN, end)
+            self.runs.append(TokenRun(last - first, last, offset + first - start, path))
+        self.token_ids += sequence.tokens[start:end]
+        self.positions += range(start, end)
+        if sequence.images and start < end:
+            self.parts.append(Part(sequence.images, start, end, offset))
+
+    def add_missing(self, sequence: Sequence, start: int, end: int) -> None:
+        """Append those of the tokens `[start:end]` that the row does not hold yet."""
+        for position in range(start, end):
+            if sequence.path[position] in self.places:
+                self.add(sequence, start, position)
+                start = position + 1
+        self.add(sequence, start, end)
+
+
 class PackedRunner:
     def __init__(self, model: CausalLM, capacity: int) -> None:
         self.capacity, self._model = capacity, model
         self.pool = Pool()
+        self._images = ImageEncoder(model)
         self._children: dict[int, int] = {}
-        """The slot that follows a slot with a token, keyed by `slot << 32 | token`."""
+        """The slot that follows a slot with one of `Sequence.keys`, under `(slot << 32) + key`."""
         self._free: list[int] = []
         self._parked: dict[str, array[int]] = {}
 
     def step(self, batch: list[Sequence]) -> tuple[list[int], Tensor]:
         missing = sum(len(sequence.tokens) - len(sequence.path) for sequence in batch)
-        self._reserve(min(missing, len(batch) + _PROMPT_TOKENS_A_STEP), batch)
-        children, free, budget = self._children, self._free, _PROMPT_TOKENS_A_STEP
-        row: dict[int, int] = {}  # slot -> its place in this pass
-        token_ids: list[int] = []
-        positions: list[int] = []
-        runs: list[TokenRun] = []
-        ready: dict[int, int] = {}  # index in the batch -> the place whose logits it needs
+        self._reserve(min(missing, sum(sequence.wanted for sequence in batch) + _PROMPT_TOKENS_A_STEP), batch)
+        children, free, budget, row = self._children, self._free, _PROMPT_TOKENS_A_STEP, _Row()
+        ready: list[int] = []
+        needed: list[int] = []  # the slots whose logits the ready sequences want
         for index, sequence in enumerate(batch):
-            tokens, path = sequence.tokens, sequence.path
-            slot = path[-1] if path else _ROOT
-            for token in tokens[len(path) :]:
-                if (child := children.get(slot << 32 | token)) is None:
+            path, length = sequence.path, len(sequence.tokens)
+            slot, known = path[-1] if path else _ROOT, len(path)
+            keys = sequence.keys(known)
+            for key in keys:
+                if (child := children.get((slot << 32) + key)) is None:
                     break
                 path.append(slot := child)
-            start = len(path)
-            if not budget and len(tokens) - start > 1:
+            start, first_wanted = len(path), length - sequence.wanted
+            if not budget and start < first_wanted:
                 continue
-            end = min(len(tokens), start + 1 + budget)
-            if start == end and slot not in row:  # Logits are not kept, so a known last token runs again.
-                start -= 1
-                row[slot] = len(row)
-            for token in tokens[len(path) : end]:
-                children[slot << 32 | token] = child = free.pop()
+            end = length if start + budget >= first_wanted else start + 1 + budget
+            for key in keys[start - known : end - known]:
+                children[(slot << 32) + key] = child = free.pop()
                 path.append(slot := child)
-                row[slot] = len(row)
-            for first in range(start, end, MAX_RUN):
-                last = min(first + MAX_RUN, end)
-                runs.append(TokenRun(last - first, last, len(token_ids), path))
-                token_ids += tokens[first:last]
-                positions += range(first, last)
+            if first_wanted < start:  # Logits are not kept, so a known token that needs them runs again.
+                row.add_missing(sequence, first_wanted, end)
+            else:
+                row.add(sequence, start, end)
+                budget = max(0, budget - (first_wanted - start))
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = min(start, len(tokens) - 1)
-            if end == len(tokens):
-                ready[index] = row[slot]
-            budget -= max(0, end - start - 1)
-        wanted = {place: rank for rank, place in enumerate(dict.fromkeys(ready.values()))}
-        logits = self._forward(token_ids, positions, list(row), runs, list(wanted) or [0])
-        if len(logits) != len(ready):
-            logits = logits[[wanted[place] for place in ready.values()]]
-        return list(ready), logits
+                sequence.cached_tokens = min(start, first_wanted)
+            if end == length:
+                ready.append(index)
+                needed += path[first_wanted:length]
+        ranks = {slot: rank for rank, slot in enumerate(dict.fromkeys(needed))}
+        logits = self._forward(row, [row.places[slot] for slot in ranks] or [0])
+        return ready, logits if len(logits) == len(needed) else logits[[ranks[slot] for slot in needed]]
 
     def park(self, sequence: Sequence) -> None:
         if sequence.session and sequence.path:
@@ -81,16 +109,15 @@ class PackedRunner:
     def release(self, session: str) -> None:
         self._parked.pop(session, None)
 
-    def _forward(
-        self, token_ids: list[int], positions: list[int], slots: list[int], runs: list[TokenRun], wanted: list[int]
-    ) -> Tensor:
+    def _forward(self, row: _Row, wanted: list[int]) -> Tensor:
         model = self._model
-        position_ids = model.tensor([positions])
+        position_ids = model.tensor([row.positions])
         # Without a mask, transformers would take each jump in the positions for the start of a new document.
-        mask = torch.ones_like(position_ids, dtype=torch.bool)
-        packed = PackedPass(self.pool, model.tensor(slots), runs)
-        with packed.installed(model.config), fast_kernels(model, len(token_ids)):
-            return model.logits(token_ids, wanted, position_ids=position_ids, attention_mask=mask)
+        inputs = {"position_ids": position_ids, "attention_mask": torch.ones_like(position_ids, dtype=torch.bool)}
+        inputs |= self._images.inputs(row.token_ids, row.positions, row.parts)
+        packed = PackedPass(self.pool, model.tensor(list(row.places)), row.runs)
+        with packed.installed(model.config), fast_kernels(model, len(row.token_ids)):
+            return model.logits(row.token_ids, wanted, **inputs)
 
     def _reserve(self, needed: int, batch: list[Sequence]) -> None:
         """Frees the slots that no session holds, then grows the pool, and at its limit drops the oldest sessions."""

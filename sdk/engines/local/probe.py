@@ -3,10 +3,12 @@
 import logging
 import random
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from tokengym.errors import EngineError
+from tokengym.errors import EngineError, Unsupported
+from tokengym.sdk.engines.local.images import BadImage, ImageSpan, pixel_tensors
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.packed import PackedRunner
 from tokengym.sdk.engines.local.runner import PlainRunner, Runner, Sequence
@@ -18,12 +20,30 @@ _CPU_CACHE_BYTES = 4 << 30
 _TRIAL_CAPACITY = 64
 
 
-def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> Callable[[CausalLM], Runner]:
-    """Gives a function that makes such a runner, with an empty cache."""
+@dataclass
+class RunnerChoice:
+    """The way of running a model that passed the trial."""
+
+    new_runner: Callable[[CausalLM], Runner]
+    """Makes such a runner, with an empty cache."""
+    _reads_images: bool | None = field(default=None, init=False)
+
+    def check_images(self, model: CausalLM, span: ImageSpan) -> None:
+        """Refuse images unless the runner reads them as the model's own forward pass does. The first one is tried."""
+        if self._reads_images is None:
+            self._reads_images = _agrees_on_image(model, self.new_runner(model), span)
+        if not self._reads_images:
+            raise Unsupported(
+                f"The local engine cannot show images to {type(model.core).__name__}: reading one in parts does not "
+                "give the logits of the model's own forward pass. Serve it with vLLM."
+            )
+
+
+def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> RunnerChoice:
     packed = PackedRunner(model, _TRIAL_CAPACITY)
     if _attends_only(model) and _agrees(model, packed):
         capacity = cache_tokens or _capacity(model, packed.pool.bytes_per_slot)
-        return lambda model: PackedRunner(model, capacity)
+        return RunnerChoice(lambda model: PackedRunner(model, capacity))
     use_cache = not model.has_virtual_tokens and _agrees(model, PlainRunner(model, _TRIAL_CAPACITY, 2, True))
     log.warning(
         "%s cannot share a KV cache, so the local engine runs its episodes one by one%s. That is exact, but slower.",
@@ -33,7 +53,7 @@ def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> 
     # As if every layer had full attention, which is the most that a layer keeps.
     width = getattr(model.config, "hidden_size", 4096) * getattr(model.config, "num_hidden_layers", 32)
     capacity = cache_tokens or max(_capacity(model, 2 * width * model.core.dtype.itemsize), model.max_context or 0)
-    return lambda model: PlainRunner(model, capacity, max_batch, use_cache)
+    return RunnerChoice(lambda model: PlainRunner(model, capacity, max_batch, use_cache))
 
 
 def _attends_only(model: CausalLM) -> bool:
@@ -55,7 +75,7 @@ def _capacity(model: CausalLM, bytes_per_token: int) -> int:
 
 def _agrees(model: CausalLM, runner: Runner) -> bool:
     """Two sequences that start alike go through a prompt, a sampled token and a further turn."""
-    ids = random.Random(0).choices(range(model.vocab_size), k=16)
+    ids = _text(model, 16)
     trials = [ids[:9], ids[:2] + ids[9:]]
     ends = [5, 6, 9]
     try:
@@ -74,7 +94,47 @@ def _agrees(model: CausalLM, runner: Runner) -> bool:
     except Exception:
         log.debug("%s cannot run this model.", type(runner).__name__, exc_info=True)
         return False
-    ours, own = torch.stack(found).float().log_softmax(-1), expected.float().log_softmax(-1)
+    return _are_close(model, torch.stack(found), expected)
+
+
+def _agrees_on_image(model: CausalLM, runner: Runner, span: ImageSpan) -> bool:
+    """A sequence goes through some text and half of an image, the rest of it, and two sampled tokens."""
+    text = _text(model, 3)
+    tokens, end = text[:1] + span.tokens + text[1:], 1 + len(span.tokens)
+    sequence = Sequence(tokens[: 1 + len(span.tokens) // 2], images=[replace(span, start=1)])
+    found = []
+    try:
+        with model.evaluating():
+            for length in len(sequence.tokens), end, end + 1, end + 2:
+                sequence.tokens = tokens[:length]
+                while not len(logits := runner.step([sequence])[1]):
+                    pass  # A long image takes several steps.
+                found.append(logits)
+    except BadImage:
+        raise
+    except Exception:
+        log.debug("%s cannot show this model an image.", type(runner).__name__, exc_info=True)
+        return False
+    inputs = pixel_tensors(model, span)
+    if "mm_token_type_ids" in model.accepts:
+        inputs["mm_token_type_ids"] = (model.tensor([tokens]) == span.vision.pixel_id).int()
+    with model.evaluating():
+        deltas = getattr(model.core.base_model, "rope_deltas", None)
+        expected = model.logits(tokens, [end - 1, end, end + 1], **inputs)
+        if model.rope_index:  # Such a model remembers this prompt's positions, for the next pass that has a cache.
+            model.core.base_model.rope_deltas = deltas
+    return _are_close(model, torch.cat(found[1:])[None], expected[None])
+
+
+def _text(model: CausalLM, length: int) -> list[int]:
+    """Return some random tokens, none of which is a placeholder."""
+    ids = random.Random(0).choices(range(model.vocab_size), k=4 * length)
+    return [token for token in ids if token not in model.placeholder_ids][:length]
+
+
+def _are_close(model: CausalLM, found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Compare logits of shape [steps, contexts, vocabulary], which must hold at least two contexts."""
+    ours, own = found.float().log_softmax(-1), expected.float().log_softmax(-1)
     # Rounding moves a logprob far less than another context does.
     allowed = 5e-4 if model.computes_in_float32 else 0.1 * _mean_gap(own[:, 0], own[:, 1])
     return _mean_gap(ours, own) <= allowed

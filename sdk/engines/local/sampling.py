@@ -6,14 +6,19 @@ that block, takes 2·√V random numbers in place of V.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from tokengym.sdk.types import Sampling
+
+Mask: TypeAlias = NDArray[np.bool_]
+"""One flag for each token of the vocabulary."""
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -40,30 +45,46 @@ def warp(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def sample(
-    logits: Tensor, settings: Sequence[Sampling], seeds: Sequence[int], steps: Sequence[int], processed: bool = False
-) -> tuple[list[int], list[float]]:
-    """The tokens, with logprobs from before the settings or, if `processed`, after. Seeds are unsigned, of 64 bits."""
-    logprobs = log_softmax(logits.float())
+    logits: Tensor,
+    settings: Sequence[Sampling],
+    seeds: Sequence[int],
+    steps: Sequence[int],
+    processed: bool = False,
+    allowed: Mapping[int, Mask] | None = None,
+) -> tuple[list[int], list[float], dict[int, Mask]]:
+    """Return a token for each row, its logprob, and the tokens that were kept in each row that may leave some out.
+
+    Seeds are unsigned, of 64 bits. `allowed` limits some rows to what a schema allows, before the settings apply.
+    Unless `processed`, the logprobs are the model's own, and no kept tokens are given.
+    """
+    allowed = allowed or {}
+    own = log_softmax(logits.float())
     keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(steps, np.uint64) * _GOLDEN)
-    if settings.count(settings[0]) == len(settings):
-        tokens = _draw(logprobs, settings[0], keys)
-    else:
-        tokens = logprobs.new_empty(len(settings), dtype=torch.long)
-        for sampling in set(settings):
-            rows = [row for row, other in enumerate(settings) if other == sampling]
-            tokens[rows] = _draw(logprobs[rows], sampling, keys[rows])
-    for sampling in set(settings) if processed else ():
-        rows = [row for row, other in enumerate(settings) if other == sampling]
-        logprobs[rows] = log_softmax(warp(logprobs[rows], sampling))
-    return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    alike: dict[tuple[Sampling, bool], list[int]] = {}
+    for row, sampling in enumerate(settings):
+        alike.setdefault((sampling, row in allowed), []).append(row)
+    tokens, logprobs = own.new_empty(len(own), dtype=torch.long), own.new_empty(len(own))
+    kept: dict[int, Mask] = {}
+    for (sampling, has_schema), rows in alike.items():
+        index = slice(None) if len(alike) == 1 else rows
+        warped = reported = own[index]
+        if has_schema:
+            mask = torch.as_tensor(np.stack([allowed[row] for row in rows]), device=own.device)
+            warped = log_softmax(warped.masked_fill(~mask, -math.inf))
+        warped = warp(warped, sampling)
+        tokens[index] = drawn = _draw(warped, keys[index]) if sampling.temperature else warped.argmax(-1)
+        if processed and (has_schema or sampling.changes_logprobs):
+            reported = log_softmax(warped)
+        if processed and (has_schema or sampling.truncates):
+            kept.update(zip(rows, (warped > -math.inf).cpu().numpy(), strict=True))
+        logprobs[index] = reported.gather(1, drawn[:, None])[:, 0]
+    return tokens.tolist(), logprobs.tolist(), kept
 
 
-def _draw(logprobs: Tensor, sampling: Sampling, keys: np.ndarray) -> Tensor:
-    if sampling.temperature == 0:
-        return logprobs.argmax(-1)
+def _draw(logprobs: Tensor, keys: np.ndarray) -> Tensor:
     rows, vocab = logprobs.shape
     side = math.isqrt(vocab - 1) + 1
-    blocks = pad(warp(logprobs, sampling), (0, side * side - vocab), value=-math.inf).exp_().view(rows, side, side)
+    blocks = pad(logprobs, (0, side * side - vocab), value=-math.inf).exp_().view(rows, side, side)
     bits = _mix(keys[:, None] + np.arange(1, 2 * side + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(12)
     # The largest p / Exp(1) is the largest log p + Gumbel.
     waits = torch.from_numpy(-np.log((bits + 0.5) * 2.0**-52)).to(blocks)

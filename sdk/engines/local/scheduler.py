@@ -1,61 +1,30 @@
 """Continuous batching on a thread of its own. A request joins at the next step and leaves when it is done.
 
-Every request is answered, with a generation or an error, unless its caller has cancelled it.
+Every request is answered, with its result or an error, unless its caller has cancelled it.
 """
 
 import asyncio
-import math
 import threading
 from array import array
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from tokengym.errors import EngineError
+from tokengym.errors import EngineError, TokengymError
+from tokengym.sdk.engines.local.images import BadImage
+from tokengym.sdk.engines.local.jobs import Job, SamplingJob, ScoringJob, sample_next, scored_tokens_a_step
 from tokengym.sdk.engines.local.mailbox import Mailbox
 from tokengym.sdk.engines.local.model import CausalLM
-from tokengym.sdk.engines.local.runner import Runner, Sequence
-from tokengym.sdk.engines.local.sampling import sample
+from tokengym.sdk.engines.local.probe import RunnerChoice
 from tokengym.sdk.engines.local.weights_watch import WeightsWatch
-from tokengym.sdk.types import Generation, Request
-
-_MOST_RESTARTS = 16
-
-
-class _Job(Sequence):
-    def __init__(self, request: Request, max_context: int) -> None:
-        super().__init__(list(request.prompt_ids), request.session)
-        self.sampling, self.seed, self.stops = request.sampling, request.seed % 2**64, request.stop_token_ids
-        self.prompt_length = len(self.tokens)
-        self.max_length = min(self.prompt_length + request.max_tokens, max_context)
-        self.logprobs: list[float] = []
-        self._restarts = 0
-        self.outcome: Generation | EngineError | None = None
-        self.future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
-
-    def restart(self) -> None:
-        """Drop what was sampled, so that the whole turn comes from one set of weights."""
-        self._restarts += bool(self.logprobs)
-        del self.tokens[self.prompt_length :]
-        self.logprobs, self.outcome = [], None
-        if self._restarts > _MOST_RESTARTS:
-            self.outcome = EngineError("The model's weights keep changing. Change them inside `with policy.paused():`.")
-
-    def add(self, token: int, logprob: float) -> None:
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if not math.isfinite(logprob):
-            self.outcome = EngineError("The model's logits hold NaN or infinity: its weights may have diverged.")
-        elif token in self.stops or len(self.tokens) >= self.max_length:
-            cached = min(self.cached_tokens or 0, self.prompt_length - 1)
-            sampled = self.tokens[self.prompt_length :]
-            self.outcome = Generation(sampled, self.logprobs, "stop" if token in self.stops else "length", cached)
+from tokengym.sdk.types import Request, ScoreRequest
 
 
 class BatchScheduler:
     def __init__(
         self,
         model: CausalLM,
-        new_runner: Callable[[CausalLM], Runner],
+        choice: RunnerChoice,
         max_batch: int,
         *,
         on_change: Callable[[], None] | None,
@@ -63,18 +32,23 @@ class BatchScheduler:
     ) -> None:
         """With `on_change`, others hold the module too and may change it at any time. It is called when they have."""
         self._on_change, self._has_looked = on_change, False
-        self.model, self._new_runner, self._max_batch = model, new_runner, max_batch
-        self._runner, self._processed = new_runner(model), processed
+        self.model, self._choice, self._max_batch = model, choice, max_batch
+        self._runner, self._processed = choice.new_runner(model), processed
         self.max_context = min(model.max_context or self._runner.capacity, self._runner.capacity)
         self._watch = WeightsWatch(model.module) if on_change else None
-        self._jobs: list[_Job] = []
-        self._in_batch: dict[_Job, None] = {}
-        self._mailbox: Mailbox[_Job | Callable[[], None] | None] = Mailbox()
+        self._jobs: list[Job] = []
+        self._in_batch: dict[Job, None] = {}
+        self._mailbox: Mailbox[Job | Callable[[], None] | None] = Mailbox()
         self._thread = threading.Thread(target=self._work, name="tokengym-local", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> "asyncio.Future[Generation]":
-        self._mailbox.send(job := _Job(request, self.max_context))
+    def submit(self, request: Request | ScoreRequest) -> "asyncio.Future[Any]":
+        """Return a future for the request's `Generation` or `Scores`."""
+        if isinstance(request, ScoreRequest):
+            job: Job = ScoringJob(self.model, request, self.max_context)
+        else:
+            job = SamplingJob(self.model, request, self.max_context)
+        self._mailbox.send(job)
         return job.future
 
     def release(self, session: str) -> None:
@@ -97,8 +71,8 @@ class BatchScheduler:
                     self._step(batch)
             except BaseException as error:
                 for job in batch:
-                    job.outcome = EngineError(f"The model's forward pass failed: {type(error).__name__}: {error}")
-                    job.outcome.__cause__ = error
+                    if not isinstance(error, BadImage) or error.span in job.images:
+                        job.outcome = _failure("The model's forward pass failed", error)
                 self._reset()  # The pass may have left slots half written.
             self._answer()
         self._reset()
@@ -107,18 +81,33 @@ class BatchScheduler:
         """Takes all that has come, waiting only when there is nothing to do. False means stop."""
         messages = self._mailbox.receive(block=not self._jobs)
         for message in messages:
-            if isinstance(message, _Job):
-                self._jobs.append(message)
+            if isinstance(message, Job):
+                self._admit(message)
             elif message:
                 message()
         return None not in messages
 
-    def _next_batch(self) -> list[_Job]:
+    def _admit(self, job: Job) -> None:
+        try:
+            job.prepare()
+            if job.images:
+                self._choice.check_images(self.model, job.images[0])
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            job.outcome = _failure("The request could not be prepared", error)
+            self._mailbox.answer(job.future.get_loop(), partial(_resolve, [job]))
+        else:
+            self._jobs.append(job)
+
+    def _next_batch(self) -> list[Job]:
         """The oldest requests that fit. One that no longer does waits, and is computed again if it has to be."""
-        batch: list[_Job] = []
-        room = self._runner.capacity
+        batch: list[Job] = []
+        room, to_score = self._runner.capacity, scored_tokens_a_step(self.model)
         for job in self._jobs:
             if not job.future.cancelled():
+                if isinstance(job, ScoringJob):
+                    if to_score <= 0:
+                        continue
+                    to_score -= job.wanted
                 room -= len(job.tokens)
                 if room < 0 or len(batch) == self._max_batch:
                     break
@@ -129,16 +118,23 @@ class BatchScheduler:
                 self._runner.park(job)
         return batch
 
-    def _step(self, batch: list[_Job]) -> None:
+    def _step(self, batch: list[Job]) -> None:
         if self._restart_if_changed(thorough=any(job.cached_tokens is None for job in batch)):
             return
         with self.model.evaluating():
             indices, logits = self._runner.step(list(batch))
-        if ready := [batch[index] for index in indices]:
-            settings, seeds = [job.sampling for job in ready], [job.seed for job in ready]
-            tokens, logprobs = sample(logits, settings, seeds, [len(job.logprobs) for job in ready], self._processed)
-            for job, token, logprob in zip(ready, tokens, logprobs, strict=True):
-                job.add(token, logprob)
+        ready = [batch[index] for index in indices]
+        sampling: dict[int, SamplingJob] = {}
+        row = 0
+        for job in ready:
+            first, row = row, row + job.wanted
+            if isinstance(job, SamplingJob):
+                sampling[first] = job
+            elif isinstance(job, ScoringJob):
+                job.add(logits[first:row])
+        if sampling:
+            rows = logits if len(sampling) == row else logits[list(sampling)]
+            sample_next(list(sampling.values()), rows, self._processed)
         if any(job.outcome for job in ready):  # the weights may have changed during its last pass
             self._restart_if_changed(thorough=False)
 
@@ -153,7 +149,7 @@ class BatchScheduler:
         return True
 
     def _answer(self) -> None:
-        done: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        done: dict[asyncio.AbstractEventLoop, list[Job]] = {}
         unfinished = []
         for job in self._jobs:
             if job.outcome is None and not job.future.cancelled():
@@ -167,16 +163,24 @@ class BatchScheduler:
             self._mailbox.answer(loop, partial(_resolve, jobs))
 
     def _reset(self) -> None:
-        self._runner = self._new_runner(self.model)
+        self._runner = self._choice.new_runner(self.model)
         for job in self._jobs:
             job.path = array("q")
 
 
-def _resolve(jobs: list[_Job]) -> None:
+def _failure(what: str, error: BaseException) -> TokengymError:
+    if isinstance(error, TokengymError):
+        return error
+    failure = EngineError(f"{what}: {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+def _resolve(jobs: list[Job]) -> None:
     for job in jobs:
         if job.future.done():
             continue
-        if isinstance(job.outcome, Generation):
-            job.future.set_result(job.outcome)
-        elif job.outcome:
+        if isinstance(job.outcome, TokengymError):
             job.future.set_exception(job.outcome)
+        elif job.outcome:
+            job.future.set_result(job.outcome)
