@@ -21,10 +21,14 @@ _ON_THE_COMMAND_LINE: dict[str, dict[str, Any]] = {
     "agent": {"metavar": "MODULE:FUNCTION"},
     "score_group": {"metavar": "MODULE:FUNCTION"},
     "env_api_key": {"envvar": "TOKENGYM_TOKEN"},
+    "processor_options": {"metavar": "JSON"},
     "ray": {"metavar": "ADDRESS"},
     "routed_experts": {"is_switch": False},
 }
 """What a struct cannot say about a flag."""
+
+_ONLY_IN_PYTHON = ("teacher", "teacher_top_k")
+"""A teacher is a whole policy, which one flag cannot describe."""
 
 _SIMPLE_TYPES: dict[type, type] = {
     msgspec.inspect.BoolType: bool,
@@ -46,7 +50,7 @@ def flags_of(options: type[msgspec.Struct], without: Collection[str] = (), **set
     """Make a flag of each field of a struct, except those named in `without`."""
     docstrings, flags = _field_docstrings(options), []
     for field in msgspec.structs.fields(options):
-        if field.name not in without:
+        if field.name not in without and field.name not in _ONLY_IN_PYTHON:
             own: dict[str, Any] = {"is_switch": field.default is False}
             if field.default is not None and field.default is not False:
                 own["show_default"] = str(field.default)

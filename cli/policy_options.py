@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from tokengym.cli.flags import flag, flags_of, with_flags
 from tokengym.cli.pairs import split_pairs
 from tokengym.errors import UsageError, unknown_name
@@ -18,6 +20,7 @@ _TOKENS = {
     "history",
     "thinking",
     "thinking_budget",
+    "processor_options",
 }
 _REMOTE = {"url", "model", "api_key", "header", "timeout", "retries"}
 _FLAGS_BY_ENGINE = {
@@ -42,7 +45,7 @@ _FLAGS = [
     _flag("allow_missing_stop_token", bool, "Trust a Dynamo `stop` that has no stop token."),
     _flag("device", str, "The local engine's device. Default: CUDA if there is one."),
     _flag("dtype", str, "The local engine's precision, such as float32."),
-    _flag("logprob_mode", str, "The local engine's logprobs: raw (default) or processed."),
+    _flag("logprob_mode", str, "The local engine's logprobs: processed (default) or raw."),
 ]
 
 
@@ -69,6 +72,11 @@ class PolicyFlags(dict[str, Any]):
             raise UsageError(f"--engine {engine} needs --{needed}.")
         if "header" in given:
             given["headers"] = split_pairs("--header", given.pop("header"), ":")
+        if "processor_options" in given:
+            try:
+                given["processor_options"] = msgspec.json.decode(given["processor_options"], type=dict)
+            except msgspec.MsgspecError as error:
+                raise UsageError(f"--processor-options takes a JSON object: {error}") from None
         policy: Policy = getattr(Policy, engine)(**given)
         return policy
 

@@ -14,6 +14,7 @@ from tokengym.errors import (
     SetupError,
     TemplateError,
     TokengymError,
+    Unsupported,
     UsageError,
 )
 from tokengym.sdk.agents.command import Command
@@ -27,9 +28,10 @@ from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, reg
 from tokengym.sdk.policy import Policy
 from tokengym.sdk.records.batch import Batch, load
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn
+from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import Tasks
-from tokengym.sdk.types import Generation, Request, Sampling, Span, WeightSpan
+from tokengym.sdk.types import Generation, Request, Sampling, ScoreRequest, Scores, Span, WeightSpan
 from tokengym.sdk.verify import Verification, verify
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "Command",
     "Context",
     "ContextOverflow",
+    "Curriculum",
     "Cursor",
     "Endpoint",
     "Engine",
@@ -58,6 +61,8 @@ __all__ = [
     "RunSettings",
     "SampledTurn",
     "Sampling",
+    "ScoreRequest",
+    "Scores",
     "Seat",
     "Segment",
     "ServedModel",
@@ -70,6 +75,7 @@ __all__ = [
     "ToolFormat",
     "Trajectory",
     "Turn",
+    "Unsupported",
     "UsageError",
     "Verification",
     "WeightSpan",

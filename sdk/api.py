@@ -22,6 +22,7 @@ from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.batch import Batch, in_order, load
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.rescore import rescore_all
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.sources import EnvLike
@@ -34,6 +35,8 @@ class RolloutKeywords(SamplingKeywords, total=False):
     agent: Agent | str | None
     seats: Mapping[str, Policy] | None
     score_group: GroupScorer | str | None
+    teacher: Policy | None
+    teacher_top_k: int
     group_size: int
     seed: int | None
     split: str
@@ -66,6 +69,7 @@ class StreamKeywords(RolloutKeywords, total=False):
     max_staleness: int | None
     groups_per_update: int | None
     keep: Callable[[Batch], bool | Awaitable[bool]] | None
+    curriculum: Curriculum | None
     state: Mapping[str, Any] | None
 
 
@@ -77,8 +81,8 @@ def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keyword
             tasks and the reward to the `agent`.
         policy: Who plays.
         tasks: How many the environment should make, a list of them, or a task file.
-        **keywords: `agent`, `seats`, `score_group`, `group_size`, `seed`, `split`, `env_options`, `concurrency`,
-            `max_steps`, `out`, sampling values for this call alone, and the rest of
+        **keywords: `agent`, `seats`, `score_group`, `teacher`, `group_size`, `seed`, `split`, `env_options`,
+            `concurrency`, `max_steps`, `out`, sampling values for this call alone, and the rest of
             `sdk.options.RolloutOptions`. `tokengym rollout --help` describes each.
 
     While a run plays, the garbage collector's first threshold is raised to 100,000 objects.
@@ -101,8 +105,8 @@ async def arollout(
 def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]) -> Stream:
     """Yield each group as its last episode ends. `tasks` may be any iterator, an endless one too.
 
-    It takes all that `rollout` does, and `look_ahead`, `max_staleness`, `groups_per_update`, `keep` and `state`: see
-    `StreamOptions`. Closing it cancels what is in play.
+    It takes all that `rollout` does, and `look_ahead`, `max_staleness`, `groups_per_update`, `keep`, `curriculum` and
+    `state`: see `StreamOptions`. Closing it cancels what is in play.
     """
     return Stream(astream(env, policy, tasks, **keywords))
 

@@ -33,9 +33,9 @@ class SamplingOptions(Struct, kw_only=True):
     temperature: float | None = None
     """The sampling temperature; 1 by default."""
     top_p: float | None = None
-    """1 by default, which is off. Any other value warns, since it biases a policy gradient."""
+    """Draws only from the likeliest tokens that have this much probability together; 1 by default, which is off."""
     top_k: int | None = None
-    """0 by default, which is off. Any other value warns, since it biases a policy gradient."""
+    """Draws only from this many of the likeliest tokens; 0 by default, which is off."""
     max_tokens: Count | None = None
     """The most tokens in one turn; 1,024 by default."""
     max_context: Count | None = None
@@ -63,6 +63,10 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     """The policies of those seats that the main one does not play."""
     score_group: Any = None
     """A function, plain or async, from a group's scored episodes to their rewards, or `module:function`."""
+    teacher: Any = None
+    """A policy that scores each sampled token, for distillation. It must have the same vocabulary."""
+    teacher_top_k: Annotated[int, Meta(ge=0)] = 0
+    """How many of the teacher's likeliest tokens to record in each place."""
     group_size: Count = 1
     """Episodes for each task."""
     seed: int | None = None
@@ -102,6 +106,8 @@ class RolloutOptions(SamplingOptions, kw_only=True):
             raise UsageError("Choose either `workers` or `ray`. On Ray, `ray_workers` sets the number of processes.")
         if self.ray:
             require_extra("ray", "ray")
+        if self.teacher_top_k and self.teacher is None:
+            raise UsageError("`teacher_top_k` needs a `teacher`.")
         if self.resume and self.overwrite:
             raise UsageError("Choose either `resume` or `overwrite`.")
         if self.resume and self.out is None:
@@ -118,6 +124,8 @@ class StreamOptions(RolloutOptions, kw_only=True):
     """How many groups a training step takes. By default it is learnt from the first step."""
     keep: Any = None
     """A function, plain or async, that says whether to hand a group out."""
+    curriculum: Any = None
+    """A `Curriculum`, which skips for a while the tasks that are always or never solved."""
     state: dict[str, Any] | None = None
     """An earlier stream's `state_dict()`, to go on from. If `out` is that stream's file, it is continued too."""
 

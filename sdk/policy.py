@@ -5,7 +5,7 @@ Making a policy checks its options and does no other work; the first rollout con
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.messages import Message, Reply
 from tokengym.errors import LimitReached, UsageError, require_extra
-from tokengym.sdk import spawned
+from tokengym.sdk import background, spawned
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.sglang import SglangEngine
@@ -23,9 +23,11 @@ from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import Count, SamplingKeywords, SamplingOptions, Seconds
 from tokengym.sdk.policies.base import Completer, SolverCompleter
 from tokengym.sdk.policies.sampler import Sampler
+from tokengym.sdk.policies.teacher import score_saved
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.policies.weight_update import Update
-from tokengym.sdk.records.trajectory import History, RunSettings
+from tokengym.sdk.records.batch import Batch
+from tokengym.sdk.records.trajectory import History, RunSettings, Trajectory
 from tokengym.sdk.templates.inspection.tool_syntax import named_format
 from tokengym.sdk.templates.tokenizer.loading import load_template
 from tokengym.sdk.types import Generation, Query, Request
@@ -47,6 +49,7 @@ class TokenKeywords(HostedKeywords, total=False):
     thinking: bool | None
     thinking_budget: int | None
     routed_experts: bool
+    processor_options: Mapping[str, Any] | None
 
 
 class HostedOptions(SamplingOptions, kw_only=True):
@@ -58,7 +61,7 @@ class HostedOptions(SamplingOptions, kw_only=True):
 
 class TokenOptions(HostedOptions, kw_only=True):
     tokenizer: Any = None
-    """A name, a folder or a tokenizer; by default the model's."""
+    """A name, a folder, a tokenizer or a processor; by default the model's."""
     chat_template: str | None = None
     """A file, or the template's text; by default the tokenizer's."""
     tool_format: str | None = None
@@ -71,6 +74,8 @@ class TokenOptions(HostedOptions, kw_only=True):
     """After this many tokens of a turn, open reasoning is closed with untrained tokens."""
     routed_experts: bool = False
     """Record which experts a mixture-of-experts model ran for each token."""
+    processor_options: dict[str, Any] | None = None
+    """Settings of the model's image processor, such as `{"do_image_splitting": false}`. A server needs the same."""
 
 
 class Policy:
@@ -91,6 +96,7 @@ class Policy:
             options.thinking,
             options.thinking_budget,
             options.routed_experts,
+            options.processor_options,
         )
         self._set_up(completer, options)
 
@@ -186,7 +192,7 @@ class Policy:
         dtype: "str | torch.dtype | None" = None,
         max_batch: int = 256,
         cache_tokens: int | None = None,
-        logprob_mode: Literal["raw", "processed"] = "raw",
+        logprob_mode: Literal["raw", "processed"] = "processed",
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
         """A transformers model in this process: a name, a folder, or the live module that you are training."""
@@ -209,9 +215,12 @@ class Policy:
         """How many weight updates this policy has made. Each span of a record has the step that sampled it."""
         return sampler_of(self).gate.step
 
-    async def chat(self, messages: Sequence[Message], **sampling: Unpack[SamplingKeywords]) -> Reply:
-        """One reply outside any episode, such as a judge's verdict. Nothing is recorded."""
-        completer, session, query = self._completer, secrets.token_hex(16), Query.of(None, messages, [])
+    async def chat(
+        self, messages: Sequence[Message], *, schema: dict[str, Any] | None = None, **sampling: Unpack[SamplingKeywords]
+    ) -> Reply:
+        """Return one reply outside any episode, such as a judge's verdict. Its content obeys the JSON `schema`."""
+        completer, session = self._completer, secrets.token_hex(16)
+        query = replace(Query.of(None, messages, []), schema=schema)
         with spawned.UNOWNED:
             async with completer.running_once(settings_of(self, read_options(SamplingOptions, sampling))) as settings:
                 try:
@@ -222,6 +231,18 @@ class Policy:
                 finally:
                     completer.release(session)
         return replace(completion.reply, cut_off=bool(completion.cut_off))
+
+    def score(self, episodes: Iterable[Trajectory], *, top_k: int = 0, tokenizer: Any = None) -> Batch:
+        """Score another model's sampled tokens as a teacher, and return the episodes with those scores.
+
+        `top_k` also asks for that many of this model's likeliest tokens in each place. `tokenizer` is that of the
+        model which played, where the one that its records name cannot be loaded here.
+        """
+        return background.run(self.ascore(episodes, top_k=top_k, tokenizer=tokenizer))
+
+    async def ascore(self, episodes: Iterable[Trajectory], *, top_k: int = 0, tokenizer: Any = None) -> Batch:
+        """The async twin of `score`."""
+        return Batch(await score_saved(self._completer, list(episodes), top_k, tokenizer))
 
     def update_weights(
         self,

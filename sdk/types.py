@@ -189,6 +189,10 @@ class Request(Struct, kw_only=True):
     """How to read the images, if there are any."""
     schema: dict[str, Any] | None = None
     """A JSON Schema. The sampled text must obey it from its first token on, and a stop token then ends it."""
+    tokenizer: Any = None
+    """With a schema, the policy's `tokenizers.Tokenizer`, for an engine that builds the grammar itself."""
+    needs_kept: bool = True
+    """If false, a server's engine gives the logprobs as the server reports them, and spends nothing on kept sets."""
 
 
 class WeightSpan(Struct, frozen=True):
@@ -318,6 +322,8 @@ class Completion(Struct, frozen=True, eq=False):
     """How many tokens were sampled under a schema by an engine that gave no kept sets. They are in no span."""
     vision: Vision | None = None
     """How the images of `tokens` were read, if it has any."""
+    sampled_from: int = 0
+    """The position in `tokens` of the first one that was sampled."""
 
 
 class ScoreRequest(Struct, kw_only=True):

@@ -4,7 +4,9 @@ Limits of equal length fall due in the order that they began, so one timer on ea
 """
 
 import asyncio
+import contextlib
 import contextvars
+from collections.abc import Iterator
 from time import monotonic
 from typing import Self
 
@@ -19,12 +21,12 @@ class Late(TimeoutError):
 class Deadline:
     """`with Deadline(seconds):` cancels what its block awaits after that long, and raises `Late`."""
 
-    __slots__ = ("_cancelling", "_queue", "_seconds", "_task", "expired", "loop")
+    __slots__ = ("_cancelling", "_queue", "_seconds", "expired", "loop", "task")
 
     def __init__(self, seconds: float | None) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self._task, self._cancelling, self.loop = task, task.cancelling(), task.get_loop()
+        self.task, self._cancelling, self.loop = task, task.cancelling(), task.get_loop()
         self._seconds, self.expired = seconds, False
         self._queue: dict[Deadline, float] | None = None
 
@@ -36,15 +38,33 @@ class Deadline:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        self.stop()
+        if self.expired and self.task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise Late from error
+
+    def stop(self) -> None:
+        """Stop counting."""
         if self._queue is not None:
             self._queue.pop(self, None)
-        if self.expired and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise Late from error
 
     def expire(self) -> None:
         """End the block now. Call it on the block's loop, while the block runs."""
         if not self.expired:
-            self.expired = self._task.cancel()
+            self.expired = self.task.cancel()
+
+
+@contextlib.contextmanager
+def deadlines_paused() -> Iterator[None]:
+    """Suspend the current task's deadlines while it waits for its turn at something. Each then starts afresh."""
+    task = asyncio.current_task()
+    paused = [deadline for queue in _queues.copy().values() for deadline in queue.copy() if deadline.task is task]
+    for deadline in paused:
+        deadline.stop()
+    try:
+        yield
+    finally:
+        for deadline in paused:
+            deadline.__enter__()
 
 
 def _open(key: _Key) -> dict[Deadline, float]:

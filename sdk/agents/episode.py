@@ -7,6 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
+from msgspec.structs import replace
+
 from tokengym.environments.core.messages import Message, Opening, Reply, Step, Task, Tool
 from tokengym.errors import UsageError
 from tokengym.sdk import spawned
@@ -72,7 +74,11 @@ class SampledTurn:
 
     def then(self, *messages: Message) -> Context:
         """Return this conversation with more messages. The model will see this turn as the tokens that it sampled."""
-        return Context(self._tree, self._node, Query.of(self._node.completion, messages, self._node.query.tools))
+        asked = self._node.query
+        query = Query.of(self._node.completion, messages, asked.tools)
+        return Context(
+            self._tree, self._node, query if asked.enforces_strict else replace(query, enforces_strict=False)
+        )
 
 
 class Seat:
@@ -86,18 +92,27 @@ class Seat:
         query = Query.of(None, [messages] if isinstance(messages, str) else messages, list(tools or ()))
         if not query.messages:
             raise UsageError("A conversation needs at least one message for the model to answer.")
+        if self._driver and self._driver.opening and query.tools == self._driver.opening.tools:
+            query = replace(query, enforces_strict=False)
         return Context(self._tree, None, query)
 
     def sample(
-        self, context: Context, train: bool = True, **sampling: Unpack[SamplingKeywords]
+        self,
+        context: Context,
+        train: bool = True,
+        *,
+        schema: dict[str, Any] | None = None,
+        **sampling: Unpack[SamplingKeywords],
     ) -> Coroutine[Any, Any, SampledTurn]:
         """Await the model's next turn. Calls may run concurrently, and two on one context are a branch.
 
-        With `train=False` the turn is only ever context. `sampling` holds for this call alone. A full context raises
-        `ContextOverflow`, and one turn more than `max_steps` raises `LimitReached`.
+        With `train=False` the turn is only ever context. The reply's content obeys `schema`, a JSON Schema, unless it
+        calls a tool or is cut off. `sampling` holds for this call alone. A full context raises `ContextOverflow`, and
+        one turn more than `max_steps` raises `LimitReached`.
         """
         # Not itself async, since `gather` would start it in another task than the agent's.
-        return self._sample(context, train, sampling, asyncio.current_task() is self._tree.lead, spawned.now())
+        leads = asyncio.current_task() is self._tree.lead
+        return self._sample(context, train, schema, sampling, leads, spawned.now())
 
     def score(
         self,
@@ -133,7 +148,13 @@ class Seat:
         return str(self._tree)
 
     async def _sample(
-        self, context: Context, train: bool, sampling: Mapping[str, Any], leads: bool, when: tuple[int, ...]
+        self,
+        context: Context,
+        train: bool,
+        schema: dict[str, Any] | None,
+        sampling: Mapping[str, Any],
+        leads: bool,
+        when: tuple[int, ...],
     ) -> SampledTurn:
         self._tree.check_in_play()
         if not isinstance(context, Context):
@@ -142,6 +163,8 @@ class Seat:
         if tree is not self._tree:
             raise UsageError(f"This context is from another episode or seat, so {self} cannot sample after it.")
         settings = read_options(SamplingOptions, sampling).over(tree.settings) if sampling else tree.settings
+        if schema is not None:
+            query = replace(query, schema=schema)
         seed = tree.seed_for(parent, query, sampling, leads, when)
         with spawned.UNOWNED:
             return SampledTurn(tree, await tree.grow(parent, query, settings, seed, bool(train)))

@@ -28,15 +28,18 @@ def fill(record: Trajectory, tree: Tree, nodes: list[Node], final: Node | None, 
     record.run, record.on_policy = run or tree.settings, tree.completer.exact
     record.segments = []  # the blank's own list is shared by all seats
     held_segments(record).extend(map(_segment, rows))
+    if vision := next((node.completion.vision for node in nodes if node.completion.vision), None):
+        images = [list(row[-1][1].images) for row in rows]
+        record.images, record.vision = (images, vision) if any(images) else ([], None)
     segment_of = {node: number for number, row in enumerate(rows) for node, _ in row}
     record.turns = [_turn(node, record, numbers.get(node.parent), segment_of.get(node)) for node in nodes]
 
 
 def ending_of(tree: Tree, nodes: list[Node], final: Node | None) -> Ending:
     """Say why the seat stopped. A limit is the reason only if the final turn did not come after it."""
-    sampled = sum([len(node.completion.logprobs) for node in nodes]) if tree.completer.exact else None
+    sampled = sum([len(node.completion.logprobs) + node.completion.untrained_tokens for node in nodes])
     tokens = final and final.completion.tokens
-    counts = len(nodes), sampled, tokens.length if tokens else None
+    counts = len(nodes), sampled if tree.completer.exact else None, tokens.length if tokens else None
     if tree.limit and not (final and final.call > tree.limit.call):
         return Ending(tree.limit.error.stop_reason, *counts)
     return Ending((final and final.completion.cut_off) or "done", *counts)
@@ -63,6 +66,8 @@ def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | Non
         prefix_lost_at=node.prefix_lost_at,
         routed_experts=completion.routed_experts,
         decoded=node.decoded or None,
+        kept=None if segment is None else completion.kept,
+        untrained_tokens=completion.untrained_tokens,
     )
 
 
@@ -74,7 +79,7 @@ def _rows(nodes: list[Node]) -> list[_Row]:
         if (tokens := node.completion.tokens) is None:
             continue
         row = row_after.get(node.parent, [])
-        if node.train:
+        if node.train and node.completion.spans:
             if not row or not tokens.extends(row[-1][1]):
                 rows.append(row := [])
             row.append((node, tokens))

@@ -17,13 +17,13 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, one_span
+from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, Feature, one_span
 from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.http.retrying import Backoff
 from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.templates.tokenizer.loading import load_stop_tokens
-from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, WeightSpan
+from tokengym.sdk.templates.tokenizer.loading import load_placeholder_tokens, load_stop_tokens
+from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, ScoreRequest, Scores, WeightSpan
 
 _OUTSIDE_PAUSE_POLL_SECONDS = 0.5
 _LONGEST_OUTSIDE_PAUSE_SECONDS = 1800.0
@@ -50,7 +50,8 @@ class Sampler:
         self._is_paused = SharedQuestion(engine.is_paused)
         self._probed_mode: LogprobMode = "unknown"
         self._waiting = 0
-        self._model_stops: tuple[int, ...] | None = None
+        self._model_tokens: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+        self._features: set[Feature] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
@@ -78,7 +79,8 @@ class Sampler:
                 if not isinstance(error, EngineUnavailable):
                     raise
                 if gate.updates != updates or gate.reopened or gate.fault or await self._sit_out_pause():
-                    if isinstance(error, Aborted) and error.generation:
+                    # A grammar cannot begin in the middle of its text, so such a request starts again.
+                    if isinstance(error, Aborted) and error.generation and request.schema is None:
                         return await self._go_on(request, error.generation)
                     continue
                 backoff = backoff or Backoff(0.25, retries=self.retries)
@@ -96,11 +98,35 @@ class Sampler:
             rest = await self.generate(replace(longer, seed=derive_seed(request.seed, count)))
         except ContextOverflow:
             return replace(begun, finish_reason="length")
+        if (begun.kept is None) != (rest.kept is None):  # their logprobs are of two kinds, so the turn starts again
+            return await self.generate(request)
         spans = [replace(span, start=count + span.start, end=count + span.end) for span in rest.weight_versions]
         whole = ids + rest.token_ids, begun.logprobs + rest.logprobs
         parts = [part.routed_experts for part in (begun, rest) if part.routed_experts is not None]
         experts = np.concatenate(parts) if parts else None
-        return Generation(*whole, rest.finish_reason, begun.cached_tokens, begun.weight_versions + spans, experts)
+        versions, kept = begun.weight_versions + spans, begun.kept + rest.kept if begun.kept and rest.kept else None
+        return Generation(*whole, rest.finish_reason, begun.cached_tokens, versions, experts, kept)
+
+    async def require(self, feature: Feature) -> None:
+        """Raise Unsupported unless the engine has this feature. It is asked until it has said yes."""
+        if feature not in self._features:
+            await self.engine.require(feature)
+            self._features.add(feature)
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        """Have the engine score another model's tokens, with the timeout and retries of a generation."""
+        backoff = Backoff(0.25, retries=self.retries)
+        while True:
+            await self.gate.wait()
+            try:
+                with (deadline := Deadline(self.timeout)):
+                    scores = await self.engine.score(replace(request, adapter=self.adapter and self.adapter.name))
+            except Exception as error:
+                failure = self._failure(error, deadline)
+                if not (isinstance(failure, EngineUnavailable) and await backoff.wait(failure.retry_after)):
+                    raise failure from failure.__cause__
+            else:
+                return _checked_scores(scores, request)
 
     async def logprob_mode(
         self, info: EngineInfo, sampling: Sampling, encode: Callable[[str], list[int]]
@@ -118,20 +144,37 @@ class Sampler:
 
     async def _processes(self, prompt_ids: list[int]) -> bool:
         """Processed logprobs make certain the one token that top_k=1 leaves, or that a low temperature does."""
-        probe = Request(prompt_ids=prompt_ids, max_tokens=1, sampling=Sampling(top_k=1))
+        probe = Request(prompt_ids=prompt_ids, max_tokens=1, sampling=Sampling(top_k=1), needs_kept=False)
         (likeliest,) = (await self.generate(probe)).logprobs
         if self.engine.truncates_logprobs:
             return likeliest > -1e-6
         (cold,) = (await self.generate(replace(probe, sampling=Sampling(temperature=0.01)))).logprobs
         return cold > 0.9 * likeliest  # not quite 0, since tokens may tie
 
-    def model_stops(self, info: EngineInfo, tokenizer: Any) -> tuple[int, ...]:
-        """The tokens at which a server would stop this model unasked. Kept, since a copy may not see the files."""
-        if self._model_stops is None:
-            places = [getattr(tokenizer, "name_or_path", ""), *filter(os.path.isdir, [info.tokenizer or ""])]
-            declared = (id_ for place in set(places) if place for id_ in load_stop_tokens(place))
-            self._model_stops = (*info.stop_token_ids, *declared)
-        return self._model_stops
+    def model_tokens(self, info: EngineInfo, tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the tokens at which a server would stop this model unasked, and those that stand for an image.
+
+        They are kept, since a copy of the policy on another machine may not see the model's files.
+        """
+        if self._model_tokens is None:
+            places = {getattr(tokenizer, "name_or_path", ""), *filter(os.path.isdir, [info.tokenizer or ""])} - {""}
+            stops = (id_ for place in places for id_ in load_stop_tokens(place))
+            placeholders = (id_ for place in places for id_ in load_placeholder_tokens(place))
+            self._model_tokens = (*info.stop_token_ids, *stops), (*info.placeholder_ids, *placeholders)
+        return self._model_tokens
+
+    def _failure(self, error: Exception, deadline: Deadline) -> TokengymError:
+        """Return what an engine raised as one of our errors, which says whether another try may help."""
+        if isinstance(error, TokengymError):
+            return error
+        if deadline.expired:
+            return EngineUnavailable(
+                f"The engine gave no reply in {self.timeout or 0:g} s. Check its load, or raise `timeout`."
+            )
+        kind = EngineUnavailable if isinstance(error, ConnectionError | TimeoutError) else EngineError
+        failure = kind(f"The engine raised {type(error).__name__}: {error}")
+        failure.__cause__ = error
+        return failure
 
     async def _attempt(self, request: Request) -> Generation:
         gate, deadline = self.gate, Deadline(self.timeout)
@@ -150,15 +193,9 @@ class Sampler:
                         raise
                     generation, aborted = error.generation, str(error)
             after = gate.version
-        except TokengymError:
-            raise
         except Exception as error:
-            if deadline.expired:
-                raise EngineUnavailable(
-                    f"The engine gave no reply in {self.timeout or 0:g} s. Check its load, or raise `timeout`."
-                ) from None
-            kind = EngineUnavailable if isinstance(error, ConnectionError | TimeoutError) else EngineError
-            raise kind(f"The engine raised {type(error).__name__}: {error}") from error
+            failure = self._failure(error, deadline)
+            raise failure from failure.__cause__
         finally:
             del gate.in_flight[deadline]
         _check(generation, request)
@@ -222,6 +259,10 @@ def _check(generation: Generation, request: Request) -> None:
         raise EngineError("The engine returned a logprob that is not finite. Check the weights and their precision.")
     if max(logprobs) > _ROUNDING:
         raise EngineError("The engine returned a logprob above 0. Check that it is not set to return logits.")
+    if (kept := generation.kept) is not None and (
+        len(kept) != len(ids) or not all(each is None or id_ in each for id_, each in zip(ids, kept, strict=True))
+    ):
+        raise EngineError("The engine's kept sets do not hold the tokens that it sampled.")
     if request.routed_experts_from is not None:
         _check_experts(generation, len(request.prompt_ids) + len(ids) - 1 - request.routed_experts_from)
     if spans := generation.weight_versions:
@@ -230,6 +271,20 @@ def _check(generation: Generation, request: Request) -> None:
             covered = span.end if span.start == covered >= 0 else -1
         if covered != len(ids):
             raise EngineError(f"The engine's weight versions do not cover its {len(ids)} tokens: {spans}.")
+
+
+def _checked_scores(scores: Scores, request: ScoreRequest) -> Scores:
+    count = len(request.token_ids) - request.start
+    if len(scores.logprobs) != count:
+        raise EngineError(f"The engine scored {len(scores.logprobs)} tokens when asked for {count}.")
+    if not all(NOT_FINITE < logprob <= _ROUNDING for logprob in scores.logprobs):
+        raise EngineError(
+            "The engine gave a score that is not a finite logprob. Check the weights and their precision."
+        )
+    for rows in (scores.top_ids, scores.top_logprobs) if request.top_k else ():
+        if list(map(len, rows)) != [request.top_k] * count:
+            raise EngineError(f"The engine did not give its top {request.top_k} for each of {count} tokens.")
+    return scores
 
 
 def _check_experts(generation: Generation, rows: int) -> None:

@@ -1,50 +1,30 @@
 """The policy that plays through a token engine. It renders a query, has the engine sample, and parses the result."""
 
 import asyncio
-import math
-import warnings
-from array import array
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
+from tokengym.environments.core.images import Image, check_image_count, images_in
 from tokengym.environments.core.messages import DecodedReply, Message, text_of
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import EngineInfo
+from tokengym.sdk.policies import constraints
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.sampler import Sampler
+from tokengym.sdk.policies.turn import IdLists, OpenTurn
+from tokengym.sdk.policies.turn import spans_of as spans_of
 from tokengym.sdk.records.trajectory import History, RunSettings
-from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
-from tokengym.sdk.templates.stops import cut_reply, stop_at
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
+from tokengym.sdk.templates.tokenizer.processor import ImageExpander
 from tokengym.sdk.templates.unparsed import decode_turn
-from tokengym.sdk.types import Completion, Generation, LogprobMode, Prompt, Query, Request, Routing, Sampling, Span
+from tokengym.sdk.types import Completion, LogprobMode, Prompt, Query, Request, Sampling
 
 _CHUNK = 32_768
-_LISTS_KEPT = 3
-"""For how many of an episode's conversations, such as those of two seats, a list of IDs is kept."""
-
-
-class _Part(NamedTuple):
-    """What one request to the engine added to a turn. A turn has two if a thinking budget closed its reasoning."""
-
-    state: RenderState
-    generation: Generation
-    start: int
-    """Where its tokens begin in the state's prompt."""
-    stop_text: str
-    """The text from a stop string on, if one ended it."""
-    has_stopped: bool
-    is_cut_off: bool
-
-    @property
-    def kept(self) -> int:
-        return self.state.prompt.length - self.start
 
 
 @dataclass(eq=False)
@@ -58,19 +38,19 @@ class TokenCompleter(Completer):
     thinking: bool | None
     thinking_budget: int | None
     routed_experts: bool = False
+    processor_options: dict[str, Any] | None = None
 
     exact = True
 
     def __post_init__(self) -> None:
         self._renderer: Renderer | None = None
         self._info = EngineInfo()
-        self._latest_ids: dict[str, list[tuple[Prompt, list[int]]]] = {}
-        """Each session's latest prompts as lists. The next turn adds to one, and need not build a long list again."""
+        self._id_lists = IdLists()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy on another machine gets the tokenizer itself, which it may be unable to load, and no caches."""
-        tokenizer = self.chat_format.tokenizer if self._renderer else self.tokenizer
-        return vars(self) | {"tokenizer": tokenizer, "_renderer": None, "_latest_ids": {}}
+        tokenizer = self.chat_format.tokenizer if self._renderer and not self._has_processor else self.tokenizer
+        return vars(self) | {"tokenizer": tokenizer, "_renderer": None, "_id_lists": IdLists()}
 
     @property
     def renderer(self) -> Renderer:
@@ -86,14 +66,8 @@ class TokenCompleter(Completer):
         async with self.sampler.running() as info:
             if self._renderer is None:
                 await self._check_routing()
-                self._renderer = Renderer(await asyncio.to_thread(self._load_chat_format, info))
+                self._renderer = await asyncio.to_thread(self._load_renderer, info)
             self._info = info
-            if settings.sampling and (settings.sampling.top_p < 1 or settings.sampling.top_k):
-                warnings.warn(
-                    "With top_p or top_k, tokens do not come from the model's own distribution, so a policy gradient "
-                    "on them is biased, and processed logprobs are renormalised. Leave both off for training.",
-                    stacklevel=1,
-                )
             yield replace(self._filled(settings), logprob_mode=await self.logprob_mode(settings))
 
     def running_once(self, settings: RunSettings) -> AbstractAsyncContextManager[RunSettings]:
@@ -104,19 +78,14 @@ class TokenCompleter(Completer):
 
     async def complete(self, query: Query, settings: RunSettings, seed: int, session: str) -> Completion:
         self.check_fits(query.messages, settings)
+        if images := images_in(query.messages):
+            await self._prepare(images)
         state = self.render(query)
-        budget, allowed = self.thinking_budget, settings.max_tokens or DEFAULT_MAX_TOKENS
         experts_from = _first_new_position(query, state.prompt) if self.routed_experts else None
-        parts = [await self._sample(state, settings, min(allowed, budget or allowed), seed, session, experts_from)]
-        state = parts[0].state
-        if budget and parts[0].is_cut_off and parts[0].kept == budget < allowed and _room(state, settings):
-            closed, seed = self.renderer.close_reasoning(state), derive_seed(seed, "answer")
-            after = None if experts_from is None else state.prompt.length - 1
-            try:
-                parts.append(await self._sample(closed, settings, allowed - budget, seed, session, after))
-            except ContextOverflow:  # the reasoning stands, as a turn that was cut off
-                return replace(self._completion(query, parts, settings, experts_from), cut_off="context")
-        return self._completion(query, parts, settings, experts_from)
+        turn = OpenTurn(self.sampler, self.renderer, self._id_lists, settings, state, seed, session, experts_from)
+        await constraints.sample_reply(turn, query, self.thinking_budget)
+        plain_is_exact = not turn.has_mixed_parts or await self._gives_exact_logprobs(settings)
+        return turn.completion(query.single_call, plain_is_exact)
 
     def render(self, query: Query) -> RenderState:
         """Return the state whose prompt the model must answer."""
@@ -145,7 +114,7 @@ class TokenCompleter(Completer):
 
     def forget_ids(self, session: str) -> None:
         """Free the list of a session's IDs, which takes ten times the room of its prompt."""
-        self._latest_ids.pop(session, None)
+        self._id_lists.pop(session, None)
 
     def check_fits(self, messages: list[Message], settings: RunSettings) -> None:
         """Refuse a flood of text for the price of what would fit, so that it does not hold up the other episodes."""
@@ -180,70 +149,24 @@ class TokenCompleter(Completer):
             max_context=min(filter(None, (settings.max_context, self._info.max_context)), default=None),
         )
 
-    async def _sample(
-        self, state: RenderState, settings: RunSettings, allowed: int, seed: int, session: str, experts_from: int | None
-    ) -> _Part:
-        """Have the engine sample after the state's prompt, in what room is left."""
-        prompt = state.prompt
-        if not (room := _room(state, settings)):
-            raise ContextOverflow(
-                f"The prompt has {prompt.length} tokens, and the context holds {settings.max_context}."
-            )
-        request = Request(
-            prompt_ids=self._take_ids(prompt, session),
-            max_tokens=int(min(allowed, room)),
-            sampling=settings.sampling or Sampling(),
-            seed=seed,
-            stop_token_ids=self.chat_format.stop_token_ids,
-            session=session,
-            routed_experts_from=experts_from,
-        )
-        generation = await self.sampler.generate(request)
-        self._latest_ids[session] = [(prompt, request.prompt_ids), *self._latest_ids.get(session, ())][:_LISTS_KEPT]
-        ids = generation.token_ids
-        # Whether to stop depends only on the tokens so far, so those that are kept are still the model's own sample.
-        kept, stop_text = stop_at(self.chat_format, ids, settings.stop) if settings.stop else (len(ids), "")
-        # The tokens decide, since servers have been seen to call a cut-off turn finished.
-        has_stopped = bool(stop_text) or ids[-1] in request.stop_token_ids
-        is_cut_off = not has_stopped and (generation.finish_reason == "length" or len(ids) == request.max_tokens)
-        state = self.renderer.add_sampled(state, ids[:kept])
-        return _Part(state, generation, prompt.length, stop_text, has_stopped, is_cut_off)
+    @property
+    def _has_processor(self) -> bool:
+        return hasattr(self.tokenizer, "image_processor")
 
-    def _take_ids(self, prompt: Prompt, session: str) -> list[int]:
-        """Return the prompt's IDs, in a list that no other request is using."""
-        latest = self._latest_ids.get(session, [])
-        for index, (earlier, ids) in enumerate(latest):
-            if prompt.extends(earlier):
-                del latest[index]
-                ids += prompt.ids(earlier.length)
-                return ids
-        return prompt.ids()
+    async def _prepare(self, images: list[Image]) -> None:
+        """Refuse images that the model or its engine cannot take. Run the processor off the event loop."""
+        check_image_count(len(images))
+        expander = self.renderer.images
+        if not expander.is_ready_for(images):
+            await asyncio.to_thread(lambda: list(map(expander.tokens_of, images)))
+        await self.sampler.require("images")
 
-    def _completion(
-        self, query: Query, parts: list[_Part], settings: RunSettings, experts_from: int | None
-    ) -> Completion:
-        last, logprobs = parts[-1], array("d")
-        for part in parts:
-            logprobs.fromlist(part.generation.logprobs[: part.kept])
-        state, reply = self.renderer.parse(last.state)
-        cut_reply(reply, last.stop_text)
-        if query.single_call:
-            del reply.calls[1:]
-        # An engine that does not state its context shows it by stopping short.
-        allowed = settings.max_tokens or DEFAULT_MAX_TOKENS
-        is_full = len(logprobs) < allowed if not settings.max_context else not _room(state, settings)
-        return Completion(
-            reply,
-            ("context" if is_full else "length") if last.is_cut_off else None,
-            state,
-            state.prompt,
-            [span for part in parts for span in spans_of(part.generation, part.start, part.kept)],
-            logprobs,
-            parts[0].generation.cached_tokens,
-            next(filter(last.stop_text.startswith, settings.stop)) if last.stop_text else None,
-            not (last.has_stopped or last.is_cut_off),
-            None if experts_from is None else _routing(parts, experts_from),
-        )
+    async def _gives_exact_logprobs(self, settings: RunSettings) -> bool:
+        """Tell whether a logprob that comes with no kept set is that of the distribution which sampled its token."""
+        sampling = settings.sampling or Sampling()
+        if sampling.truncates or not sampling.changes_logprobs:
+            return not sampling.truncates
+        return await self.logprob_mode(settings) == "processed"
 
     async def _check_routing(self) -> None:
         try:
@@ -254,18 +177,22 @@ class TokenCompleter(Completer):
         except EngineError as error:
             raise UsageError(str(error)) from None
 
-    def _load_chat_format(self, info: EngineInfo) -> ChatFormat:
+    def _load_renderer(self, info: EngineInfo) -> Renderer:
+        tokenizer = self.load_tokenizer(info)
+        stops, placeholders = self.sampler.model_tokens(info, tokenizer)
         chat_format = ChatFormat(
-            tokenizer := self.load_tokenizer(info),
-            model_stops=self.sampler.model_stops(info, tokenizer),
-            chat_template=self.chat_template,
+            tokenizer,
+            model_stops=stops,
+            placeholder_ids=placeholders,
+            chat_template=self.chat_template or (self.tokenizer.chat_template if self._has_processor else None),
             tool_format=self.tool_format,
             history=self.history,
             thinking=self.thinking,
         )
         if self.thinking_budget:
             chat_format.check_thinking_budget()
-        return chat_format
+        source = self.tokenizer if self._has_processor else getattr(tokenizer, "name_or_path", "")
+        return Renderer(chat_format, ImageExpander(source, self.processor_options))
 
     def load_tokenizer(self, info: EngineInfo) -> Any:
         """Load the tokenizer that was asked for, or else that of the model which the engine says it runs."""
@@ -280,27 +207,9 @@ class TokenCompleter(Completer):
             raise UsageError(f"{error} {hint}") from None
 
 
-def _room(state: RenderState, settings: RunSettings) -> float:
-    return max((settings.max_context or math.inf) - state.prompt.length, 0)
-
-
 def _first_new_position(query: Query, prompt: Prompt) -> int:
     """Return the first position of a prompt whose routed experts no earlier turn has."""
     parent = query.parent
     if parent and parent.tokens and parent.routed_experts and prompt.extends(parent.tokens):
         return parent.routed_experts.end
     return 0
-
-
-def _routing(parts: list[_Part], start: int) -> Routing:
-    rows = [part.generation.routed_experts for part in parts if part.generation.routed_experts is not None]
-    return Routing.of(start, np.concatenate(rows)[: parts[-1].state.prompt.length - 1 - start])
-
-
-def spans_of(generation: Generation, start: int, kept: int) -> list[Span]:
-    """Return the first `kept` tokens of a generation that begins at `start`, as a span for each weight version."""
-    return [
-        Span(0, start + part.start, start + min(part.end, kept), part.version, part.step)
-        for part in generation.weight_versions
-        if part.start < kept
-    ]

@@ -8,6 +8,7 @@ from tokengym.sdk.episodes.rescoring import score_again
 from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.policies.teacher import Teacher
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.sources import EnvLike, Sources, WithOwnAgent
 
@@ -39,3 +40,18 @@ class OnThisLoop:
             return await score_again(blank, source.open, job.options.env_timeout)
         agent = source.agent if isinstance(source, WithOwnAgent) else job.agent
         return await play(blank, job.players, agent, source.open, job.options.env_timeout)
+
+
+class WithTeacher:
+    """Has a teacher score each episode that another executor has played."""
+
+    def __init__(self, executor: Executor, teacher: Teacher) -> None:
+        self._executor, self._teacher = executor, teacher
+
+    async def play(self, blank: Trajectory, env: str) -> Played:
+        played = await self._executor.play(blank, env)
+        for record in played.records:
+            # Another policy's seat may have another vocabulary. An error is scored only if it may yet get a reward.
+            if record.seat not in record.run.seats and (record.reward is not None or played.records[-1].replay):
+                await self._teacher.score_or_note(record)
+        return played

@@ -30,7 +30,7 @@ _GRACE_SECONDS = 30.0
 @contextlib.asynccontextmanager
 async def on_workers(job: Job, remotes: Sequence[Remote]) -> AsyncIterator[Executor]:
     """Give an executor that plays a run's episodes on these workers."""
-    shipped = set(RolloutOptions.__struct_fields__) - {"agent", "seats", "score_group"}
+    shipped = set(RolloutOptions.__struct_fields__) - {"agent", "seats", "score_group", "teacher", "teacher_top_k"}
     options = RolloutOptions(**{name: getattr(job.options, name) for name in shipped})
     host = WorkerHost(remotes, job.players, functools.partial(_in_worker, Job(job.env, {}, job.agent, options)))
     async with host.running():

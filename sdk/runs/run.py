@@ -16,11 +16,12 @@ from tokengym.environments.core.credentials import Credentials
 from tokengym.errors import UsageError
 from tokengym.sdk.episodes.state import Player
 from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, named_function
+from tokengym.sdk.policies.teacher import teaching
 from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import CannotWrite, Output
 from tokengym.sdk.records.trajectory import RunSettings, Trajectory
 from tokengym.sdk.runs import cluster, processes
-from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
+from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop, WithTeacher
 from tokengym.sdk.runs.host import Remote
 from tokengym.sdk.runs.pool import on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
@@ -44,6 +45,8 @@ class Run:
         )
         if env is None and self._agent is None:
             raise UsageError("With no environment, an `agent` must play the tasks and give the reward.")
+        if not isinstance(options.teacher, Policy | None):
+            raise UsageError(f"`teacher` must be a Policy, such as Policy.vllm(url), not {options.teacher!r:.60}.")
         self._env, self._tasks, self._options = env, tasks, options
         self._sources = Sources(env, options)
         self._asked = {seat: settings_of(policy, options) for seat, policy in self._policies.items()}
@@ -79,6 +82,12 @@ class Run:
                 running = completer_of(policy).running(self._describe(self._asked[seat], seed, tasks.count))
                 players[seat] = Player(completer_of(policy), await stack.enter_async_context(running))
             players |= {seat: players[None] for seat in options.seats or () if seat not in players}
+            teacher = None
+            if options.teacher:
+                teacher = await stack.enter_async_context(
+                    teaching(completer_of(options.teacher), options.teacher_top_k)
+                )
+                teacher.check_student(players[None].completer)
             if output:
                 stack.enter_context(output.held())
                 self._output = output
@@ -104,6 +113,8 @@ class Run:
             executor: Executor = OnThisLoop(job, self._sources)
             if options.ray or options.workers:
                 executor = await stack.enter_async_context(on_workers(job, await _workers(options, tasks.count)))
+            if teacher:
+                executor = WithTeacher(executor, teacher)
             if output and resumes:
                 saved = [await self._saved_task(assignment) async for assignment in tasks]
                 rescorer = Rescorer(executor, self._score_group, options.concurrency)

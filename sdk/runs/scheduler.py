@@ -9,7 +9,15 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from tokengym.errors import EngineUnavailable, EnvUnavailable, SetupError, TemplateError, TokengymError, UsageError
+from tokengym.errors import (
+    EngineUnavailable,
+    EnvUnavailable,
+    SetupError,
+    TemplateError,
+    TokengymError,
+    Unsupported,
+    UsageError,
+)
 from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
@@ -92,7 +100,7 @@ class Scheduler:
 
     async def _settle(self, group: Group, played: Played, ended: dict[int, Played]) -> None:
         failure, record = played.failure, played.records[-1]
-        if isinstance(failure, SetupError):
+        if isinstance(failure, SetupError) or (isinstance(failure, Unsupported) and not record.turns):
             raise failure
         wrong_call = TemplateError if self._job.options.agent else UsageError  # an agent's own slips are its episode's
         if isinstance(failure, wrong_call) and group.number == 0 and not record.turns:

@@ -44,6 +44,7 @@ class ChatFormat:
         history: History = "append",
         thinking: bool | None = None,
         model_stops: tuple[int, ...] = (),
+        placeholder_ids: tuple[int, ...] = (),
     ) -> None:
         if history not in get_args(History):
             raise unknown_name("history mode", history, get_args(History))
@@ -72,6 +73,8 @@ class ChatFormat:
         stops = self.boundary.stop_tokens | {tokenizer.eos_token}
         stop_ids = {self.codec.ids[token] for token in stops if token in self.codec.ids}
         self.stop_token_ids = tuple(sorted(stop_ids | {id_ for id_ in model_stops if 0 <= id_ < self.vocab_size}))
+        self.placeholder_ids = tuple(sorted({id_ for id_ in placeholder_ids if 0 <= id_ < self.vocab_size}))
+        """The tokens that stand for an image, a video or a sound, and so must never be among sampled ones."""
         self.check_history()
 
         self.has_reasoning = tags is not None

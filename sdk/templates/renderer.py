@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokengym.environments.core.images import Image, check_image_count, images_in
 from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall, text_of
 from tokengym.errors import HistoryError, UsageError
 from tokengym.sdk.cache import Cache
@@ -19,7 +20,8 @@ from tokengym.sdk.parsers.schemas import function_of
 from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
 from tokengym.sdk.templates.template import Conversation
-from tokengym.sdk.types import Prompt
+from tokengym.sdk.templates.tokenizer.processor import ImageExpander
+from tokengym.sdk.types import Prompt, PromptImage
 
 
 class RenderState(Struct, frozen=True, eq=False):
@@ -47,8 +49,9 @@ class RenderState(Struct, frozen=True, eq=False):
 class Renderer:
     """A turn is `open` or `extend`, then `add_sampled` once or more, then `parse`."""
 
-    def __init__(self, chat_format: ChatFormat) -> None:
+    def __init__(self, chat_format: ChatFormat, images: ImageExpander | None = None) -> None:
         self.chat_format = chat_format
+        self.images = images or ImageExpander(getattr(chat_format.tokenizer, "name_or_path", ""))
         self._codec, self._boundary = chat_format.codec, chat_format.boundary
         self._keeps_history = chat_format.history != "append" or chat_format.boundary.looks_back
         self._openings: Cache[Hashable, RenderState] = Cache(2_000_000)
@@ -67,11 +70,13 @@ class Renderer:
         opening, exchanges = split_turns(messages)
         if not exchanges or len(exchanges[-1]) > 1:
             raise UsageError("To resume from token IDs, the messages must end with the assistant turn that they hold.")
-        turns = len(exchanges)
+        turns, images = len(exchanges), self._images_in(messages)
         while len(exchanges) > 1 and not any(message.get("role") == "user" for message in opening):
             opening += exchanges.pop(0)  # Many templates need a user's message in every conversation.
         context, offered = self.chat_format.context(opening, tools), self.chat_format.offered(tools)
-        state = RenderState(Prompt.of(token_ids), offered, context, turns)
+        state = RenderState(
+            Prompt.of(token_ids, self.images.locate(token_ids, images) if images else ()), offered, context, turns
+        )
         for turn, *answers in exchanges[:-1]:
             state = self._remember(state, turn, answers)
         return replace(state, given_turn=messages[-1], reply=Reply.from_message(messages[-1]))
@@ -79,15 +84,18 @@ class Renderer:
     def extend(self, state: RenderState, messages: list[Message]) -> RenderState:
         """End the current turn, and render the prompt for the next one, which follows `messages`."""
         chat_format, (state, reply) = self.chat_format, self.parse(state)
+        images = self._images_in(messages, earlier=len(state.prompt.images))
         later = self._remember(state, self._turn_message(state, reply) if self._keeps_history else {}, messages)
         if chat_format.history == "template":
             shown = chat_format.template.render(_conversation(later))
-            prompt = _rewritten(state.prompt, self._codec.encode(shown))
+            prompt = _rewritten(state.prompt, *self._encode_whole(shown, state.prompt, images))
         else:
-            shown, ids = chat_format.bridge(_conversation(state), reply.calls, messages, reused=not state.since)
-            prompt = state.prompt.extended(self._after_turn(state, ids))
+            reused = not (state.since or images)
+            shown, ids = chat_format.bridge(_conversation(state), reply.calls, messages, reused=reused)
+            prompt = state.prompt.extended(*self._expanded(self._after_turn(state, ids), images, state.prompt.length))
             if chat_format.history == "strict":
-                self._check_against(chat_format.template.render(_conversation(later)), prompt.ids(), state.turns + 1)
+                whole = chat_format.template.render(_conversation(later))
+                self._check_against(self._encode_whole(whole, state.prompt, images)[0], prompt.ids(), state.turns + 1)
         chat_format.warn_of_altered_text(messages)
         return self._begin_turn(later, prompt, shown)
 
@@ -95,13 +103,15 @@ class Renderer:
         """Begin the turn with this assistant message, which the model then goes on with."""
         if message.get("tool_calls"):
             raise UsageError("A conversation cannot end with an assistant's call. Add its result.")
+        if images_in([message]):
+            raise UsageError("A reply cannot begin with an image. Show it in a user's message.")
         shield, opening = self._codec.controls.shield, self.chat_format.reasoning_tags[0]
         markup, reasons = "", bool(state.open_reasoning)
         if thought := message.get("reasoning_content"):
             markup, reasons = ("" if reasons else opening) + shield(thought), True
         if text := text_of(message.get("content")):
             markup += (self.chat_format.reasoning_end if reasons else self._boundary.head) + shield(text)
-        return self.add_sampled(state, self._codec.encode(markup, continues=True))
+        return self.add_markup(state, markup)
 
     def begin_call(self, state: RenderState, name: str) -> RenderState:
         """Begin the turn with a call of this tool or, with no name, with all that the calls of every tool share."""
@@ -119,32 +129,53 @@ class Renderer:
             raise UsageError("This turn has ended. Call `extend` before sampling the next one.")
         return replace(state, prompt=state.prompt.extended(token_ids))
 
+    def add_markup(self, state: RenderState, markup: str) -> RenderState:
+        """Add the template's own words to the current turn. They are not trained."""
+        return self.add_sampled(state, self._codec.encode(markup, continues=True))
+
+    def rewind(self, state: RenderState, length: int) -> RenderState:
+        """Keep only the first `length` tokens of the current turn, which has not ended."""
+        prompt, end = state.prompt, state.turn_start + length
+        while prompt.parent and prompt.length > end:
+            prompt = prompt.parent
+        return replace(state, prompt=prompt.extended(state.prompt.ids(prompt.length)[: end - prompt.length]))
+
+    def turn_ids(self, state: RenderState) -> list[int]:
+        """Return the tokens of the current turn, without its stop token."""
+        ids = state.prompt.ids(state.turn_start)
+        return ids[:-1] if ids and ids[-1] in self.chat_format.stop_token_ids else ids
+
     def in_reasoning(self, state: RenderState) -> bool:
         opening, closing = self.chat_format.reasoning_tags
-        text = state.open_reasoning + self._codec.decode(self._turn_ids(state))
+        text = state.open_reasoning + self._codec.decode(self.turn_ids(state))
         return text.lstrip().startswith(opening) and closing not in text
 
     def close_reasoning(self, state: RenderState) -> RenderState:
         """End open reasoning with the template's own words, which are not trained."""
         if not self.in_reasoning(state):
             return state
-        return self.add_sampled(state, self._codec.encode(self.chat_format.reasoning_end, continues=True))
+        return self.add_markup(state, self.chat_format.reasoning_end)
 
     def parse(self, state: RenderState) -> tuple[RenderState, Reply]:
         """End the current turn, and read its reasoning, text and calls."""
         if state.reply is not None:
             return state, state.reply
         tool_format = self.chat_format.style.format if state.tools else self.chat_format.text_only_format
-        text = self._boundary.unframed(self._codec.decode(self._turn_ids(state)))
+        text = self._boundary.unframed(self._codec.decode(self.turn_ids(state)))
         reply = parse_reply(text, tool_format, state.tools, in_reasoning=bool(state.open_reasoning))
+        return self.end_turn(state, reply), reply
+
+    def end_turn(self, state: RenderState, reply: Reply) -> RenderState:
+        """End the current turn, whose tokens say `reply`."""
         reply.number_calls(state.turns)
-        return replace(state, reply=reply, turns=state.turns + 1), reply
+        return replace(state, reply=reply, turns=state.turns + 1)
 
     def _open(self, messages: list[Message], tools: list[Tool] | None) -> RenderState:
+        images = self._images_in(messages)
         context = self.chat_format.context(messages, tools)
         turns, shown = sum(m["role"] == "assistant" for m in messages), self.chat_format.template.render(context)
         state = RenderState(Prompt(), self.chat_format.offered(tools), context, turns)
-        return self._begin_turn(state, Prompt.of(self._codec.encode(shown)), shown)
+        return self._begin_turn(state, Prompt.of(*self._encode_whole(shown, Prompt(), images)), shown)
 
     def _begin_turn(self, state: RenderState, prompt: Prompt, shown: str) -> RenderState:
         opening = self.chat_format.reasoning_tags[0]
@@ -153,9 +184,19 @@ class Renderer:
             state, prompt=prompt, turn_start=prompt.length, open_reasoning=reasoning, reply=None, given_turn=None
         )
 
-    def _turn_ids(self, state: RenderState) -> list[int]:
-        ids = state.prompt.ids(state.turn_start)
-        return ids[:-1] if ids and ids[-1] in self.chat_format.stop_token_ids else ids
+    def _images_in(self, messages: list[Message], earlier: int = 0) -> list[Image]:
+        """Return the images of some messages, and have the template ready to show them."""
+        if images := images_in(messages):
+            check_image_count(earlier + len(images))
+            self.chat_format.style.placeholder = self.images.placeholder
+        return images
+
+    def _expanded(self, ids: list[int], images: list[Image], start: int) -> tuple[list[int], tuple[PromptImage, ...]]:
+        return self.images.expand(ids, images, start) if images else (ids, ())
+
+    def _encode_whole(self, shown: str, earlier: Prompt, new: list[Image]) -> tuple[list[int], tuple[PromptImage, ...]]:
+        """Encode a whole conversation, which shows the images of an earlier prompt and then some new ones."""
+        return self._expanded(self._codec.encode(shown), [placed.image for placed in earlier.images] + new, 0)
 
     def _after_turn(self, state: RenderState, ids: list[int]) -> list[int]:
         """Return the IDs that follow a turn, less the end token if the model has sampled one."""
@@ -173,7 +214,7 @@ class Renderer:
         if state.given_turn is not None:
             return state.given_turn
         style, codec, opened = self.chat_format.style, self._codec, state.open_reasoning
-        markup = self._boundary.unframed(codec.decode_markup(self._turn_ids(state)))
+        markup = self._boundary.unframed(codec.decode_markup(self.turn_ids(state)))
         thought, closing, answer = (opened + markup).partition(self.chat_format.reasoning_tags[1])
         if style.format.framing or (style.reads_reasoning and (reply.reasoning or closing or opened)):
             return reply.to_message()
@@ -198,9 +239,9 @@ class Renderer:
                     state = replace(state, switches=switches, since=tuple(exchange(turns)))
         return state
 
-    def _check_against(self, rendered: str, ids: list[int], turn: int) -> None:
+    def _check_against(self, rendered: list[int], ids: list[int], turn: int) -> None:
         codec = self._codec
-        ours, theirs = codec.decode(ids), codec.decode(codec.encode(rendered))
+        ours, theirs = codec.decode(ids), codec.decode(rendered)
         if ours != theirs:
             shared = p.shared_start(ours, theirs)
             index = codec.index_at(ids, len(shared))
@@ -217,8 +258,8 @@ def _conversation(state: RenderState) -> Conversation:
     return state.opening.extended(list(state.since)) if state.since else state.opening
 
 
-def _rewritten(earlier: Prompt, ids: list[int]) -> Prompt:
+def _rewritten(earlier: Prompt, ids: list[int], images: tuple[PromptImage, ...]) -> Prompt:
     """Make a prompt that was rendered whole. It extends the earlier one if the template has changed nothing in that."""
     if ids[: earlier.length] == earlier.ids():
-        return earlier.extended(ids[earlier.length :])
-    return Prompt.of(ids, reusing=earlier.all_chunks())
+        return earlier.extended(ids[earlier.length :], images[len(earlier.images) :])
+    return Prompt.of(ids, images, reusing=earlier.all_chunks())

@@ -14,7 +14,7 @@ def decode_turn(chat_format: ChatFormat, completion: Completion, parent: Complet
     """Return the text of a turn's tokens. It is empty if the reply's `content` is all of it."""
     tokens, special, decode = completion.tokens, _special_ids(chat_format), chat_format.codec.decode
     assert tokens is not None
-    start = completion.spans[0].start
+    start = completion.sampled_from
     sampled = [id_ for id_ in tokens.ids(start) if id_ not in special]
     text = decode(sampled)
     if parent and parent.tokens and tokens.extends(parent.tokens):

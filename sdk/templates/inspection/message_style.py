@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 import msgspec
 
+from tokengym.environments.core.images import is_image_part
 from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall, as_text, text_of
 from tokengym.errors import TemplateError, UsageError
 from tokengym.sdk.parsers import FORMATS, ToolFormat
 from tokengym.sdk.parsers.schemas import function_of
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.controls import unshield
+from tokengym.sdk.templates.controls import FENCE, Markup, unshield
 from tokengym.sdk.templates.inspection.repairs import REPAIRS, Repair, joined, one_call_a_turn
 from tokengym.sdk.templates.inspection.tool_schemas import printable, prints_any_schema
 from tokengym.sdk.templates.template import Template
@@ -34,6 +35,8 @@ class MessageStyle:
         self.refusal = ""
         """Why no tools can be offered, if none can."""
         self.repairs: list[Repair] = []
+        self.placeholder = ""
+        """The token that the template writes for an image, once a processor has named it."""
         self.text_as_parts = p.QUESTION not in template.attempt([p.user()], [])
         self.arguments_as_text = False
         self.shows_calls = self.shows_results = True
@@ -122,16 +125,37 @@ class MessageStyle:
             if repair.role in roles:
                 messages = repair.apply(messages, self._controls)
                 roles = {message["role"] for message in messages}
-        if self.text_as_parts:
-            return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        if self.text_as_parts or self.placeholder:
+            return list(map(self._with_parts, messages))
         return messages
+
+    def _with_parts(self, message: Message) -> Message:
+        """Give a message's content as a list of parts, where it has images or where the template wants that."""
+        content = message["content"]
+        if not (self.placeholder and isinstance(content, Markup) and self.placeholder in content):
+            return message | {"content": [{"type": "text", "text": content}]} if self.text_as_parts else message
+        parts: list[dict[str, str]] = []
+        for text in map(self._controls.content, content.split(self.placeholder)):
+            parts += [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
+        return message | {"content": parts[:-1]}
+
+    def _content(self, content: Any) -> str:
+        """Return a message's content as one string, with a placeholder for each image, so that it can be joined."""
+        if not (self.placeholder and isinstance(content, list) and any(map(is_image_part, content))):
+            return _text(content)
+        return Markup(
+            "".join(
+                self.placeholder * len(list(parts)) if are_images else self._controls.shield(_text(list(parts)))
+                for are_images, parts in groupby(content, key=is_image_part)
+            )
+        )
 
     def _message(self, message: Message) -> Message:
         role = message.get("role") if isinstance(message, dict) else None
         if role not in _ROLES:
             raise UsageError(f"A message needs a role, one of {', '.join(_ROLES)}: {str(message)[:200]}")
         content = message.get("content")
-        shown: Message = {"role": role, "content": content if isinstance(content, str) else _text(content)}
+        shown: Message = {"role": role, "content": content if isinstance(content, str) else self._content(content)}
         if name := message.get("name"):
             shown["name"] = name
         if role == "tool":
@@ -170,7 +194,7 @@ class MessageStyle:
         shown: list[Message] = []
         for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
             if are_results:
-                results = [self._controls.fenced(message["content"]) for message in run]
+                results = [FENCE + self._controls.markup(message["content"]) + FENCE for message in run]
                 shown.append(p.user(self._controls.content(self._render_results(results))))
             else:
                 shown += run
@@ -206,7 +230,7 @@ def _text(content: Any) -> str:
     if content is None:
         return ""
     if not isinstance(content, list) or not all(isinstance(part, dict) and "text" in part for part in content):
-        raise UsageError(f"A message's content must be text, or a list of text parts: {str(content)[:200]}")
+        raise UsageError(f"A message's content must be text, or a list of text and image parts: {str(content)[:200]}")
     return text_of(content)
 
 

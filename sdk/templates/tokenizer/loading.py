@@ -16,6 +16,10 @@ from tokengym.errors import UsageError
 from tokengym.sdk.templates.tokenizer import pretrained
 
 _WAY_OUT = "Set `tokenizer` (--tokenizer) to a model on the Hugging Face Hub, or to a folder with a tokenizer.json."
+_PLACEHOLDER_KEYS = [
+    *(f"{kind}_token_{suffix}" for kind in ("image", "video", "audio") for suffix in ("id", "index")),
+    "vision_start_token_id",  # by which some trainers find images
+]
 
 
 def load_tokenizer(source: Any) -> Any:
@@ -98,14 +102,27 @@ def _cannot_load(cause: object) -> UsageError:
 def load_stop_tokens(model: str) -> list[int]:
     """Read the end-of-sequence IDs of a Hub model or a folder, from where vLLM and Dynamo read them."""
     for name in "generation_config.json", "config.json":
-        try:
-            file = Path(model, name) if os.path.exists(model) else _hub_file(model, name)
-            if file and file.is_file() and (ids := json.loads(read_text(file)).get("eos_token_id")) is not None:
-                return [int(id_) for id_ in (ids if isinstance(ids, list) else [ids])]
-        except Exception as error:  # the Hub's client has many kinds
-            logging.getLogger("tokengym").warning("Stop tokens in %s of %s are not known: %s", name, model, error)
-            break
+        if (ids := load_config(model, name).get("eos_token_id")) is not None:
+            return [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if isinstance(id_, int)]
     return []
+
+
+def load_placeholder_tokens(model: str) -> list[int]:
+    """Read the IDs that stand for an image, a video or a sound. A model that only reads text has none."""
+    config = load_config(model, "config.json")
+    return [id_ for key in _PLACEHOLDER_KEYS if isinstance(id_ := config.get(key), int)]
+
+
+def load_config(model: str, name: str) -> dict[str, Any]:
+    """Read one JSON file of a Hub model or a folder. One that is missing is empty, and so is a damaged one."""
+    try:
+        file = Path(model, name) if os.path.exists(model) else _hub_file(model, name)
+        return dict(json.loads(read_text(file))) if file and file.is_file() else {}
+    except Exception as error:  # the Hub's client has many kinds
+        logging.getLogger("tokengym").warning(
+            "Stop tokens and settings in %s of %s are not known: %s", name, model, error
+        )
+        return {}
 
 
 def _hub_file(model: str, name: str) -> Path | None:
