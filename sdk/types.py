@@ -318,12 +318,16 @@ class Completion(Struct, frozen=True, eq=False):
     routed_experts: Routing | None = None
     kept: KeptSets | None = None
     """Where sampling left tokens out, and the engine said which it kept."""
-    untrained_tokens: int = 0
-    """How many tokens were sampled under a schema by an engine that gave no kept sets. They are in no span."""
+    untrained: Sequence[Span] = ()
+    """The tokens that were sampled under a schema by an engine that gave no kept sets. They are not in `spans`."""
     vision: Vision | None = None
     """How the images of `tokens` were read, if it has any."""
     sampled_from: int = 0
     """The position in `tokens` of the first one that was sampled."""
+
+    @property
+    def untrained_tokens(self) -> int:
+        return sum([span.end - span.start for span in self.untrained])
 
 
 class ScoreRequest(Struct, kw_only=True):

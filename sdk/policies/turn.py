@@ -138,11 +138,12 @@ class OpenTurn:
         cut_reply(reply, self.stop_text)
         if single_call:
             del reply.calls[1:]
-        trained = [
-            part
-            for part in self._parts
-            if (not part.is_constrained if part.generation.kept is None else plain_is_exact)
-        ]
+        trained, untrained = list[_Part](), list[Span]()
+        for part in self._parts:
+            if not part.is_constrained if part.generation.kept is None else plain_is_exact:
+                trained.append(part)
+            else:
+                untrained += spans_of(part.generation, part.start, part.length)
         logprobs = array("d")
         for part in trained:
             logprobs.fromlist(part.generation.logprobs[: part.length])
@@ -158,7 +159,7 @@ class OpenTurn:
             self.ending == "no_stop_token",
             None if self.experts_from is None else _routing(self._parts),
             _kept_sets(trained),
-            self.sampled - len(logprobs),
+            untrained,
             self.renderer.images.vision if state.prompt.images else None,
             self._parts[0].start if self._parts else state.prompt.length,
         )
