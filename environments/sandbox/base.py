@@ -36,6 +36,20 @@ class Limits(Struct, frozen=True, kw_only=True):
                 raise UsageError(f"The limit `{name}` must be above 0, not {getattr(self, name)!r}.")
 
 
+class SetUp(Struct, frozen=True):
+    """A bash script that prepares a task's workspace. It runs once, and each sandbox of the task gets the result.
+
+    The files that it leaves are kept. Its processes and variables are not.
+    """
+
+    script: str
+    network: bool = False
+    """Whether the script may use the network, even if later commands may not."""
+    seconds: float = 600.0
+    user: str | None = None
+    """In a container, who runs the script. By default it is the user who runs the other commands."""
+
+
 class Ran(Struct, frozen=True):
     """How a command ended."""
 

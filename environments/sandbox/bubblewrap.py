@@ -7,21 +7,24 @@ else of the host's, and is never root. The kernel is shared with the host.
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import socket
-import tempfile
-from collections.abc import Mapping, Sequence
+import stat
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.sandbox import relay
-from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran
-from tokengym.environments.sandbox.disk import DiskWatch
-from tokengym.environments.sandbox.local import LocalSandbox, variables
-from tokengym.environments.sandbox.process import Process
+from tokengym.environments.sandbox import locks, relay
+from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran, SetUp
+from tokengym.environments.sandbox.channel import Launch
+from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, Request, variables
+from tokengym.environments.sandbox.snapshots import set_up_once
+from tokengym.environments.sandbox.usage import family_of
 from tokengym.errors import EnvError, UsageError
 
 _USER, _NOBODY = 1000, 65534
@@ -32,6 +35,9 @@ _ETC = {
     "group": f"sandbox:x:{_USER}:\n",
     "hosts": "127.0.0.1 localhost sandbox\n",
 }
+_NETWORK_FILES = "/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki"
+_IDLE_PROCESSES = 3
+"""An idle shell is two processes of bwrap's and one bash."""
 _STARTED = b"\1"
 _ADVICE = "It needs Linux with user namespaces, and `bwrap` from the package bubblewrap."
 
@@ -46,13 +52,14 @@ class Bubblewrap(LocalSandbox):
         limits: Limits | None = None,
         mounts: Sequence[str | os.PathLike[str]] = (),
         workspace_mb: int = WORKSPACE_MB,
+        set_up: SetUp | None = None,
     ) -> None:
         if not (program := shutil.which("bwrap")):
             raise EnvError(f"The sandbox cannot run, since bwrap is not on the PATH. {_ADVICE}")
         self._program = os.path.abspath(program)
         # The kernel holds root to no limit on processes, so root's commands are run as nobody.
         self._is_root = os.geteuid() == 0 and _has_user(_NOBODY)
-        super().__init__(files, limits=limits, mounts=mounts, workspace_mb=workspace_mb)
+        super().__init__(files, limits=limits, mounts=mounts, workspace_mb=workspace_mb, set_up=set_up)
 
     def _prepare(self) -> None:
         for name, text in _ETC.items():
@@ -61,49 +68,67 @@ class Bubblewrap(LocalSandbox):
             for path in self._folder.rglob("*"):
                 os.lchown(path, _NOBODY, _NOBODY)
 
-    async def _run(
-        self,
-        argv: list[str],
-        stdin: bytes,
-        env: Mapping[str, str],
-        limits: Limits,
-        mounts: list[Path],
-        ports: Sequence[int],
-        disk: DiskWatch,
-    ) -> Ran:
+    async def _start(self) -> None:
+        if self._set_up:
+            key = locks.digest(self._files, self._set_up, self._mounts)
+            await set_up_once(key, self._folder, WRITABLE, super()._start)
+            await self._disk.measure()
+
+    @contextlib.asynccontextmanager
+    async def _launching(self, request: Request) -> AsyncIterator[Launching]:
+        await self._make_mount_points(request.mounts)
         async with contextlib.AsyncExitStack() as stack:
             ours, theirs = map(stack.enter_context, socket.socketpair())
             gate = stack.enter_context(theirs.dup())  # bwrap closes each descriptor that it has used
-            inherited, argv = [theirs, gate] if self._is_root else [theirs], _limited(limits, argv, gate)
-            if ports:
-                inherited.append(door := await stack.enter_async_context(relay.reaching(ports)))
-                argv = [*relay.opening(str(_OWN_PROGRAMS / "python3"), door, ports), *argv]
-            process = Process(
-                [*self._walls(mounts), "--info-fd", str(theirs.fileno()), *self._user(gate), *argv],
-                replace(limits, output_bytes=limits.output_bytes + len(_STARTED)),
-                stdin=stdin,
-                env=variables(_HOME, Path("/tmp"), _OWN_PROGRAMS, mounts) | dict(env),
-                pass_fds=[end.fileno() for end in inherited],
-            )
-            admitting = asyncio.create_task(self._admit(ours, process))
+            inherited, argv = [theirs, gate] if self._is_root else [theirs], _limited(request, gate)
+            if request.ports:
+                our_door, door = map(stack.enter_context, socket.socketpair())
+                await stack.enter_async_context(relay.reaching(request.ports, our_door))
+                inherited.append(door)
+                argv = [*relay.opening(str(_OWN_PROGRAMS / "python3"), door.fileno(), request.ports), *argv]
+            argv = [*self._walls(request), "--info-fd", str(theirs.fileno()), *self._user(gate), *argv]
+            env = variables(_HOME, Path("/tmp"), _OWN_PROGRAMS, request.mounts) | dict(request.env)
+            admitting = asyncio.create_task(self._admit(ours))
             stack.callback(admitting.cancel)
-            ran = await self._wait(process, disk, lambda: _processes(admitting.result()) if admitting.done() else [])
+            launch = Launch(argv, env, pass_fds=[end.fileno() for end in inherited])
+            yield launch, lambda: _processes(admitting.result()) if admitting.done() else []
+
+    def _launch_limits(self, limits: Limits) -> Limits:
+        return replace(limits, output_bytes=limits.output_bytes + len(_STARTED))
+
+    def _result_of(self, ran: Ran) -> Ran:
         _, started, output = ran.output.partition(_STARTED)
         if not started:
             raise EnvError(f"The sandbox did not start: {ran.text.strip()[:500] or 'it gave no answer'}. {_ADVICE}")
         return Ran(ran.status, output, ran.stopped)
 
-    def _walls(self, mounts: list[Path]) -> list[str]:
+    def _background(self) -> list[Path]:
+        families = [family_of(channel.pid) for channel in self._channels]
+        return [process for family in families if len(family) > _IDLE_PROCESSES for process in family]
+
+    async def _make_mount_points(self, mounts: list[Path]) -> None:
+        """Make the places for mounts in /tmp, where an earlier command may have left a link or a file."""
+        if not (in_tmp := [mount for mount in mounts if mount.parent.is_relative_to("/tmp")]):
+            return
+        if not _is_safe_from_links(self._program):
+            # A running process could put a link back, which this bwrap would follow out of the sandbox.
+            while others := [process.exited for process in self._running if not process.exited.done()]:
+                await asyncio.wait(others)
+            await self._drop(*self._channels)
+        for mount in in_tmp:
+            owner = _NOBODY if self._is_root else -1
+            _make_mount_point(self._folder / "tmp", mount.relative_to("/tmp").parts, mount.is_dir(), owner)
+
+    def _walls(self, request: Request) -> list[str]:
         words = [self._program, "--unshare-all", "--unshare-user", "--die-with-parent", "--hostname", "sandbox"]
         words += [*_system(), "--proc", "/proc", "--dev", "/dev"]
-        tmp = self._folder / "tmp"
-        if any(mount.is_relative_to("/tmp") for mount in mounts):
-            # bwrap would follow a link that an earlier command has left where a mount point goes.
-            (tmp := Path(tempfile.mkdtemp(dir=self._folder))).chmod(0o1777)
-        for name, place in ("workspace", "/workspace"), ("home", _HOME), (tmp, "/tmp"), (tmp, "/dev/shm"):
+        if request.has_network:
+            words += ["--share-net", "--perms", "0755", "--dir", "/etc/ssl"]
+            words += [word for path in _NETWORK_FILES for word in ("--ro-bind-try", path, path)]
+        for name, place in ("workspace", "/workspace"), ("home", _HOME), ("tmp", "/tmp"), ("tmp", "/dev/shm"):
             words += ["--bind", str(self._folder / name), str(place)]
         words += ["--ro-bind", str(self._folder / "own"), "/run/own"]
-        for mount in sorted(mounts):
+        for mount in sorted(request.mounts):
             if any(mount.is_relative_to(place) for place in ("/workspace", _HOME, "/dev", "/proc")):
                 raise UsageError(f"{mount} cannot be mounted, since the sandbox has a folder of its own there.")
             words += ["--perms", "0755", "--dir", str(mount.parent), "--ro-bind", str(mount), str(mount)]
@@ -119,7 +144,7 @@ class Bubblewrap(LocalSandbox):
         dropped = "--clear-groups", "--inh-caps=-all", "--bounding-set=-all"
         return [*words, "/usr/bin/setpriv", f"--reuid={_USER}", f"--regid={_USER}", *dropped]
 
-    async def _admit(self, channel: socket.socket, process: Process) -> int:
+    async def _admit(self, channel: socket.socket) -> int:
         """The sandbox's first process, which bwrap reports. Under root it waits here to be told who its users are."""
         channel.setblocking(False)
         report = b""
@@ -132,21 +157,44 @@ class Bubblewrap(LocalSandbox):
                     Path(f"/proc/{first}/{name}").write_text(f"0 0 1\n{_USER} {_NOBODY} 1\n")
                 channel.send(b"\n")
         except (OSError, msgspec.DecodeError):
-            process.stop()
+            channel.close()  # bwrap then goes on without its users, and fails
             return 0
         return first
 
 
-def _limited(limits: Limits, argv: list[str], gate: socket.socket) -> list[str]:
+def _limited(request: Request, gate: socket.socket) -> list[str]:
     """The byte that comes first tells a command that failed from a sandbox that did."""
+    limits = request.limits
     ulimit = f"ulimit -c 0 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.file_mb * 1024}"
-    return [
-        "/bin/bash",
-        "-c",
-        f'{ulimit} && printf {_STARTED.decode()} && exec -- "$@" {gate.fileno()}>&-',
-        "bash",
-        *argv,
-    ]
+    script = f'{ulimit} && printf {_STARTED.decode()} && exec -- "$@" {gate.fileno()}>&-'
+    return ["/bin/bash", "-c", script, "bash", *request.argv]
+
+
+def _make_mount_point(tmp: Path, parts: Sequence[str], is_folder: bool, owner: int) -> None:
+    """Make a path under `tmp` out of real folders, without following any link. A file or link in the way is deleted."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, parent := os.open(tmp, os.O_DIRECTORY))
+        for depth, name in enumerate(parts, 1):
+            needs_folder = is_folder or depth < len(parts)
+            with contextlib.suppress(FileNotFoundError):
+                mode = os.lstat(name, dir_fd=parent).st_mode
+                if stat.S_ISDIR(mode) and not needs_folder:
+                    shutil.rmtree(name, dir_fd=parent)
+                elif not stat.S_ISDIR(mode) and (needs_folder or not stat.S_ISREG(mode)):
+                    os.unlink(name, dir_fd=parent)
+            if needs_folder:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=parent)
+                stack.callback(os.close, parent := os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent))
+                os.fchown(parent, owner, owner)
+                os.fchmod(parent, 0o755)
+
+
+@cache
+def _is_safe_from_links(program: str) -> bool:
+    """Say whether this bwrap is 0.12 or later, which keeps a link at a mount point inside the sandbox."""
+    version = re.search(rb"(\d+)\.(\d+)", subprocess.run([program, "--version"], capture_output=True).stdout)
+    return bool(version and (int(version[1]), int(version[2])) >= (0, 12))
 
 
 @cache

@@ -1,13 +1,13 @@
 """Holds a sandbox's folder to its size limit, and tells a full folder from a full disk.
 
 A full folder is the model's mistake, and a full disk is an outage. An ordinary user cannot set a quota, so the folder
-is measured: after each command, and during one whenever the disk has lost enough space for the limit to be passed.
+is measured whenever the disk has lost enough space for the limit to be passed.
 """
 
-import asyncio
 import errno
 import os
 import subprocess
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -29,31 +29,65 @@ class DiskFull(EnvError):
     """The machine's disk is too full for a command's result to be trusted."""
 
 
-class DiskWatch:
-    """Watches the folder during one command. `size` is the folder's, in bytes, as it was last measured."""
+class Disk:
+    """Keeps track of how many bytes a sandbox's files take.
 
-    def __init__(self, folder: Path, size: int, limit: int) -> None:
-        self.size, self._folder, self._limit = size, folder, limit
-        self.began_full = size > limit
-        self._most = max(limit, size + _SLACK_BYTES) if self.began_full else limit
-        self._free = self._least_free = _free_bytes(folder)
-        self._room, self._lost = limit - size, 0
+    Args:
+        place: A folder on the disk that holds them.
+        measure: Returns their size.
+        remedy: Tells the user how to move to another disk.
+    """
+
+    def __init__(self, place: Path, limit: int, measure: Callable[[], Awaitable[int]], remedy: str) -> None:
+        self.place, self.limit, self.remedy, self._measure = place, limit, remedy, measure
+        self.size = 0
+        """As it was last measured."""
+        self._free: int | None = None
+        self._lost = 0
+
+    def free_bytes(self) -> int:
+        """Return the disk's free space, and note how much it has lost since the last look."""
+        disk = os.statvfs(self.place)
+        is_out_of_files = disk.f_files > 0 and disk.f_favail < _FEWEST_FREE_FILES
+        free = 0 if is_out_of_files else disk.f_bavail * disk.f_frsize
+        self._lost += max((self._free or 0) - free, 0)
+        self._free = free
+        return free
+
+    async def measure_if_above(self, size: int) -> None:
+        """Measure the files, unless the disk has lost too little space for them to have passed `size`."""
+        if self.size + self._lost > size:
+            await self.measure()
+
+    async def measure(self) -> None:
+        lost = self._lost
+        self.size = await self._measure()
+        self._lost = max(self._lost - lost, 0)
+
+
+class DiskWatch:
+    """Watches a sandbox's files during one command."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk, self._room = disk, disk.limit - disk.size
+        self.began_full = disk.size > disk.limit
+        self._most = disk.size + _SLACK_BYTES if self.began_full else disk.limit
+        self._least_free = disk.free_bytes()
         self._require(_FULL_BYTES)
 
     async def is_past_limit(self) -> bool:
-        """Say whether the running command has taken the folder past its limit. Raise DiskFull if the disk is full."""
-        self._look_at_disk()
-        if self.size + self._lost > self._most:
-            self.size, self._lost = await asyncio.to_thread(_size_of, self._folder), 0
-        if self.size <= self._most:
+        """Say whether the running command has taken the files past their limit. Raise DiskFull if the disk is full."""
+        self._least_free = min(self._least_free, self._disk.free_bytes())
+        await self._disk.measure_if_above(self._most)
+        if self._disk.size <= self._most:
             self._require(_FULL_BYTES)
-        return self.size > self._most
+        return self._disk.size > self._most
 
     async def checked(self, ran: Ran) -> Ran:
         """Return the ended command's result, marked if it met the limit. Raise DiskFull if it cannot be trusted."""
-        self._look_at_disk()
-        self.size = await asyncio.to_thread(_size_of, self._folder, may_unlock=True)
-        if self.size > self._most or (self.size > self._limit and ran.status):
+        self._least_free = min(self._least_free, self._disk.free_bytes())
+        await self._disk.measure_if_above(self._disk.limit)
+        if self._disk.size > self._most or (self._disk.size > self._disk.limit and ran.status):
             return replace(ran, stopped=ran.stopped or "disk")
         if os.strerror(errno.ENOSPC).encode() in ran.output:
             self._require(self._room)
@@ -61,29 +95,18 @@ class DiskWatch:
         self._require(_FULL_BYTES)
         return ran
 
-    def _look_at_disk(self) -> None:
-        free = _free_bytes(self._folder)
-        self._lost += max(self._free - free, 0)
-        self._free, self._least_free = free, min(self._least_free, free)
-
     def _require(self, free_bytes: int) -> None:
         if self._least_free < free_bytes:
             raise DiskFull(
-                f"The disk that holds {self._folder.parent} is nearly full: {self._least_free / MEGABYTE:.1f} MB could "
-                "still be written. Free some space, or set TMPDIR to a folder on another disk."
+                f"The disk that holds {self._disk.place} is nearly full: {self._least_free / MEGABYTE:.1f} MB could "
+                f"still be written. Free some space, or {self._disk.remedy}."
             )
 
 
-def _free_bytes(folder: Path) -> int:
-    disk = os.statvfs(folder.parent)
-    is_out_of_files = disk.f_files > 0 and disk.f_favail < _FEWEST_FREE_FILES
-    return 0 if is_out_of_files else disk.f_bavail * disk.f_frsize
-
-
-def _size_of(folder: Path, may_unlock: bool = False) -> int:
-    """Return the bytes that the folder takes on disk. With `may_unlock`, folders that cannot be read are opened up."""
+def size_of(folder: Path) -> int:
+    """Return the bytes that the folder takes on disk. Folders that cannot be read are opened up."""
     measured = subprocess.run(["du", "-sk", folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
-    if measured.returncode and may_unlock:
+    if b"Permission denied" in measured.stderr:
         subprocess.run(["chmod", "-R", "u+rX", folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
-        return _size_of(folder)
+        measured = subprocess.run(["du", "-sk", folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
     return 1024 * int(measured.stdout.partition(b"\t")[0] or 0)

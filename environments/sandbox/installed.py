@@ -21,6 +21,27 @@ def with_installation(argv: Sequence[str]) -> tuple[list[str], list[Path]]:
     return words, [path for path in dict.fromkeys(mounts) if not _is_system(path)]
 
 
+def with_installation_in_image(argv: Sequence[str]) -> tuple[list[str], list[Path]]:
+    """Do the same for a container. It has its own system programs, but may lack Node and the packages for it."""
+    words, mounts = with_installation(argv)
+    if (program := Path(words[0])).is_absolute() and "node_modules" in program.parts:
+        words[0], mounts = str(place_in_image(program)), list(dict.fromkeys([*mounts, *_node_installation(program)]))
+    elif _is_system(program):
+        words[0] = argv[0]
+    return words, mounts
+
+
+def place_in_image(path: Path) -> Path:
+    """Return where a container sees a path of the host's. One of the system's must not hide the image's own."""
+    return Path(f"/run/host{path}") if _is_system(path) else path
+
+
+def _node_installation(program: Path) -> Iterator[Path]:
+    yield Path(*program.parts[: program.parts.index("node_modules") + 1])
+    if node := shutil.which("node"):
+        yield Path(node).resolve()
+
+
 def _installation(program: Path) -> Iterator[Path]:
     prefix = program.parent.parent
     if _is_system(program):
@@ -32,9 +53,7 @@ def _installation(program: Path) -> Iterator[Path]:
             if not (python := Path(os.path.normpath(python.parent / python.readlink()))).is_relative_to(prefix):
                 yield from _installation(python)
     elif "node_modules" in program.parts:
-        yield Path(*program.parts[: program.parts.index("node_modules") + 1])
-        if node := shutil.which("node"):
-            yield Path(node).resolve()
+        yield from _node_installation(program)
     else:
         yield prefix if any(prefix.glob("lib/python3*/os.py")) else program
 

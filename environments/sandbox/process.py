@@ -17,12 +17,10 @@ from typing import Any
 from tokengym.environments.sandbox import watchdog
 from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran
 from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, family_of, holds_more_than
-from tokengym.errors import EnvError
 
 _FLOOD_BYTES = 64 * MEGABYTE
 """Output is read on the event loop, so a program that prints this much beyond what is kept is stopped."""
 _DRAIN_SECONDS, _DRAIN_STEPS = 1.0, 10
-_LONGEST_WAIT_SECONDS = 300.0
 
 
 class Process:
@@ -57,7 +55,8 @@ class Process:
         for pipe in self._popen.stdin, self._popen.stdout:
             if pipe and sys.platform == "linux":  # or a program that runs as another user cannot open /dev/stdout
                 os.fchmod(pipe.fileno(), 0o666)
-        self._limits, self._output = limits, _Output(limits.output_bytes, lambda: self.stop("output"))
+        self._limits, self._output = limits, Output(limits.output_bytes)
+        self._output_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopped: LimitName | None = None
         exited: Future[int] = Future()
         self.exited = asyncio.wrap_future(exited)
@@ -78,20 +77,15 @@ class Process:
         try:
             # uvloop's `connect_read_pipe` closes the descriptor twice, by when another thread may have reused it.
             os.set_blocking(pipe.fileno(), False)
-            loop.add_reader(pipe.fileno(), self._output.read_from, pipe.fileno())
+            loop.add_reader(pipe.fileno(), self._read_from, pipe.fileno())
             while not (await asyncio.wait([self.exited], timeout=WATCH_SECONDS))[0]:
                 processes = confined() if confined else family_of(self._popen.pid)
-                if clock.read(processes) > self._limits.seconds:
+                if clock.is_past(self._limits.seconds, processes):
                     self.stop("time")
                 elif confined and holds_more_than(self._limits.memory_mb * MEGABYTE, processes):
                     self.stop("memory")
                 elif is_past_disk_limit and await is_past_disk_limit():
                     self.stop("disk")
-                elif clock.on_the_wall > _LONGEST_WAIT_SECONDS + 10 * self._limits.seconds:
-                    raise EnvError(
-                        f"This machine is too busy: in {clock.on_the_wall:.0f} s, a command did not get the "
-                        f"{self._limits.seconds:g} s that it may use. Lower `concurrency`."
-                    )
         finally:
             self.stop()
             try:
@@ -103,9 +97,21 @@ class Process:
         status = self.exited.result()
         return Ran(status if status >= 0 else 128 - status, self._output.kept(), self._stopped)
 
+    def _read_from(self, pipe: int) -> None:
+        try:
+            data = os.read(pipe, 256 * 1024)
+        except BlockingIOError:
+            return
+        if not data:
+            asyncio.get_running_loop().remove_reader(pipe)
+            self._output_ended.set_result(None)
+        self._output.add(data)
+        if self._output.is_flood:
+            self.stop("output")
+
     async def _drain(self) -> None:
         """Read what is left in the pipe. A process that has left the group may hold it open, so the wait is short."""
-        ends: list[asyncio.Future[Any]] = [self.exited, self._output.ended]
+        ends: list[asyncio.Future[Any]] = [self.exited, self._output_ended]
         for _ in range(_DRAIN_STEPS):  # in steps, since one timer could run out before a busy loop has read anything
             if not (await asyncio.wait(ends, timeout=_DRAIN_SECONDS / _DRAIN_STEPS))[1]:
                 return
@@ -125,26 +131,22 @@ class Process:
             os.killpg(self._popen.pid, signal.SIGKILL)
 
 
-class _Output:
-    def __init__(self, limit: int, on_flood: Callable[[], None]) -> None:
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._kept, self._limit, self._left_out, self._on_flood = bytearray(), limit, 0, on_flood
-        self._head = (limit + 1) // 2
+class Output:
+    """Keeps the beginning and the end of what a command prints."""
 
-    def read_from(self, pipe: int) -> None:
-        try:
-            data = os.read(pipe, 256 * 1024)
-        except BlockingIOError:
-            return
-        if not data:
-            asyncio.get_running_loop().remove_reader(pipe)
-            self.ended.set_result(None)
+    def __init__(self, limit: int) -> None:
+        self.limit, self._head = limit, (limit + 1) // 2
+        self._kept, self._left_out = bytearray(), 0
+
+    @property
+    def is_flood(self) -> bool:
+        return self._left_out > _FLOOD_BYTES
+
+    def add(self, data: bytes) -> None:
         self._kept += data
-        if (excess := len(self._kept) - self._limit) > 0:
+        if (excess := len(self._kept) - self.limit) > 0:
             del self._kept[self._head : self._head + excess]
             self._left_out += excess
-            if self._left_out > _FLOOD_BYTES:
-                self._on_flood()
 
     def kept(self) -> bytes:
         gap = f"\n[{self._left_out:,} bytes are left out here]\n".encode() if self._left_out else b""

@@ -1,7 +1,7 @@
 """Lets a command that has no network reach chosen ports of the host's loopback, and no others.
 
 Before the command starts, a listener is made inside its network namespace and handed out to this process, which
-passes each connection on to the same port outside.
+passes each connection on to the same port outside. It is handed out through a Unix socket, called the door.
 """
 
 import asyncio
@@ -11,25 +11,31 @@ from collections.abc import AsyncIterator, Sequence
 
 _OPEN = """
 import os, signal, socket, sys
-with socket.socket(fileno=int(sys.argv[1])) as door:
+if sys.argv[1].isdigit():
+    door = socket.socket(fileno=int(sys.argv[1]))
+else:
+    door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    door.connect(sys.argv[1])
+with door:
     for port in sys.argv[2].split(","):
         with socket.create_server(("127.0.0.1", int(port))) as listener:
             door.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, listener.fileno().to_bytes(4, sys.byteorder))])
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-os.execv(sys.argv[3], sys.argv[3:])
+if sys.argv[3:]:
+    os.execv(sys.argv[3], sys.argv[3:])
 """
 _MAX_CONNECTIONS = 64
 
 
-def opening(python: str, door: socket.socket, ports: Sequence[int]) -> list[str]:
-    """The words to put before a command."""
-    return [python, "-I", "-S", "-c", _OPEN, str(door.fileno()), ",".join(map(str, ports))]
+def opening(python: str, door: int | str, ports: Sequence[int]) -> list[str]:
+    """Return the words that make the listeners and then run the words after them. `door` is a descriptor or a path."""
+    return [python, "-I", "-S", "-c", _OPEN, str(door), ",".join(map(str, ports))]
 
 
 @contextlib.asynccontextmanager
-async def reaching(ports: Sequence[int]) -> AsyncIterator[socket.socket]:
-    """Gives the door, which the command must inherit."""
-    loop, (ours, door) = asyncio.get_running_loop(), socket.socketpair()
+async def reaching(ports: Sequence[int], ours: socket.socket) -> AsyncIterator[None]:
+    """Serve the listeners that arrive at our end of the door, which is closed afterwards."""
+    loop = asyncio.get_running_loop()
     tasks: set[asyncio.Task[None]] = set()
     waiting = list(ports)
 
@@ -39,10 +45,10 @@ async def reaching(ports: Sequence[int]) -> AsyncIterator[socket.socket]:
         if not (fds and waiting):
             loop.remove_reader(ours)
 
-    with ours, door:
+    with ours:
         loop.add_reader(ours, receive)
         try:
-            yield door
+            yield
         finally:
             loop.remove_reader(ours)
             for task in tasks:

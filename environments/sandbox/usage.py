@@ -9,8 +9,11 @@ import re
 import time
 from pathlib import Path
 
+from tokengym.errors import EnvError
+
 WATCH_SECONDS = 0.2
 """How often a command is measured."""
+_LONGEST_WAIT_SECONDS = 300.0
 
 
 class Clock:
@@ -26,7 +29,18 @@ class Clock:
     def on_the_wall(self) -> float:
         return time.monotonic() - self._began
 
-    def read(self, processes: list[Path]) -> float:
+    def is_past(self, seconds: float, processes: list[Path]) -> bool:
+        """Say whether the command has used up its time. Raise EnvError if it has waited far too long for a core."""
+        if self._read(processes) > seconds:
+            return True
+        if self.on_the_wall > _LONGEST_WAIT_SECONDS + 10 * seconds:
+            raise EnvError(
+                f"This machine is too busy: in {self.on_the_wall:.0f} s, a command did not get the {seconds:g} s that "
+                "it may use. Lower `concurrency`."
+            )
+        return False
+
+    def _read(self, processes: list[Path]) -> float:
         """Return the seconds used so far. Where there is no /proc, the command seems asleep, so all time counts."""
         before = self._computed, sum(self._queued.values())
         ticks, is_asleep = 0, bool(processes)
@@ -64,6 +78,37 @@ def family_of(pid: int) -> list[Path]:
             for thread in (process / "task").iterdir():
                 family += [Path("/proc", child) for child in (thread / "children").read_text().split()]
     return family
+
+
+def find_process(token: str, own_number: int) -> Path | None:
+    """Find the process that has `token` among its arguments, and is known as `own_number` inside its sandbox."""
+    for process in _all_processes():
+        with contextlib.suppress(OSError):
+            if token.encode() in (process / "cmdline").read_bytes() and number_inside(process) == own_number:
+                return process
+    return None
+
+
+def number_inside(process: Path) -> int:
+    """Return the number that a process has inside its sandbox, or 0 if it has ended."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^NSpid:.*\t(\d+)$", (process / "status").read_bytes(), re.M):
+            return int(found[1])
+    return 0
+
+
+def neighbours_of(first: Path) -> list[Path]:
+    """Return the other live processes in the container whose first process is given."""
+    found, groups = [], (first / "cgroup").read_bytes()
+    for process in _all_processes():
+        with contextlib.suppress(OSError):
+            if process != first and (process / "cgroup").read_bytes() == groups and _status(process)[0] != b"Z":
+                found.append(process)
+    return found
+
+
+def _all_processes() -> list[Path]:
+    return [Path("/proc", name) for name in os.listdir("/proc") if name.isdigit()] if os.path.isdir("/proc") else []
 
 
 def _status(process: Path) -> list[bytes]:

@@ -4,7 +4,8 @@ A library may not take over its program's signal handlers, so a small second pro
 pipe what exists, and the kernel closes that pipe when this process ends. The second process runs this file as a script,
 so the file imports nothing of tokengym's.
 
-Each line on the pipe is `+` or `-`, and then JSON: the number of a process group, or the path of a folder.
+Each line on the pipe is `+` or `-`, and then JSON: the number of a process group, the path of a folder, or the words of
+a command that removes a container.
 """
 
 import contextlib
@@ -22,23 +23,24 @@ _pipe: int | None = None
 _lock = threading.Lock()
 
 
-def watch(folder: str) -> None:
-    """Have `folder` deleted if this process dies."""
-    _tell(f"+{json.dumps(folder)}\n")
+def watch(thing: int | str | list[str]) -> None:
+    """If this process dies, have a process group killed, a folder deleted or a command run."""
+    _tell(f"+{json.dumps(thing)}\n")
 
 
-def forget(group_or_folder: int | str) -> None:
-    """Tell the watchdog that a process group or a folder is gone."""
-    _tell(f"-{json.dumps(group_or_folder)}\n")
+def forget(thing: int | str | list[str]) -> None:
+    """Tell the watchdog that something no longer needs cleaning up."""
+    _tell(f"-{json.dumps(thing)}\n")
 
 
-def watched(argv: Sequence[str]) -> tuple[list[str], int]:
+def watched(argv: Sequence[str], errors: int = 1) -> tuple[list[str], int]:
     """Return the words that run `argv` as a watched process group, and the descriptor to give as its standard error.
 
-    The new process reports itself, so there is no moment at which it runs unknown to the watchdog. It then joins its
-    standard error to its standard output.
+    The new process reports itself, so there is no moment at which it runs unknown to the watchdog. It then sends its
+    standard error to the descriptor `errors`, which by default is its standard output.
     """
-    return ["/bin/bash", "--posix", "-c", 'echo "+$$" >&2; exec 2>&1; exec -- "$@"', "bash", *argv], _tell("\n")
+    script = f'echo "+$$" >&2; exec 2>&{errors}{"" if errors == 1 else "-"}; exec -- "$@"'
+    return ["/bin/bash", "--posix", "-c", script, "bash", *argv], _tell("\n")
 
 
 def delete(folder: str) -> None:
@@ -83,12 +85,13 @@ def _main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if os.fork():
         os._exit(0)
-    left: set[int | str] = set()
+    lines: set[bytes] = set()
     for line in sys.stdin.buffer:
         if line.startswith(b"+"):
-            left.add(json.loads(line[1:]))
+            lines.add(line[1:])
         elif line.startswith(b"-"):
-            left.discard(json.loads(line[1:]))
+            lines.discard(line[1:])
+    left = [json.loads(line) for line in lines]
     for group in left:
         if isinstance(group, int):
             with contextlib.suppress(OSError):
@@ -96,6 +99,10 @@ def _main() -> None:
     for folder in [*left, *left]:  # twice, since a command that is dying may still have written a file
         if isinstance(folder, str) and os.path.exists(folder):
             delete(folder)
+    for command in left:
+        if isinstance(command, list):
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(command, timeout=60)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,21 @@ import re
 import shlex
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Unpack
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from yarl import URL
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.messages import text_of
-from tokengym.environments.sandbox import Bubblewrap, Limits, Ran, Sandbox
+from tokengym.environments.sandbox import Bubblewrap, Container, Limits, Ran, Sandbox
 from tokengym.environments.sandbox.base import WORKSPACE_MB
+from tokengym.environments.sandbox.container import expecting
 from tokengym.environments.sandbox.disk import DiskFull
-from tokengym.environments.sandbox.installed import with_installation
-from tokengym.environments.sandbox.local import checked_workspace_mb
+from tokengym.environments.sandbox.installed import with_installation, with_installation_in_image
 from tokengym.environments.sandbox.process import Process
+from tokengym.environments.sandbox.shell import checked_workspace_mb, existing
 from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
 from tokengym.sdk.chat_api.endpoint import Endpoint, ServedSeat
@@ -50,7 +52,7 @@ class Command:
         sandbox: The program runs in the environment's sandbox, or else in an empty one. With False it runs on this
             machine, where the model's commands can read your files and environment variables.
         mounts: What it may read in a sandbox, beside its own installation.
-        memory_mb: Its limit in a sandbox, with all that it starts.
+        memory_mb: Its limit in a sandbox, with all that it starts. A container has one limit of its own for everything.
         workspace_mb: The size limit of the empty sandbox. An environment's sandbox has its own. A program that passes
             either is ended, and its episode is scored as it stands.
         **sampling: Values that replace those of its requests.
@@ -90,7 +92,9 @@ class Command:
 
     async def run(self, episode: Episode) -> str:
         """Play the episode, and give the model's final text, for an agent of your own to score."""
-        prompt = await _prompt_of(episode)
+        mounts = existing([*self._mounts, *with_installation_in_image(self._argv)[1]]) if self._is_confined else []
+        with expecting(mounts):  # the environment may start a container now
+            prompt = await _prompt_of(episode)
         async with ServedSeat(tree_of(episode), driver_of(episode), self._sampling) as seat:
             running = asyncio.ensure_future(self._launch(episode, seat.endpoint, prompt))
             try:
@@ -122,15 +126,20 @@ class Command:
             except OSError as error:
                 raise UsageError(f"Cannot run {self._argv[0]!r}: {error.strerror}.") from None
             return await process.wait()
-        words, needed = with_installation(self._argv)
         own = _sandbox_of(episode)
         sandbox = own or await _empty_sandbox(self._workspace_mb)
+        words, needed = with_installation(self._argv)
+        run, limits = sandbox.run, self._limits
+        if isinstance(sandbox, Container):
+            words, needed = with_installation_in_image(self._argv)
+            # A task's tests may need a server that the program has started.
+            run, limits = partial(sandbox.run, keep_processes=True), replace(limits, file_mb=sandbox.limits.file_mb)
         try:
-            return await sandbox.run(
+            return await run(
                 [_filled(word, values) for word in words],
                 stdin=stdin,
                 env=env,
-                limits=self._limits,
+                limits=limits,
                 mounts=[*self._mounts, *needed],
                 ports=[URL(api.openai_url).port or 80],
             )

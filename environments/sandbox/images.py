@@ -1,0 +1,133 @@
+"""Finds, pulls or builds a container's image, once, however many episodes and processes ask for it.
+
+An image that is made here is named after everything that went into it, so a later run finds it, and a change makes a
+new one.
+"""
+
+import asyncio
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+from cachetools import TTLCache
+from msgspec import Struct
+
+from tokengym.environments.sandbox import locks
+from tokengym.environments.sandbox.engine import Engine
+from tokengym.errors import EnvError, UsageError
+
+_PULL_SECONDS = 1800.0
+_FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", re.I | re.M)
+
+
+class Dockerfile(Struct, frozen=True):
+    """An image to build from a folder. It is built again only when the folder's files or its base image change."""
+
+    folder: str | os.PathLike[str]
+    file: str = "Dockerfile"
+    """Its path in the folder."""
+    network: bool = False
+    """Whether the build's commands may use the network. A base image that is missing is pulled either way."""
+    seconds: float = 600.0
+
+
+class Settings(Struct, rename="pascal"):
+    user: str | None = None
+    working_dir: str | None = None
+    entrypoint: list[str] | None = None
+    volumes: dict[str, object] | None = None
+
+
+class Image(Struct, rename="pascal"):
+    """What the engine reports about an image."""
+
+    id: str
+    config: Settings = msgspec.field(default_factory=Settings)
+
+
+_known: TTLCache[tuple[tuple[str, ...], str], Image] = TTLCache(maxsize=4096, ttl=60)
+
+
+async def image_of(engine: Engine, source: str | Dockerfile) -> Image:
+    """Return the image that has this name or that this Dockerfile builds."""
+    if isinstance(source, str):
+        if not re.fullmatch(r"\w[\w.:/@-]*", source):
+            raise UsageError(f"{source[:200]!r} is not the name of an image. To build one, pass Dockerfile(folder).")
+        return await _found_or_made(engine, source, lambda: engine.call("pull", source, seconds=_PULL_SECONDS))
+    folder = Path(source.folder).absolute()
+    try:
+        text = (folder / source.file).read_text(encoding="utf-8-sig", errors="replace")
+        content = await asyncio.to_thread(_content_of, folder)
+    except OSError as error:
+        raise UsageError(f"An image cannot be built from {folder}: {error}") from None
+    stages = _FROM.findall(text)
+    own_names = {"scratch", *(name.lower() for _, name in stages)}
+    bases = [
+        (await image_of(engine, base)).id for base, _ in stages if base.lower() not in own_names and "$" not in base
+    ]
+
+    async def build(name: str) -> None:
+        flags = ["--force-rm", *([] if source.network else ["--network=none", *engine.without_proxies("--build-arg")])]
+        if engine.is_podman:
+            flags.append("--format=docker")  # the other format has no SHELL instruction
+        words = "build", *flags, f"--tag={name}", f"--file={folder / source.file}", str(folder)
+        try:
+            await engine.call(*words, seconds=source.seconds)
+        except EnvError as error:
+            offline = "" if source.network else ", with no network,"
+            raise EnvError(f"The image in {folder}{offline} cannot be built. {error}") from None
+
+    return await made_once(engine, locks.digest(content, text, bases, source.network), build)
+
+
+async def made_once(engine: Engine, key: str, make: Callable[[str], Awaitable[object]]) -> Image:
+    """Return the image for `key`. If there is none, `make` is called with the name to give it."""
+    name = f"localhost/tokengym:{key}"
+    return await _found_or_made(engine, name, lambda: make(name))
+
+
+def forget_images() -> None:
+    """Ask the engine afresh from now on, since an image may have been removed."""
+    _known.clear()
+
+
+async def _found_or_made(engine: Engine, name: str, make: Callable[[], Awaitable[object]]) -> Image:
+    key = engine.words, name
+    if image := _known.get(key):
+        return image
+    async with locks.making(f"image-{locks.digest(engine.is_podman, name)}"):
+        if not (image := _known.get(key)):
+            try:
+                report = await engine.ask(["image", "inspect", name], ".")
+            except EnvError as error:
+                if not re.search("no such image|image not known", str(error), re.I):
+                    raise
+                await make()
+                report = await engine.ask(["image", "inspect", name], ".")
+            image = _known[key] = msgspec.convert(report, Image)
+    return image
+
+
+def _content_of(folder: Path) -> list[tuple[str, int, str]]:
+    """Return the name, the mode and a hash of everything in a folder."""
+    content = []
+    for path in sorted(folder.rglob("*")):
+        found, summary = path.lstat(), ""
+        if stat.S_ISREG(found.st_mode):
+            summary = _hash_of(path, found.st_size, found.st_ctime_ns)
+        elif stat.S_ISLNK(found.st_mode):
+            summary = os.readlink(path)
+        content.append((str(path.relative_to(folder)), found.st_mode, summary))
+    return content
+
+
+@lru_cache(maxsize=65536)
+def _hash_of(path: Path, size: int, changed: int) -> str:
+    """The size and the time of the last change are there for the cache."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
