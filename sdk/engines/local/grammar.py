@@ -40,8 +40,13 @@ class Grammar:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(schema: str, tokenizer: Tokenizer, stops: tuple[int, ...]) -> LLMatcher:
-    # A schema could otherwise tell llguidance, under "x-guidance", to skip the keywords that it cannot enforce.
-    grammar = LLMatcher.grammar_from_json_schema(schema, overrides={"lenient": False, "coerce_one_of": False})
+    grammar = LLMatcher.grammar_from_json_schema(
+        schema,
+        # This is room enough to indent. Without a bound, a model that dislikes the schema writes spaces to the end.
+        defaults={"whitespace_pattern": r"[ \t\r\n]{1,40}"},
+        # A schema could otherwise tell llguidance, under "x-guidance", to skip the keywords that it cannot enforce.
+        overrides={"lenient": False, "coerce_one_of": False},
+    )
     matcher = LLMatcher(
         _vocabulary(tokenizer, stops), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
     )

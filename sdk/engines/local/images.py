@@ -88,14 +88,19 @@ class _Covered(NamedTuple):
 
 def check_sees(model: CausalLM) -> None:
     """Refuse a model that takes no images, or whose images cannot be read token by token."""
-    name = type(model.core).__name__
     if not hasattr(model.core.config, "vision_config") and model.image_token_id is None:
-        raise Unsupported(f"{model.name or name} is a text-only model. Images need a vision-language model.")
+        name = model.name or type(model.core).__name__
+        raise Unsupported(f"{name} is a text-only model. Images need a vision-language model.")
     # Outside M-RoPE, token types let the tokens of an image attend to later ones.
     looks_ahead = "token_type_ids" in model.accepts or ("mm_token_type_ids" in model.accepts and not model.rope_index)
     if looks_ahead or "mm_encoder_outputs" not in model.accepts or model.image_token_id is None:
         cause = "its image tokens attend to later ones" if looks_ahead else "it takes no encoded images in its prompt"
-        raise Unsupported(f"The local engine cannot show images to {name}, because {cause}. Serve it with vLLM.")
+        raise cannot_show(model, cause)
+
+
+def cannot_show(model: CausalLM, cause: str) -> Unsupported:
+    name = type(model.core).__name__
+    return Unsupported(f"The local engine cannot show images to {name}, because {cause}. Serve it with vLLM.")
 
 
 def image_spans(

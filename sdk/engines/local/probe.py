@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tokengym.errors import EngineError, Unsupported
-from tokengym.sdk.engines.local.images import BadImage, ImageSpan, pixel_tensors
+from tokengym.errors import EngineError
+from tokengym.sdk.engines.local.images import BadImage, ImageSpan, cannot_show, pixel_tensors
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.packed import PackedRunner
 from tokengym.sdk.engines.local.runner import PlainRunner, Runner, Sequence
@@ -33,10 +33,7 @@ class RunnerChoice:
         if self._reads_images is None:
             self._reads_images = _agrees_on_image(model, self.new_runner(model), span)
         if not self._reads_images:
-            raise Unsupported(
-                f"The local engine cannot show images to {type(model.core).__name__}: reading one in parts does not "
-                "give the logits of the model's own forward pass. Serve it with vLLM."
-            )
+            raise cannot_show(model, "reading one in parts does not give the logits of its own forward pass")
 
 
 def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> RunnerChoice:
@@ -112,9 +109,8 @@ def _agrees_on_image(model: CausalLM, runner: Runner, span: ImageSpan) -> bool:
                 found.append(logits)
     except BadImage:
         raise
-    except Exception:
-        log.debug("%s cannot show this model an image.", type(runner).__name__, exc_info=True)
-        return False
+    except Exception as error:
+        raise cannot_show(model, f"reading one in parts raised {type(error).__name__}: {error}") from error
     inputs = pixel_tensors(model, span)
     if "mm_token_type_ids" in model.accepts:
         inputs["mm_token_type_ids"] = (model.tensor([tokens]) == span.vision.pixel_id).int()
