@@ -17,9 +17,11 @@ from msgspec.structs import replace
 
 from tokengym.environments import ToolCall
 from tokengym.sdk import ContextOverflow, Engine, EngineInfo, Generation, Policy, Request, Trajectory
+from tokengym.sdk.engines.base import Feature
 from tokengym.sdk.policy import TokenKeywords
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.tokenizer.loading import load_template
+from tokengym.sdk.types import ScoreRequest, Scores
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 
@@ -41,6 +43,9 @@ class ScriptedEngine(Engine):
 
     A turn is text or a `ToolCall`, which gets an end token; or IDs or a `Generation`, sent as they are; or an exception
     to raise. The tokenizer is by default a built-in one, with a token for each byte. `log` has each exchange.
+
+    It accepts images and schemas, and says its script all the same. As a teacher it makes up a logprob for each token,
+    which depends only on the tokens up to there.
     """
 
     name = "scripted"
@@ -87,6 +92,18 @@ class ScriptedEngine(Engine):
         self._turns[request.session] += 1
         self.log.append(Exchange(replace(request, prompt_ids=list(request.prompt_ids)), said))
         return said
+
+    async def require(self, feature: Feature) -> None:
+        return
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        await asyncio.sleep(self.delay)
+        ids, marks = request.token_ids[request.start :], list(_marks(request.token_ids))[request.start :]
+        scores = Scores([-0.5 - random.Random(mark).random() for mark in marks])
+        if ranks := range(request.top_k):
+            scores.top_ids = [[(id_ + rank) % len(self.tokenizer) for rank in ranks] for id_ in ids]
+            scores.top_logprobs = [[logprob - 2 * rank for rank in ranks] for logprob in scores.logprobs]
+        return scores
 
     def _line(self, turn: int, request: Request) -> Line:
         if callable(self.script):

@@ -11,11 +11,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.engines.base import Aborted, EngineInfo, Worker, one_span
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
+from tokengym.sdk.engines.base import Aborted, EngineInfo, Feature, Worker, one_span
 from tokengym.sdk.engines.dynamo_workers import Discovery
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
 from tokengym.sdk.engines.prompt_json import with_echo_marked
+from tokengym.sdk.engines.vllm_sampler import Answer, Candidate, VllmSampler, top_logprobs_of
 from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.types import Generation, Request, WeightSpan
 
@@ -30,6 +31,8 @@ class _EngineData(Struct):
     completion_logprobs: list[float] | None = None
     finished: bool = True
     kv_cache_hit: _CacheHit | None = None
+    sampling_mask: Raw = NULL
+    prompt_logprobs: Raw = NULL
     weight_versions: list[WeightSpan] | None = None
     """Our gateway adds these; Dynamo does not."""
 
@@ -38,8 +41,18 @@ class _Extension(Struct):
     engine_data: _EngineData | None = None
 
 
+class _TokenLogprobs(Struct):
+    top_logprobs: list[Candidate] | None = None
+
+
+class _Logprobs(Struct):
+    content: list[_TokenLogprobs] | None = None
+
+
 class _Choice(Struct):
     finish_reason: str | None = None
+    logprobs: Raw = NULL
+    """Read only for the likeliest tokens, which `engine_data` lacks."""
 
 
 class _Completion(Struct):
@@ -57,8 +70,9 @@ class _Refusal(Struct):
     details: _Details | None = None
 
 
-class DynamoEngine(HttpEngine):
+class DynamoEngine(VllmSampler):
     name = "dynamo"
+    max_logprobs = 20  # the frontend refuses more
     session_headers = (*HttpEngine.session_headers, "X-Dynamo-Session-ID")
 
     def __init__(
@@ -85,11 +99,29 @@ class DynamoEngine(HttpEngine):
 
     async def generate(self, request: Request) -> Generation:
         if self._discovery is None or request.adapter:
-            return await self._complete(request)
+            return await super().generate(request)
         before = self._discovery.last_version
-        generation = await self._complete(request)
+        generation = await super().generate(request)
         generation.weight_versions = one_span(before, await self._discovery.version(), len(generation.token_ids))
         return generation
+
+    async def require(self, feature: Feature) -> None:
+        if feature == "images":
+            raise Unsupported(
+                f"{self} cannot take images beside token IDs, so their tokens could not be checked. Serve this model "
+                "with vLLM or SGLang, behind vLLM Router if there are several, and use Policy.vllm or Policy.sglang."
+            )
+
+    async def ask(self, request: Request, top_logprobs: int | None = None) -> Answer:
+        generation, data, choice = await self._complete(request, top_logprobs)
+        if not top_logprobs:
+            return Answer(generation, data.sampling_mask)
+        content = (self.decode(bytes(choice.logprobs), _Logprobs | None) or _Logprobs()).content or []
+        return Answer(generation, data.sampling_mask, [top_logprobs_of(token.top_logprobs or []) for token in content])
+
+    async def ask_prompt_logprobs(self, request: Request, start: int, top_k: int) -> Raw:
+        _, data, _ = await self._complete(request, None, prompt_logprobs=top_k)
+        return data.prompt_logprobs
 
     async def list_workers(self) -> Sequence[Worker]:
         await self.check_health()
@@ -101,9 +133,13 @@ class DynamoEngine(HttpEngine):
             )
         return await discovery.workers(self.model)
 
-    async def _complete(self, request: Request) -> Generation:
+    async def _complete(
+        self, request: Request, top_logprobs: int | None, **more: object
+    ) -> tuple[Generation, _EngineData, _Choice]:
+        if request.images:
+            await self.require("images")
         prompt = self.prompts.encode(request.prompt_ids, request.session)
-        fields = self.chat_fields(request)
+        fields = self.chat_fields(request, top_logprobs) | more
         fields["nvext"] = {"token_data": Raw(prompt), "extra_fields": ("engine_data",)}
         body = msgspec.json.encode(fields)
         status, body = response = await self.send("POST", "/v1/chat/completions", body, session=request.session)
@@ -113,7 +149,7 @@ class DynamoEngine(HttpEngine):
             # Unlike vLLM, Dynamo also refuses a prompt that fits when `max_tokens` more would not.
             limit = (self.decode(body, _Refusal).details or _Details()).limit or 0
             if 0 < (room := limit - len(request.prompt_ids)) < request.max_tokens:
-                return await self._complete(replace(request, max_tokens=room))
+                return await self._complete(replace(request, max_tokens=room), top_logprobs, **more)
             raise ContextOverflow(str(self.failure(response)))
         error = self.failure(response)
         if status == 404:
@@ -125,7 +161,7 @@ class DynamoEngine(HttpEngine):
             )
         raise error
 
-    def _read(self, completion: _Completion, request: Request) -> Generation:
+    def _read(self, completion: _Completion, request: Request) -> tuple[Generation, _EngineData, _Choice]:
         (choice,), usage = completion.choices, completion.usage or Usage()
         data = completion.nvext.engine_data if completion.nvext else None
         if choice.finish_reason not in ("stop", "length", "tool_calls") or (data and not data.finished):
@@ -139,7 +175,7 @@ class DynamoEngine(HttpEngine):
         if ids is None or data.prompt_token_ids == NULL:
             raise EngineError(f"{self} put no token IDs in `engine_data`. Its workers must be `dynamo.vllm`.")
         advice = "Check for a proxy that drops `nvext.token_data`, and that DYN_DISABLE_FRONTEND_NVEXT is unset."
-        self.check_echo(data.prompt_token_ids, request.prompt_ids, advice)
+        self.check_echo(data.prompt_token_ids, request, advice)
         stopped = bool(ids) and ids[-1] in request.stop_token_ids
         cut_off = not stopped and (choice.finish_reason == "length" or len(ids) == request.max_tokens)
         unexplained = not (stopped or cut_off) and bool(request.stop_token_ids)
@@ -162,4 +198,5 @@ class DynamoEngine(HttpEngine):
                 "Check for a worker that was replaced during the request, or that trims its output."
             )
         cached = data.kv_cache_hit.reused_tokens if data.kv_cache_hit else usage.cached_tokens
-        return Generation(ids, logprobs, "length" if cut_off else "stop", cached, data.weight_versions or [])
+        generation = Generation(ids, logprobs, "length" if cut_off else "stop", cached, data.weight_versions or [])
+        return generation, data, choice

@@ -10,13 +10,15 @@ import msgspec
 
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
 from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo
+from tokengym.sdk.engines.image_prompts import other_expansion
 from tokengym.sdk.engines.prompt_json import AS_SENT, PromptEncoder
 from tokengym.sdk.engines.workers import StockWorker
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
-from tokengym.sdk.types import Request
+from tokengym.sdk.types import Request, ScoreRequest, Scores
 
 NULL = msgspec.Raw(b"null")
 _ROUTE_CHECK_SECONDS = 600
+_ROUNDING = 1e-3
 
 
 class ModelCard(msgspec.Struct):
@@ -58,6 +60,8 @@ class Usage(msgspec.Struct):
 class HttpEngine(HttpServer, Engine):
     probe_logprob_mode = True
     needs_running = False
+    processor_flag = "--mm-processor-kwargs"
+    """The server's flag for the options of its image processor."""
 
     def __init__(
         self,
@@ -129,10 +133,29 @@ class HttpEngine(HttpServer, Engine):
     def release(self, session: str) -> None:
         self.prompts.forget(session)
 
-    def check_echo(self, echo: msgspec.Raw, prompt_ids: list[int], advice: str) -> None:
+    def check_echo(self, echo: msgspec.Raw, request: Request, advice: str) -> None:
+        """Raise unless the server read exactly the request's prompt, with its images expanded as they are there."""
         # A proxy may space the same list differently.
-        if echo != AS_SENT and self.decode(bytes(echo), list[int]) != prompt_ids:
-            raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
+        if echo == AS_SENT or (read := self.decode(bytes(echo), list[int])) == request.prompt_ids:
+            return
+        if request.images:
+            raise EngineError(f"{self} {other_expansion(read, request, self.processor_flag)}")
+        raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
+
+    def checked_scores(
+        self, request: ScoreRequest, logprobs: list[float], tops: list[list[tuple[int, float]]]
+    ) -> Scores:
+        """Make the scores from each token's logprob, and from each position's likeliest IDs in order."""
+        if max(logprobs, default=0) > _ROUNDING:
+            raise EngineError(f"{self} returned a logprob above 0. Check that it is not set to return logits.")
+        if not request.top_k:
+            return Scores(logprobs)
+        tops = [top[: request.top_k] for top in tops]
+        if [len(top) for top in tops] != [request.top_k] * len(logprobs):
+            raise EngineError(f"{self} did not return the {request.top_k} likeliest tokens of each position.")
+        return Scores(
+            logprobs, [[id_ for id_, _ in top] for top in tops], [[value for _, value in top] for top in tops]
+        )
 
     def sampling_fields(self, request: Request) -> dict[str, object]:
         """Every sampling value is sent, so that the model's `generation_config.json` fills in none."""
@@ -150,14 +173,20 @@ class HttpEngine(HttpServer, Engine):
             "stop_token_ids": request.stop_token_ids,
         }
 
-    def chat_fields(self, request: Request) -> dict[str, object]:
-        """A chat request that still lacks its prompt's IDs. The message is required, and unused."""
-        return self.sampling_fields(request) | {
+    def chat_fields(self, request: Request, top_logprobs: int | None = None) -> dict[str, object]:
+        """Return a chat request that still lacks its prompt's IDs. The message is required, and unused."""
+        fields = self.sampling_fields(request) | {
             "messages": ({"role": "user", "content": "."},),
             "top_k": request.sampling.top_k or -1,  # SMG refuses 0
             "logprobs": True,
-            "top_logprobs": 0,
+            "top_logprobs": top_logprobs or 0,
         }
+        if top_logprobs:
+            fields["return_tokens_as_token_ids"] = True
+        if request.schema is not None:
+            schema = {"name": "reply", "schema": request.schema, "strict": True}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return fields
 
 
 class FleetEngine(HttpEngine):

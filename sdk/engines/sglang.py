@@ -16,19 +16,32 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
-from tokengym.sdk.engines.base import EngineInfo
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
+from tokengym.sdk import http
+from tokengym.sdk.engines.base import EngineInfo, Feature
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine
+from tokengym.sdk.engines.image_prompts import with_placeholders
+from tokengym.sdk.engines.kept_sets import with_masks
 from tokengym.sdk.engines.prompt_json import with_echo_marked
 from tokengym.sdk.engines.workers import SglangWorker
-from tokengym.sdk.types import NOT_FINITE, Experts, Generation, Request, WeightSpan
+from tokengym.sdk.types import NOT_FINITE, Experts, Generation, Request, ScoreRequest, Scores, WeightSpan
 
 _OVERFLOW = re.compile(rb"maximum (context|allowed) length|exceeds the KV memory budget")
 _ROOM = re.compile(rb"context length is (\d+) tokens.*?: (\d+) tokens from the input")
+_NO_MASK = re.compile(rb"sampling.mask")
+_NO_GRAMMAR = "cannot obey a schema. Start it without `--grammar-backend none`."
+
+_Logprob = tuple[float | None, int, Any]
+"""A logprob, its token's ID and its text. JSON has no minus infinity, so that comes as null."""
 
 
 class _ModelInfo(Struct):
     tokenizer_path: str | None = None
+    has_image_understanding: bool | None = None
+
+
+class _ServerInfo(Struct):
+    grammar_backend: str | None = None
 
 
 class _Ending(Struct):
@@ -39,8 +52,11 @@ class _Meta(Struct):
     finish_reason: _Ending | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
-    output_token_logprobs: list[tuple[float | None, int, Any]] | None = None
-    """JSON has no minus infinity, so that comes as null."""
+    output_token_logprobs: list[_Logprob] | None = None
+    output_token_sampling_mask: list[list[int]] | None = None
+    output_token_sampling_logprobs: list[float] | None = None
+    input_token_logprobs: list[_Logprob] | None = None
+    input_top_logprobs: list[list[_Logprob] | None] | None = None
     weight_versions: list[WeightSpan] | None = None
     routed_experts: bytes | None = None
 
@@ -56,6 +72,7 @@ class SglangEngine(FleetEngine):
     reports_versions = True
     truncates_logprobs = False
     worker_kind = SglangWorker
+    processor_flag = "--mm-process-config"
 
     def __init__(
         self,
@@ -89,44 +106,99 @@ class SglangEngine(FleetEngine):
             self._info = replace(info, model=asked or info.model, tokenizer=tokenizer or info.tokenizer)
         return self._info
 
+    async def require(self, feature: Feature) -> None:
+        # A router may not pass these routes on. Then the first reply shows whether the feature is there.
+        if feature == "images":
+            model = await self.look_for("/model_info", _ModelInfo)
+            if model and model.has_image_understanding is False:
+                raise Unsupported(f"{self} cannot take images. Serve a model that can see, with --enable-multimodal.")
+        elif feature == "schemas":
+            server = await self.look_for("/server_info", _ServerInfo)
+            if server and server.grammar_backend == "none":
+                raise Unsupported(f"{self} {_NO_GRAMMAR}")
+
     async def generate(self, request: Request) -> Generation:
+        sampling, more = request.sampling, {}
+        if wants_mask := request.needs_kept and sampling.truncates and sampling.top_k > 0:  # SGLang needs a top_k
+            more["return_sampling_mask"] = True
+        status, body = response = await self._post(request, more)
+        if status == 200:
+            return await self._read(self.decode(body, _Reply), request)
+        if status == 400 and wants_mask and _NO_MASK.search(body):
+            return await self.generate(replace(request, needs_kept=False))  # the set is past the server's limit
+        # SGLang also refuses a prompt that fits when `max_tokens` more would not.
+        if status == 400 and (sizes := _ROOM.search(body)) and 0 < int(sizes[1]) - int(sizes[2]) < request.max_tokens:
+            return await self.generate(replace(request, max_tokens=int(sizes[1]) - int(sizes[2])))
+        raise self._refusal(response)
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        asked = Request(prompt_ids=request.token_ids, max_tokens=0, session=request.session, adapter=request.adapter)
+        asked = replace(asked, images=request.images, vision=request.vision)
+        # The first row has no logprob, and what comes before it is read from the prefix cache.
+        response = await self._post(asked, {"logprob_start_len": request.start - 1, "top_logprobs_num": request.top_k})
+        if response[0] != 200:
+            raise self._refusal(response)
+        reply = self.decode(response[1], _Reply)
+        meta, ids = reply.meta_info, request.token_ids[request.start :]
+        if meta.finish_reason is None or meta.finish_reason.type == "abort":
+            raise EngineUnavailable(f"{self} did not finish scoring.")
+        self._check_prompt(reply, asked)
+        rows, tops = (meta.input_token_logprobs or [])[1:], (meta.input_top_logprobs or [])[1:]
+        # It writes 0 for an image's tokens, and for the vocabulary's last.
+        if len(rows) != len(ids) or any(row[1] not in (id_, 0) for row, id_ in zip(rows, ids, strict=True)):
+            raise EngineError(f"{self} returned {len(rows)} scores that are not those of the {len(ids)} tokens.")
+        likeliest = [[(row[1], _value(row)) for row in top or ()] for top in tops]
+        return self.checked_scores(request, [_value(row) for row in rows], likeliest)
+
+    async def _post(self, request: Request, more: Mapping[str, object]) -> http.Response:
+        """Send a request with `more` fields. In the reply, an echo that is right has been marked as such."""
         prompt, sampling = self.prompts.encode(request.prompt_ids, request.session), request.sampling
-        fields: dict[str, object] = {
-            "input_ids": Raw(prompt),
-            # All are sent, so that the server's --preferred-sampling-params fill in none.
-            "sampling_params": {
-                "max_new_tokens": request.max_tokens,
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k or -1,
-                "min_p": 0.0,
-                "repetition_penalty": 1.0,
-                "presence_penalty": 0.0,
-                "frequency_penalty": 0.0,
-                "sampling_seed": request.seed,
-                "stop_token_ids": request.stop_token_ids,
-                "no_stop_trim": True,
-                "skip_special_tokens": False,
-            },
-            "return_logprob": True,
-            "return_prompt_token_ids": True,
+        # All are sent, so that the server's --preferred-sampling-params fill in none.
+        values = {
+            "max_new_tokens": request.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "sampling_seed": request.seed,
+            "stop_token_ids": request.stop_token_ids,
+            "no_stop_trim": True,
+            "skip_special_tokens": False,
         }
+        if request.schema is not None:
+            values["json_schema"] = json.dumps(request.schema)
+        fields: dict[str, object] = {"input_ids": Raw(prompt), "sampling_params": values}
+        fields.update(more, return_logprob=True, return_prompt_token_ids=True)
+        if request.images:  # SGLang has no way to name an image that it has read before
+            fields.update(input_ids=with_placeholders(request), image_data=[each.image.url for each in request.images])
         if adapter := request.adapter or self._own_adapter:
             fields["lora_path"] = adapter
         if request.routed_experts_from is not None:
             fields.update(return_routed_experts=True, routed_experts_start_len=request.routed_experts_from)
         response = await self.send("POST", "/generate", msgspec.json.encode(fields), session=request.session)
-        status, body = response
-        if status == 200:
-            return await self._read(self.decode(with_echo_marked(body, prompt), _Reply), request)
+        return http.Response((200, with_echo_marked(response[1], prompt))) if response[0] == 200 else response
+
+    def _refusal(self, response: http.Response) -> Exception:
+        (status, body), error = response, self.failure(response)
         if status == 400 and _OVERFLOW.search(body):
-            # SGLang also refuses a prompt that fits when `max_tokens` more would not.
-            if (sizes := _ROOM.search(body)) and 0 < (room := int(sizes[1]) - int(sizes[2])) < request.max_tokens:
-                return await self.generate(replace(request, max_tokens=room))
-            raise ContextOverflow(str(self.failure(response)))
+            return ContextOverflow(str(error))
+        if status == 400 and b"--grammar-backend none" in body:
+            return Unsupported(f"{self} {_NO_GRAMMAR}")
         if status == 404:
-            raise EngineError(f"{self.failure(response)} If this is vLLM, use Policy.vllm (--engine vllm).")
-        raise self.failure(response)
+            return EngineError(f"{error} If this is vLLM, use Policy.vllm (--engine vllm).")
+        return error
+
+    def _check_prompt(self, reply: _Reply, request: Request) -> None:
+        if reply.prompt_token_ids == NULL:
+            raise EngineError(
+                f"{self} did not return the prompt's IDs, as SGLang 1.0 does. "
+                "Any proxy before it must pass `return_prompt_token_ids` on."
+            )
+        advice = "Start it without --allow-auto-truncate, and check for a proxy that rewrites prompts."
+        self.check_echo(reply.prompt_token_ids, request, advice)
 
     async def _read(self, reply: _Reply, request: Request) -> Generation:
         meta, ids = reply.meta_info, reply.output_ids
@@ -134,13 +206,9 @@ class SglangEngine(FleetEngine):
         are_paired = [pair[1] for pair in pairs] == ids
         if ending not in ("stop", "length") and not (ending == "abort" and ids and are_paired):
             raise EngineUnavailable(f"{self} did not finish the generation: {ending!r}.")
-        if ids is None or reply.prompt_token_ids == NULL:
-            raise EngineError(
-                f"{self} did not return the IDs of both the prompt and the output, as SGLang 1.0 does. "
-                "Any proxy before it must pass `return_prompt_token_ids` on."
-            )
-        advice = "Start it without --allow-auto-truncate, and check for a proxy that rewrites prompts."
-        self.check_echo(reply.prompt_token_ids, request.prompt_ids, advice)
+        self._check_prompt(reply, request)
+        if ids is None:
+            raise EngineError(f"{self} did not return the output's IDs, as SGLang 1.0 does.")
         if not are_paired:
             raise EngineError(f"{self} returned {len(ids)} token IDs, and {len(pairs)} logprobs that are not theirs.")
         if meta.completion_tokens not in (None, len(ids)):
@@ -148,14 +216,16 @@ class SglangEngine(FleetEngine):
         experts = None
         if request.routed_experts_from is not None and meta.routed_experts:
             experts = await self._shaped(meta.routed_experts)
-        return Generation(
+        masks, renormalised = meta.output_token_sampling_mask, meta.output_token_sampling_logprobs
+        generation = Generation(
             ids,
-            [NOT_FINITE if pair[0] is None else pair[0] for pair in pairs],
+            renormalised if masks and renormalised else [NOT_FINITE if pair[0] is None else pair[0] for pair in pairs],
             "abort" if ending == "abort" else "stop" if ending == "stop" else "length",
             meta.cached_tokens,
             meta.weight_versions or [],
             experts,
         )
+        return with_masks(generation, masks) if masks and renormalised else generation
 
     async def _shaped(self, data: bytes) -> Experts:
         """SGLang sends bare numbers, so their shape comes from the model's config."""
@@ -168,6 +238,10 @@ class SglangEngine(FleetEngine):
             raise EngineError(
                 f"{self} returned routed experts that do not fit (layers, k) = {self._expert_shape}."
             ) from None
+
+
+def _value(row: _Logprob) -> float:
+    return NOT_FINITE if row[0] is None else row[0]
 
 
 def _expert_shape(places: list[str]) -> tuple[int, int]:

@@ -132,6 +132,7 @@ class VllmWorker(StockWorker):
         )
 
     async def pause(self) -> None:
+        # This also drops the encoded images, which resetting the prefix cache would leave as the old weights made them.
         await self._repeatable("/pause?mode=keep&clear_cache=true")
 
     async def load(self, folder: str) -> None:

@@ -8,10 +8,12 @@ import threading
 from aiohttp import web
 
 from tests.support.tokenizers import odd_split
+from tests.support.vllm_rules import Refusal, VllmFlags, expand_images, sample_as_vllm
 from tokengym import testing
-from tokengym.errors import ContextOverflow
+from tokengym.environments.core.images import read_image
 from tokengym.sdk.types import Request, Sampling
 
+GENERATE = "/inference/v1/generate"
 GUESSES = ("crane", "moist", "build", "foggy", "whelp", "chump")
 
 
@@ -79,15 +81,18 @@ class VllmWire:
     """An engine behind vLLM's routes: `with serving(wire.app) as url`. Add routes to `app` before serving it.
 
     `requests` logs (headers, body). `tamper(reply)` may change a reply in place, or return a response to send instead.
+    `flags` are those of `VllmFlags`, and `images` is an `ImageExpander` where the model can see.
     """
 
-    def __init__(self, engine, *, model="scripted", root=None, tamper=None):
+    def __init__(self, engine, *, model="scripted", root=None, tamper=None, images=None, **flags):
         self.engine, self.model, self.root, self.tamper = engine, model, root, tamper
-        self.requests = []
+        self.images, self.flags = images, VllmFlags(**flags)
+        self.requests, self.image_cache = [], {}
         self.app = web.Application(client_max_size=2**26)
         self.app.router.add_get("/health", self._health)
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_post(GENERATE, self._complete)
 
     async def _health(self, _):
         return web.Response()
@@ -97,33 +102,65 @@ class VllmWire:
         return web.json_response({"object": "list", "data": [card | {"max_model_len": self.engine.max_context}]})
 
     async def _complete(self, http_request):
-        body = await http_request.json()
+        body, is_generate = await http_request.json(), http_request.path == GENERATE
         self.requests.append((http_request.headers, body))
+        values = body["sampling_params"] if is_generate else body
         request = Request(
-            prompt_ids=body["prompt"],
-            max_tokens=body.get("max_tokens", 16),
-            sampling=Sampling(**{name: body[name] for name in Sampling.__struct_fields__ if name in body}),
-            seed=body.get("seed", 0),
-            stop_token_ids=tuple(body.get("stop_token_ids", ())),
+            prompt_ids=body["token_ids" if is_generate else "prompt"],
+            max_tokens=values.get("max_tokens", 16),
+            sampling=Sampling(**{name: values[name] for name in Sampling.__struct_fields__ if name in values}),
+            seed=values.get("seed", 0),
+            stop_token_ids=tuple(values.get("stop_token_ids", ())),
             session=http_request.headers.get("X-Session-ID", ""),
+            schema=values.get("structured_outputs", {}).get("json"),
         )
         try:
-            generation = await self.engine.generate(request)
-        except ContextOverflow:
-            message = f"This model's maximum context length is {self.engine.max_context} tokens."
-            error = {"message": message, "type": "BadRequestError", "param": "input_tokens", "code": 400}
-            return web.json_response({"error": error}, status=400)
-        ids = generation.token_ids
-        choice = {
-            "index": 0,
-            "text": self.engine.tokenizer.decode(ids, skip_special_tokens=True),
-            "token_ids": ids,
-            "prompt_token_ids": body["prompt"],
-            "logprobs": {"token_logprobs": generation.logprobs},
-            "finish_reason": generation.finish_reason,
-            "weight_versions": [{"version": "default", "start": 0, "end": len(ids)}],
-        }
-        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": len(ids)}
-        reply = {"choices": [choice], "usage": usage | {"prompt_tokens_details": {"cached_tokens": 0}}}
+            if is_generate and not self.flags.scale_out:
+                raise Refusal(403, "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out.")
+            if is_generate and body.get("content_parts"):  # the other route ignores them
+                self._expand(request, body["content_parts"])
+            start = values.get("prompt_logprob_start", 0) + 1 if is_generate else 1
+            sampled = await sample_as_vllm(self.engine, request, values, self.flags, start)
+        except Refusal as refusal:
+            return refusal.response()
+        reply = (self._generate_reply if is_generate else self._completion_reply)(request, sampled)
+        ids = sampled.generation.token_ids
+        versions = [{"version": "default", "start": 0, "end": len(ids)}]
+        reply["choices"][0].update(token_ids=ids, finish_reason=sampled.generation.finish_reason)
+        reply["choices"][0].update(index=0, weight_versions=versions)
+        usage = {"prompt_tokens": len(request.prompt_ids), "completion_tokens": len(ids)}
+        reply["usage"] = usage | {"prompt_tokens_details": {"cached_tokens": 0}}
         instead = self.tamper(reply) if self.tamper else None
         return instead if isinstance(instead, web.Response) else web.json_response(reply)
+
+    def _expand(self, request, parts):
+        """Expand the first placeholders, one for each image, even where they are expanded already."""
+        if not (parts := [part for part in parts if part["type"] == "image_url"]):
+            return
+        if self.images is None:
+            raise Refusal(400, f"{self.model} is not a multimodal model")
+        if any("url" not in part and part.get("uuid") not in self.image_cache for part in parts):
+            raise Refusal(400, "Cache miss for image at index 0 but data is not provided.")
+        shown = [self.image_cache.get(part.get("uuid")) or read_image(part["url"]) for part in parts]
+        self.image_cache.update(
+            (part["uuid"], image) for part, image in zip(parts, shown, strict=True) if "uuid" in part
+        )
+        expand_images(request, shown, self.images)
+
+    def _completion_reply(self, request, sampled):
+        generation = sampled.generation
+        logprobs = {"token_logprobs": generation.logprobs}
+        if sampled.top_logprobs:
+            logprobs["top_logprobs"] = [{f"token_id:{id_}": row[id_] for id_ in row} for row in sampled.top_logprobs]
+        text = self.engine.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
+        choice = {"text": text, "prompt_token_ids": request.prompt_ids, "logprobs": logprobs}
+        return {"choices": [choice | {"prompt_logprobs": sampled.prompt_logprobs}]}
+
+    def _generate_reply(self, request, sampled):
+        spans = [{"offset": image.start, "length": image.end - image.start} for image in request.images]
+        return {
+            "choices": [{"logprobs": {"content": sampled.content()}, "sampling_mask": sampled.masks}],
+            "prompt_logprobs": sampled.prompt_logprobs,
+            "prompt_token_ids": request.prompt_ids,
+            "mm_placeholders": {"image": spans} if spans else None,
+        }

@@ -10,6 +10,7 @@ from aiohttp import web
 from safetensors.numpy import save_file
 
 from tests.support.scripted_engine import VllmWire, serving
+from tests.support.vllm_rules import Refusal, VllmFlags, sample_as_vllm
 from tokengym.sdk.types import Request, Sampling
 
 
@@ -60,9 +61,9 @@ class Controls:
 class DynamoBackend:
     """What `dynamo.vllm` does, over any engine. `tamper(chunk)` may change what goes to the frontend."""
 
-    def __init__(self, engine, *, load=None, tamper=None):
+    def __init__(self, engine, *, load=None, tamper=None, **flags):
         self.engine, self.tamper, self.controls = engine, tamper, Controls(load)
-        self.requests = []
+        self.requests, self.flags = [], VllmFlags(**flags)
         self.app = web.Application(client_max_size=2**26)
         self.app.router.add_post("/generate", self._generate)
         self.app.router.add_post("/engine/{route}", self._control)
@@ -77,7 +78,8 @@ class DynamoBackend:
         self.requests.append(request)
         prompt, stops, options = request["token_ids"], request["stop_conditions"], request["sampling_options"]
         await self.controls.until_resumed()
-        generation = await self.engine.generate(
+        sampled = await sample_as_vllm(
+            self.engine,
             Request(
                 prompt_ids=prompt,
                 max_tokens=stops["max_tokens"],
@@ -87,14 +89,22 @@ class DynamoBackend:
                 seed=options["seed"] or 0,
                 stop_token_ids=(*(stops.get("stop_token_ids") or ()), *(stops.get("stop_token_ids_hidden") or ())),
                 session=(request.get("agent_context") or {}).get("session_id", ""),
-            )
+                schema=(options.get("guided_decoding") or {}).get("json"),
+            ),
+            request["output_options"],
+            self.flags,
         )
         await self.controls.until_resumed()
+        generation = sampled.generation
         ids = generation.token_ids
         data = {"prompt_token_ids": prompt, "completion_token_ids": list(ids), "finished": True}
         chunk = {"index": 0, "token_ids": ids, "finish_reason": generation.finish_reason, "engine_data": data}
         if request["output_options"].get("logprobs") is not None:
             chunk["log_probs"], data["completion_logprobs"] = generation.logprobs, list(generation.logprobs)
+        if sampled.top_logprobs:
+            chunk["top_logprobs"] = [token["top_logprobs"] for token in sampled.content()]
+        extras = {"sampling_mask": sampled.masks, "prompt_logprobs": sampled.prompt_logprobs}
+        data.update({name: value for name, value in extras.items() if value})
         if self.tamper:
             self.tamper(chunk)
         return chunk
@@ -161,19 +171,24 @@ class DynamoWire:
             return web.json_response({"message": "Invalid request", "code": 400, "details": details}, status=400)
         if not (backend := self.backends[hash(session) % len(self.backends)]).controls.serves(body["model"]):
             return web.json_response({"message": "Model not found", "type": "Not Found", "code": 404}, status=404)
-        chunk = await backend.generate(
-            {
-                "token_ids": prompt,
-                "stop_conditions": body,
-                "sampling_options": body,
-                "output_options": {"logprobs": body["top_logprobs"]},
-                "agent_context": {"session_id": session},
-            }
-        )
-        choice = {
-            "finish_reason": "length" if chunk["finish_reason"] == "length" else "stop",
-            "logprobs": {"content": [{"logprob": round(value, 3)} for value in chunk["log_probs"]]},
+        schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
+        request = {
+            "token_ids": prompt,
+            "stop_conditions": body,
+            "sampling_options": body | {"guided_decoding": {"json": schema}},
+            "output_options": {"logprobs": body["top_logprobs"], "prompt_logprobs": body.get("prompt_logprobs")},
+            "agent_context": {"session_id": session},
         }
+        try:
+            chunk = await backend.generate(request)
+        except Refusal:
+            error = {"message": "Internal server error", "code": 500, "details": {"backend_status": 500}}
+            return web.json_response(error, status=500)
+        content = [{"logprob": round(value, 3), "top_logprobs": []} for value in chunk["log_probs"]]
+        for token, row in zip(content, chunk.get("top_logprobs", ()), strict=False):
+            token["top_logprobs"] = [{"token": f"token_id:{it['token_id']}", "logprob": it["logprob"]} for it in row]
+        choice = {"finish_reason": "length" if chunk["finish_reason"] == "length" else "stop"}
+        choice["logprobs"] = {"content": content}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(chunk["token_ids"])}
         reply = {"choices": [choice], "usage": usage, "nvext": {"engine_data": chunk["engine_data"]}}
         instead = self.tamper(reply) if self.tamper else None
@@ -213,7 +228,7 @@ class PausableVllm(VllmWire):
 
     async def _control(self, name, http_request):
         body = await http_request.json()
-        assert name != "pause" or http_request.query["mode"] == "keep"
+        assert name != "pause" or dict(http_request.query) == {"mode": "keep", "clear_cache": "true"}
         fault = await self.controls.run(name, body.get("new_version") or body.get("kwargs", {}).get("weights_path"))
         return web.json_response({"success": True}) if fault is None else fault
 
@@ -223,7 +238,9 @@ class PausableVllm(VllmWire):
             return web.json_response({"error": {"type": "NotFoundError", "param": "model", "code": 404}}, status=404)
         await self.controls.until_resumed()
         before = self.controls.version
-        reply = json.loads((await super()._complete(http_request)).text)
+        if (response := await super()._complete(http_request)).status != 200:
+            return response
+        reply = json.loads(response.text)
         await self.controls.until_resumed()
         choice, after = reply["choices"][0], self.controls.version
         end = len(choice["token_ids"])
