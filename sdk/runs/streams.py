@@ -13,6 +13,7 @@ from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
 from tokengym.sdk.policies.gate import Gate
 from tokengym.sdk.records.batch import Batch
+from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.feed import Feed
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.scheduler import Group
@@ -29,6 +30,7 @@ class _Place(msgspec.Struct, kw_only=True):
     """Those among them that were not yet handed out."""
     weight_step: int = 0
     dropped: dict[str, int] = {}
+    curriculum: dict[str, Any] = {}
 
 
 class AsyncStream(AsyncGenerator[Batch, None]):
@@ -43,7 +45,11 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         run.run_id = place.run_id or run.run_id
         if options.state is not None:
             run.handed_out = set(range(place.drawn)) - set(place.pending)
-        self._progress = progress = _Progress(place, run, write_late=options.max_staleness is not None)
+        if not isinstance(curriculum := options.curriculum, Curriculum | None):
+            raise UsageError(f"`curriculum` must be an sdk.Curriculum(), not {curriculum!r:.60}.")
+        if curriculum and place.curriculum:
+            curriculum.load_state_dict(place.curriculum)
+        self._progress = progress = _Progress(place, run, curriculum, write_late=options.max_staleness is not None)
         self._gate, self._feed = gate, Feed(options, gate, progress.settled)
         self._feed.dropped.update(place.dropped)
         self._groups = _play(run, self._feed, progress, gate, engine)
@@ -91,16 +97,21 @@ class Stream(Generator[Batch, None, None]):
 
 
 class _Progress:
-    def __init__(self, place: _Place, run: Run, write_late: bool) -> None:
+    def __init__(self, place: _Place, run: Run, curriculum: Curriculum | None, write_late: bool) -> None:
         """With `write_late`, a group goes to the file only once it cannot go stale, so the file has each group once."""
-        self._restored, self._run, self.write_late = place, run, write_late
+        self._restored, self._run, self._curriculum, self.write_late = place, run, curriculum, write_late
         self._now = place.drawn, place.last_task, frozenset(place.pending)
         """Replaced whole, since another thread may read it."""
 
     def place(self) -> _Place:
         drawn, last_task, pending = self._now
         return _Place(
-            seed=self._restored.seed, run_id=self._run.run_id, drawn=drawn, last_task=last_task, pending=sorted(pending)
+            seed=self._restored.seed,
+            run_id=self._run.run_id,
+            drawn=drawn,
+            last_task=last_task,
+            pending=sorted(pending),
+            curriculum=self._curriculum.state_dict() if self._curriculum else {},
         )
 
     async def remaining(self, groups: AsyncIterator[Group]) -> AsyncIterator[Group]:
@@ -115,12 +126,18 @@ class _Progress:
         for group in again:
             yield group
         async for group in groups:
-            self._now = group.number + 1, task_id(*group.assignment), self._now[2] | {group.number}
-            yield group
+            # A skipped task counts as drawn and is not pending, so a restored stream passes over it too.
+            is_played = self._curriculum is None or self._curriculum.should_play(group.assignment.task)
+            pending = self._now[2] | {group.number} if is_played else self._now[2]
+            self._now = group.number + 1, task_id(*group.assignment), pending
+            if is_played:
+                yield group
 
     def settled(self, group: Group, records: Batch) -> None:
         if self.write_late:
             self._run.write(sorted(records, key=lambda record: (record.sample, record.seat is None)))
+        if self._curriculum:
+            self._curriculum.observe(records)
         self._now = *self._now[:2], self._now[2] - {group.number}
 
 
