@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline, Late
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text
+from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text, text_of
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.errors import EnvError
@@ -79,7 +79,7 @@ async def finish(
 ) -> Outcome:
     """Score an episode that no model played. Words and signs stand in for tokens, so that a length penalty runs."""
     ids = [zlib.crc32(word.encode()) % 50_000 for reply in replies for word in _words(as_written(reply))]
-    context = sum(len(_words(as_text(message.get("content") or ""))) for message in transcript)
+    context = sum(len(_words(text_of(message.get("content")))) for message in transcript)
     vars(session.env)["_tokengym_sampled_ids"] = ids.copy
     return await session.finish(transcript, Ending(stop_reason, len(replies), len(ids), max(context, len(ids))))
 

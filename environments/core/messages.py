@@ -1,18 +1,33 @@
 """What passes between a model and an environment, in the order that an episode uses it."""
 
+import itertools
 from operator import attrgetter
 from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 import msgspec
 from msgspec import Struct
 
+from tokengym.environments.core.images import (
+    BASE64_IMAGE,
+    check_image_count,
+    image_of,
+    is_image_part,
+    is_image_text,
+    is_picture,
+    read_image,
+    source_of,
+)
 from tokengym.environments.core.values import plain
+from tokengym.errors import UsageError
 
 Task: TypeAlias = dict[str, Any]
 """One row of a task file."""
 
 Message: TypeAlias = dict[str, Any]
 """An OpenAI chat message."""
+
+Content: TypeAlias = str | list[dict[str, Any]]
+"""What a message says: text, or parts where it has images."""
 
 Tool: TypeAlias = dict[str, Any]
 """An OpenAI chat tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -43,8 +58,8 @@ class ToolCall(Struct):
     id: str = ""
 
     def result(self, value: object) -> Message:
-        """The message that answers this call. Anything but text or bytes is sent as JSON."""
-        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": result_text(value)}
+        """The message that answers this call. A picture is shown as an image, and any other object as JSON."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content_of(value)}
 
 
 class Reply(Struct, omit_defaults=True):
@@ -182,22 +197,91 @@ def result_text(value: object) -> str:
     return as_text(plain(value))
 
 
-def text_of(content: str | list[dict[str, Any]] | None) -> str:
-    """A message's content, which may be null or a list of text parts, as one string."""
+def content_of(value: object) -> Content:
+    """Return what a tool returned as a message's content. That is text, with any images as parts in their places."""
+    if isinstance(value, list | tuple) and any(map(_is_image, value)):
+        check_image_count(sum(map(_is_image, value)))
+        return joined_parts([part for item in value for part in _parts_of(item)])
+    if type(value) is not str and _is_image(value):
+        return _parts_of(value)
+    text = result_text(value)
+    # Looking for these is ten times as fast as the pattern, and nearly every result has none of them.
+    if "iVBOR" in text or "/9j/" in text or "R0lGOD" in text or "UklGR" in text:
+        return _with_images_apart(text, is_json=not isinstance(value, str))
+    return text
+
+
+def _is_image(item: Any) -> bool:
+    if type(item) is not dict:
+        return is_picture(item) or (isinstance(item, str) and BASE64_IMAGE.fullmatch(item) is not None)
+    if not is_image_part(item):
+        return False
+    # A search's result may be `{"type": "image", "url": ...}`, which is only data.
+    return item["type"] != "image" or is_picture(source := source_of(item)) or is_image_text(source)
+
+
+def _parts_of(item: Any) -> list[dict[str, Any]]:
+    if _is_image(item):
+        return [(image_of(item) if isinstance(item, dict) else read_image(item)).part()]
+    is_text_part = isinstance(item, dict) and item.get("type") in ("text", "input_text") and "text" in item
+    return as_parts(content_of(item["text"] if is_text_part else item))
+
+
+def _with_images_apart(text: str, is_json: bool) -> Content:
+    """Turn the base64 in a result into images, where it is a whole value or most of the text.
+
+    The rest stays text, such as an icon in a page's source, or a file that was printed in part.
+    """
+    found = list(BASE64_IMAGE.finditer(text))
+    is_most = 2 * sum(len(match[0]) for match in found) > len(text)
+    parts: list[dict[str, Any]] = []
+    end = 0
+    for match in found:
+        is_value = is_json and text[match.start() - 1] == '"' and text.startswith('"', match.end())
+        if not (is_value or is_most):
+            continue
+        try:
+            image = read_image(match[0].replace("\\n", ""))
+        except UsageError as error:
+            if is_value or match[0].strip() == text.strip() or "damaged" not in str(error):
+                raise
+            continue
+        parts += {"type": "text", "text": text[end : match.start()]}, image.part()
+        end = match.end()
+        check_image_count(len(parts) // 2)
+    return joined_parts([*parts, {"type": "text", "text": text[end:]}])
+
+
+def as_parts(content: Content | None) -> list[dict[str, Any]]:
+    """Return a message's content as a list of parts."""
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def joined_parts(parts: list[dict[str, Any]], separator: str = "\n") -> Content:
+    """Join each run of text parts into one, as vLLM does. If there is no image, return the text alone."""
+    joined: list[dict[str, Any]] = []
+    for is_image, group in itertools.groupby(parts, is_image_part):
+        run = list(group)
+        joined += run if is_image else as_parts(separator.join(filter(None, (part.get("text") for part in run))))
+    return joined if any(map(is_image_part, joined)) else text_of(joined)
+
+
+def text_of(content: Content | None) -> str:
+    """Return the text of a message's content, which may be null or a list of parts. Images are left out."""
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content)
     return content or ""
 
 
-def check_text_only(message: Message) -> None:
-    """Raise ValueError for an image, audio or a file, which `text_of` would drop, in a message or a Responses item."""
+def check_media(message: Message) -> None:
+    """Raise ValueError for audio, video or a file in a message or a Responses item. No model is shown those."""
     if type(message.get("content")) is str and "images" not in message and "audio" not in message:
         return
     kinds = [key for key in ("images", "audio") if message.get(key)]
     for content in (message.get("content"), message.get("output")):
         if isinstance(content, list):
-            parts = [part for part in content if isinstance(part, dict)]
+            parts = [part for part in content if isinstance(part, dict) and not is_image_part(part)]
             kinds += [part["type"] for part in parts if part.get("type") not in _TEXT_PARTS]
             kinds += [key for part in parts for key in ("image", "image_url", "video", "audio") if part.get(key)]
     if kinds:
-        raise ValueError(f"a message holds {kinds[0]!r:.40}, and only text can be played.")
+        raise ValueError(f"a message holds {kinds[0]!r:.40}, and only text and image parts can be played.")

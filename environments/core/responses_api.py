@@ -4,7 +4,25 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tokengym.environments.core.messages import Message, Task, Tool, as_text, check_text_only, text_of
+from tokengym.environments.core.images import (
+    check_image_count,
+    image_of,
+    is_image_part,
+    is_image_place,
+    with_checked_images,
+)
+from tokengym.environments.core.messages import (
+    Content,
+    Message,
+    Task,
+    Tool,
+    as_parts,
+    as_text,
+    check_media,
+    joined_parts,
+    text_of,
+)
+from tokengym.environments.core.task_images import with_task_images
 from tokengym.errors import UsageError
 
 _MEDIA = re.compile("image|audio|video|file|document")
@@ -51,9 +69,11 @@ def join_parts(texts: Iterable[str | None]) -> str:
     return "\n".join(filter(None, texts))
 
 
-def marked_as_error(result: str) -> str:
+def marked_as_error(result: Content) -> Content:
     """Return a failed call's result with its failure in words, since a chat template has no flag for that."""
-    return result if result[:5].lower() == "error" else f"Error: {result}"
+    if text_of(result)[:5].lower() == "error":
+        return result
+    return joined_parts([{"type": "text", "text": "Error: "}, *as_parts(result)], "")
 
 
 def qualified_name(namespace: str | None, name: str) -> str:
@@ -78,9 +98,9 @@ def chat_messages(items: str | list[dict[str, Any]]) -> list[Message]:
 
 
 def add_item(messages: list[Message], given: dict[str, Any]) -> None:
-    """Add one Responses item to a list of chat messages. Raise ValueError for one that a text model cannot be shown."""
+    """Add one Responses item to a list of chat messages. Raise ValueError for one that a model cannot be shown."""
     item = {key: value for key, value in given.items() if value is not None}  # Arrow fills in every key of a column
-    check_text_only(item)
+    check_media(item)
     kind, role = item.get("type", "message"), item.get("role")
     if kind == "message" and role == "assistant" and "tool_calls" not in item:
         message = assistant_message(messages)
@@ -88,7 +108,7 @@ def add_item(messages: list[Message], given: dict[str, Any]) -> None:
     elif kind == "message" and isinstance(role, str):
         kept: Message = {key: item[key] for key in ("tool_calls", "tool_call_id", "name") if key in item}
         role = "system" if role == "developer" else role
-        messages.append({"role": role, "content": _text(item.get("content")), **kept})
+        messages.append({"role": role, "content": _content(item.get("content")), **kept})
     elif kind == "reasoning":
         if reasoning := _text(item.get("content") or item.get("summary")):
             message = assistant_message(messages)
@@ -109,17 +129,31 @@ def _call(kind: str, item: dict[str, Any]) -> dict[str, Any]:
     return chat_call(item.get("call_id"), qualified_name(item.get("namespace"), item["name"]), arguments)
 
 
-def _result(kind: str, item: dict[str, Any]) -> str:
+def _result(kind: str, item: dict[str, Any]) -> Content:
     if kind == "tool_search_output":  # the tools themselves are offered with the request's own
         return as_text([tool.get("name") for tool in item.get("tools", ())])
-    text = as_text(item.get("output", "")) if kind == "shell_call_output" else _text(item.get("output"))
-    return marked_as_error(text) if item.get("status") == "failed" else text
+    result = as_text(item.get("output", "")) if kind == "shell_call_output" else _content(item.get("output"))
+    return marked_as_error(result) if item.get("status") == "failed" else result
 
 
-def _text(content: str | list[dict[str, Any]] | None) -> str:
-    if isinstance(content, list):
-        return join_parts(part.get("text") or part.get("refusal") for part in content)
-    return content or ""
+def _content(content: Content | None) -> Content:
+    """Return content with its text parts joined and its images checked. A place for a task's image is kept."""
+    if not isinstance(content, list):
+        return content or ""
+    check_image_count(sum(map(is_image_part, content)))
+    parts = [
+        (part if is_image_place(part) else image_of(part).part())
+        if is_image_part(part)
+        else {"type": "text", "text": part.get("text") or part.get("refusal")}
+        for part in content
+    ]
+    return joined_parts(parts)
+
+
+def _text(content: Content | None) -> str:
+    if isinstance(text := _content(content), list):
+        raise ValueError("an assistant's message holds an image, and a model writes only text.")
+    return text
 
 
 def opening_overrides(row: Task, own_fields: Collection[str] = ()) -> tuple[list[Message] | None, list[Tool] | None]:
@@ -128,7 +162,9 @@ def opening_overrides(row: Task, own_fields: Collection[str] = ()) -> tuple[list
         key: row[key] for key in ("input", "tools") if key in row and key not in own_fields
     }
     try:
-        messages = chat_messages(given["input"]) if given.get("input") else None
+        messages = None
+        if given.get("input"):
+            messages = list(map(with_checked_images, with_task_images(chat_messages(given["input"]), row)))
         tools = [chat_tool(tool) for tool in given["tools"]] if given.get("tools") else None
     except ValueError as error:
         raise UsageError(f"The task's `input` cannot be played: {error}") from None
@@ -154,14 +190,17 @@ def own_opening_fields(row: Task, declared: Collection[str], reads_whole_row: bo
     return own
 
 
-def check_no_media(row: Task) -> None:
-    """Refuse a row that holds messages with an image, audio or a file, in whichever field."""
+def check_row_media(row: Task) -> None:
+    """Refuse a row whose messages, in whichever field, hold audio, video, a file or an image that cannot be read."""
     for name, value in row.items():
         for message in value if isinstance(value, list) else ():
             if not isinstance(message, dict) or "role" not in message:
                 break
             try:
-                check_text_only(message)
+                check_media(message)
+                for part in content if isinstance(content := message.get("content"), list) else ():
+                    if is_image_part(part) and not is_image_place(part):
+                        image_of(part)
             except ValueError as error:
                 if _MEDIA.search(str(error)):  # another kind of part may be data that the environment reads
                     raise UsageError(f"The task's `{name}` cannot be played: {error}") from None
@@ -181,9 +220,9 @@ def response_items(message: Message, label: object) -> list[dict[str, Any]]:
     """Convert a chat message to Responses items, as the inverse of `chat_messages`. `label` makes their IDs unique."""
     text = text_of(message.get("content"))
     if message["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
+        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": _as_input(message)}]
     if message["role"] != "assistant":
-        return [{"type": "message", "role": message["role"], "content": text}]
+        return [{"type": "message", "role": message["role"], "content": _as_input(message)}]
     items: list[dict[str, Any]] = []
     if reasoning := message.get("reasoning_content"):
         items.append(
@@ -196,6 +235,19 @@ def response_items(message: Message, label: object) -> list[dict[str, Any]]:
         name, arguments = call["function"]["name"], as_text(call["function"]["arguments"])
         items.append({"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments})
     return items
+
+
+def _as_input(message: Message) -> Content:
+    """Return a message's content as the Responses API takes it."""
+    content = message.get("content")
+    if not (isinstance(content, list) and any(map(is_image_part, content))):
+        return text_of(content)
+    return [
+        {"type": "input_image", "image_url": image_of(part).url, "detail": "auto"}
+        if is_image_part(part)
+        else {"type": "input_text", "text": part["text"]}
+        for part in content
+    ]
 
 
 def response_params(messages: list[Message], tools: list[Tool]) -> dict[str, Any]:

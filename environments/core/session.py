@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.hooks import call_hook, release_thread
+from tokengym.environments.core.images import images_in, with_checked_images
 from tokengym.environments.core.messages import (
     Ending,
     Message,
@@ -20,7 +22,7 @@ from tokengym.environments.core.messages import (
     Reply,
     Step,
     Tool,
-    check_text_only,
+    check_media,
     text_of,
 )
 from tokengym.environments.core.scores import MAX_REWARD, checked_metrics, checked_reward, is_unscored
@@ -47,12 +49,17 @@ class LocalSession:
         credentials: Credentials,
         messages: list[Message] | None = None,
         tools: list[Tool] | None = None,
+        place_images: Callable[[list[Message]], list[Message]] | None = None,
     ) -> None:
-        """`messages` and `tools`, where a task row gives them, replace the environment's own."""
+        """`messages` and `tools`, where a task row gives them, replace the environment's own.
+
+        `place_images` puts the task's images into the opening, if it has any.
+        """
         self.env, self.progress = env, progress_of(env)
         self._credentials = credentials
         self._messages = messages
         self._tools = tools
+        self._place_images = place_images
         self._closed = False
 
     async def start(self) -> Opening:
@@ -131,11 +138,17 @@ class LocalSession:
         return result
 
     def _playable(self, method: Callable[..., Any], answer: A) -> A:
-        """Only valid text gets through, so that an episode is the same in process and served."""
+        """Only valid text and checked images get through, so that an episode is the same in process and served."""
         try:
+            if self._place_images and isinstance(answer, Opening):
+                answer = replace(answer, messages=self._place_images(answer.messages))
+            for message in answer.messages:
+                if type(message.get("content")) is not str:
+                    answer = replace(answer, messages=list(map(with_checked_images, answer.messages)))
+                    break
             answer = sendable(answer)
             for message in answer.messages:
-                check_text_only(message)
+                check_media(message)
         except (AttributeError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise EnvError(f"What {self._name(method)} gave cannot be sent as messages: {error}.") from None
         except ValueError as error:
@@ -149,8 +162,9 @@ class LocalSession:
         if not isinstance(task, dict) or task.get("responses_create_params"):
             return False
         shown = "".join(text_of(message.get("content")) for message in opening.messages)
-        asked = [message["content"] for message in self._messages or () if message["role"] == "user"]
-        return bool(asked) and all(text in shown for text in asked)
+        asked = [text_of(message["content"]) for message in self._messages or () if message["role"] == "user"]
+        has_images = set(images_in(self._messages or [])) <= set(images_in(opening.messages))
+        return bool(asked) and has_images and all(text in shown for text in asked)
 
     def _name(self, method: Callable[..., Any]) -> str:
         return f"{type(self.env).__name__}.{method.__name__}"

@@ -7,8 +7,8 @@ import os
 import random
 import re
 import typing
-from collections.abc import AsyncIterator, Iterator, Mapping
-from functools import cache
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ import msgspec
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment, Progress, new_environment, restore_progress
 from tokengym.environments.core.messages import Message, Task, Tool
-from tokengym.environments.core.responses_api import check_no_media, opening_overrides, own_opening_fields
+from tokengym.environments.core.responses_api import check_row_media, opening_overrides, own_opening_fields
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.set_up import RunSetUp
+from tokengym.environments.core.task_images import image_columns, images_anywhere, with_task_images
 from tokengym.environments.core.task_rows import FileRules, TaskFields
 from tokengym.environments.core.task_values import choices_of, declared_fields, read_cells, with_checked_values
+from tokengym.environments.core.values import simpler
 from tokengym.errors import EnvError, TokengymError, UsageError, unknown_name
 
 SPLITS = ("train", "validation")
@@ -85,7 +87,7 @@ class EnvSpec:
             with self._explaining("tasks"):
                 for task in self.cls.tasks(self.options, split, rng):
                     empty = False
-                    if not isinstance(row := msgspec.json.decode(msgspec.json.encode(task)), dict):
+                    if not isinstance(row := msgspec.json.decode(msgspec.json.encode(task, enc_hook=simpler)), dict):
                         raise UsageError(f"{self.cls.__name__}.tasks must give dataclasses or dicts, not {task!r:.60}.")
                     yield row
             if empty:
@@ -130,7 +132,7 @@ class EnvSpec:
                 env = self.cls.for_episode(task, self.options, state)
             if snapshot is not None:
                 restore_progress(env, snapshot.progress)
-            return LocalSession(env, self.credentials, *overrides)
+            return LocalSession(env, self.credentials, *overrides, place_images=self._image_placer(row))
         except Exception as error:
             with self.credentials.hidden_in_errors():
                 raise EnvError(f"Creating {self.cls.__name__} raised {type(error).__name__}: {error}") from error
@@ -141,10 +143,17 @@ class EnvSpec:
         )
 
     def _opening_of(self, row: Task) -> tuple[list[Message] | None, list[Tool] | None]:
-        check_no_media(row)
+        check_row_media(row)
         if "input" not in row and "tools" not in row and "responses_create_params" not in row:
             return None, None
         return opening_overrides(row, own_opening_fields(row, self.task_fields, self.task_type is None))
+
+    def _image_placer(self, row: Task) -> Callable[[list[Message]], list[Message]] | None:
+        """Return what puts a row's images into the opening. One that the environment cannot read is always shown."""
+        if not ((columns := image_columns(row)) or images_anywhere(row)):
+            return None
+        is_unread = self.task_type is not None and not any(name in self.task_fields for name in columns)
+        return partial(with_task_images, row=row, must_show=is_unread)
 
     @contextlib.contextmanager
     def _explaining(self, method: str) -> Iterator[None]:

@@ -6,10 +6,12 @@ Every call gets one result, in order. An unknown tool, bad arguments or a malfor
 import inspect
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from tokengym.environments.core.environment import Environment, MaybeAsync, progress_of
 from tokengym.environments.core.hooks import TimedOut, call_hook, call_tool
-from tokengym.environments.core.messages import Message, Opening, Reply, Step, Tool, ToolCall
+from tokengym.environments.core.images import is_image_part, is_image_text, is_picture
+from tokengym.environments.core.messages import Message, Opening, Reply, Step, Tool, ToolCall, content_of, text_of
 from tokengym.environments.core.scores import checked_reward
 from tokengym.environments.core.tools import ToolError, ToolMethod, past_time_limit
 from tokengym.errors import EnvError, TokengymError, UsageError
@@ -18,16 +20,19 @@ _MAY_BE_HIDDEN = ("add_note", "ending", "shared")  # only an environment itself 
 
 
 class ToolEnvironment(Environment):
-    def prompt(self) -> MaybeAsync[str | list[Message]]:
-        """Set up, and give the opening: the user's text, or whole messages."""
+    def prompt(self) -> MaybeAsync[str | list[Any]]:
+        """Set up, and give the opening: the user's text, a list of text and pictures, or whole messages."""
         raise NotImplementedError(f"{type(self).__name__} must define prompt()")
 
     def tools(self) -> list[Tool]:
         """The tools of this task: by default every `@tool` method. Filter `super().tools()` to offer fewer."""
         return [*_tool_schemas(type(self))]
 
-    def on_text(self, text: str) -> MaybeAsync[str | None]:
-        """Answer a reply that calls no tool, as the user. None ends the episode."""
+    def on_text(self, text: str) -> MaybeAsync[str | list[Any] | None]:
+        """Answer a reply that calls no tool, as the user, with text or a list of text and pictures.
+
+        None ends the episode.
+        """
         return None
 
     def on_cut_off(self) -> MaybeAsync[str | None]:
@@ -49,8 +54,7 @@ class ToolEnvironment(Environment):
         prompt = await call_hook(self, self.prompt)
         if not isinstance(prompt, str | list):
             raise EnvError(f"{type(self).__name__}.prompt must return text or a list, not {type(prompt).__name__}.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return Opening(messages, self.tools(), _answers_cut_off(self))
+        return Opening(as_messages(prompt), self.tools(), _answers_cut_off(self))
 
     async def step(self, reply: Reply) -> Step:
         progress, messages = self._tokengym_progress, []
@@ -77,17 +81,26 @@ class ToolEnvironment(Environment):
         except TimedOut:
             return past_time_limit(method.timeout)
         except ToolError as error:
-            return {"error": method.shown(str(error))}
+            return {"error": text_of(method.shown(str(error)))}
         except TokengymError:
             raise
         except Exception as error:
             raise EnvError(f"{_name(self, method)} raised {type(error).__name__}: {error}") from error
         try:
+            if type(result) not in (str, dict) and any(map(is_picture, result if type(result) is list else [result])):
+                return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
             return method.shown(result)
         except Exception as error:
-            raise EnvError(
-                f"What {_name(self, method)} returned cannot be shown to the model: {error}. Return text or JSON."
-            ) from error
+            cause = f"What {_name(self, method)} returned cannot be shown to the model: {str(error).rstrip('.')}."
+            raise EnvError(f"{cause} Return text, JSON or a picture.") from error
+
+
+def as_messages(prompt: str | list[Any]) -> list[Message]:
+    """Return a prompt as messages. Text, or a list of text and pictures, is one message from the user."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    has_images = any(is_picture(item) or is_image_part(item) or is_image_text(item) for item in prompt)
+    return [{"role": "user", "content": content_of(prompt)}] if has_images else prompt
 
 
 def _answers_cut_off(env: ToolEnvironment) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import docstring_parser
 
-from tokengym.environments.core.messages import Tool, result_text
+from tokengym.environments.core.messages import Content, Tool, content_of, text_of
 from tokengym.environments.core.parameters import Parameters
 from tokengym.errors import UsageError
 
@@ -82,16 +82,27 @@ class ToolMethod:
         except ValueError as error:
             raise ToolError(f"Invalid arguments: {error}") from None
 
-    def shown(self, result: object) -> str:
-        """What the model reads."""
-        return result_text(result) if self._max_output is None else cut_to(self._max_output, result)
+    def shown(self, result: object) -> Content:
+        """Return what the model is shown of a result."""
+        return cut_to(self._max_output, result)
 
 
-def cut_to(most: int | None, result: object) -> str:
-    text = result if type(result) is str else result_text(result)
-    if most is None or len(text) <= most:
-        return text
-    return f"{text[:most]}\n[Cut off: these are the first {most} of {len(text)} characters.]"
+def cut_to(most: int | None, result: object) -> Content:
+    """Return a result as a message's content, with at most `most` characters of its text and all its images."""
+    content = content_of(result)
+    if most is None or len(text := text_of(content)) <= most:
+        return content
+    notice = f"\n[Cut off: these are the first {most} of {len(text)} characters.]"
+    if isinstance(content, str):
+        return content[:most] + notice
+    kept = []
+    for part in content:
+        if "text" not in part:
+            kept.append(part)
+        elif most >= 0:
+            kept.append(part | {"text": part["text"][:most] + (notice if len(part["text"]) > most else "")})
+            most -= len(part["text"])
+    return kept
 
 
 def past_time_limit(seconds: float | None) -> dict[str, str]:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tokengym.environments.core.images import is_picture, read_image
+
 T = TypeVar("T")
 
 _BYTES = (bytes, bytearray, memoryview)
@@ -15,7 +17,10 @@ _SCALARS = (int, float, bool, type(None))
 
 
 def plain(value: Any) -> Any:
-    """Dicts, lists, numbers and valid text. Bytes are read as UTF-8. Raises TypeError for what has no such form."""
+    """Return a value as dicts, lists, numbers and valid text, or raise TypeError if it has no such form.
+
+    A picture becomes a data URL, and other bytes are read as UTF-8.
+    """
     kind = type(value)
     if kind is str:
         return value if value.isascii() else value.encode(errors="replace").decode()
@@ -25,6 +30,8 @@ def plain(value: Any) -> Any:
         return {_key(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if is_picture(value):
+        return read_image(value).url
     if isinstance(value, _BYTES):
         return bytes(value).decode(errors="replace")
     return plain(msgspec.to_builtins(value, builtin_types=_BYTES, enc_hook=simpler))
@@ -50,6 +57,8 @@ def simpler(value: Any) -> Any:
         return None if str(value) == "NaT" else str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if hasattr(value, "getbands"):  # a PIL image
+        return read_image(value).url
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if library == "pandas" and kind in ("DataFrame", "Series"):

@@ -11,10 +11,11 @@ import gymnasium
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
-from tokengym.environments.core.messages import Message, result_text
+from tokengym.environments.core.images import is_frame, read_image
+from tokengym.environments.core.messages import Content, Message, as_parts, joined_parts, result_text
 from tokengym.environments.integrations.options import read_options, unknown_id
 from tokengym.environments.integrations.seeded import OwnRandom, Seed, SeededEnvironment
-from tokengym.errors import EnvError, UsageError, unknown_name
+from tokengym.errors import EnvError, UsageError, require_extra, unknown_name
 
 _OWN = {"system": "", "invalid_reward": -1.0}
 _WHOLE_NUMBER = re.compile(r"(?<![\w.-])-?\d{1,18}(?!\w|\.\d)")
@@ -38,7 +39,7 @@ class FromGymnasium(SeededEnvironment):
         system = "\n\n".join(filter(None, (self.settings["system"], _how_to_act(self._env.action_space))))
         return [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": shown}]
 
-    def on_text(self, text: str) -> str:
+    def on_text(self, text: str) -> Content:
         assert self._env is not None
         space, action = self._env.action_space, text.strip()
         if isinstance(space, spaces.Discrete):
@@ -74,11 +75,20 @@ class FromGymnasium(SeededEnvironment):
         self.add_reward(self.settings["invalid_reward"])
         return f"That is no action. {advice}"
 
-    def _shown(self, observation: Any) -> str:
+    def _shown(self, observation: Any) -> Content:
+        """Return what a model can read of an observation, and then the game's drawing or its frame."""
         assert self._env is not None
-        drawn = self.random.run(self._env.render) if self._env.render_mode == "ansi" else ""
-        picture = _HIGHLIGHT.sub(r"[\1]", str(drawn))
-        return "\n\n".join(filter(None, (result_text(observation), picture.strip("\n"))))
+        space, mode = self._env.observation_space, self._env.render_mode
+        drawn: Any = self.random.run(self._env.render) if mode in ("ansi", "rgb_array") else None
+        texts = [result_text(observation)] if _is_readable(space) else []
+        if not texts and isinstance(space, spaces.Dict):  # such as a mission in words, beside an array
+            readable = {name: observation[name] for name in space if _is_readable(space[name])}
+            texts = [result_text(readable)] if readable else []
+        if mode == "ansi":
+            texts.append(_HIGHLIGHT.sub(r"[\1]", str(drawn)).strip("\n"))
+        frames = [drawn] if mode == "rgb_array" else [observation] if is_frame(space) else []
+        parts = [part for text in texts for part in as_parts(text)] + [read_image(frame).part() for frame in frames]
+        return joined_parts(parts, "\n\n")
 
 
 def adapt(target: str | gymnasium.Env[Any, Any], options: dict[str, Any]) -> type[FromGymnasium]:
@@ -93,13 +103,16 @@ def adapt(target: str | gymnasium.Env[Any, Any], options: dict[str, Any]) -> typ
     with OwnRandom(0).run(make) as env:
         if not isinstance(env.action_space, spaces.Text | spaces.Discrete):
             raise UsageError(f"A model can act in a Text or a Discrete space, not in {_described(env.action_space)}.")
-        if not _is_readable(env.observation_space):
+        if env.render_mode == "rgb_array" or is_frame(env.observation_space):
+            require_extra("images", "PIL")
+        elif not _is_readable(env.observation_space):
             raise UsageError(
-                f"A model can read text and discrete spaces, not {_described(env.observation_space)}. "
-                "Describe it in words with gymnasium.wrappers.TransformObservation, and pass that Env."
+                f"A model can read text, discrete spaces and pictures, not {_described(env.observation_space)}. "
+                'Show it the game with render_mode="rgb_array", or describe it in words with '
+                "gymnasium.wrappers.TransformObservation, and pass that Env."
             )
         if env.render_mode == "human":
-            raise UsageError('render_mode="human" draws a window, which a model cannot see. Use "ansi", or none.')
+            raise UsageError('render_mode="human" draws a window, which a model cannot see. Use "rgb_array" or "ansi".')
         if env.render_mode not in (None, *(modes := env.metadata.get("render_modes") or [env.render_mode])):
             raise unknown_name("render_mode", str(env.render_mode), modes)
     return type("Adapted", (FromGymnasium,), {"make": make, "settings": settings})

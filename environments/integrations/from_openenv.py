@@ -17,7 +17,7 @@ import msgspec
 import websockets
 import yarl
 
-from tokengym.environments.core.messages import Message, Task, Tool, ToolCall, result_text
+from tokengym.environments.core.messages import Content, Message, Task, Tool, ToolCall, content_of
 from tokengym.environments.core.tool_environment import ToolEnvironment
 from tokengym.environments.integrations.mcp_shapes import as_tool, shown_result
 from tokengym.environments.integrations.options import bearer_header, read_options
@@ -82,7 +82,7 @@ class FromOpenEnv(ToolEnvironment):
                 while (answer := await self._reset(reset)).type == "error":
                     await asyncio.sleep(_POLL_SECONDS)
         shown, self._tools = _shown(answer.data.get("observation")), []
-        if self.shared.openings.setdefault(repr(reset), hash(shown)) != hash(shown):
+        if self.shared.openings.setdefault(repr(reset), hash(str(shown))) != hash(str(shown)):
             _warn_once(f"{self.name} opens one task in different ways, so a group's episodes may not be comparable.")
         if self.shared.has_mcp_tools:
             listed = (await self._ask("step", {"type": "list_tools"})).data["observation"]["tools"]
@@ -95,7 +95,7 @@ class FromOpenEnv(ToolEnvironment):
     def tools(self) -> list[Tool]:
         return self._tools
 
-    async def on_text(self, text: str) -> str | None:
+    async def on_text(self, text: str) -> Content | None:
         if not self.shared.text_field:
             return None
         return _shown(await self._act({self.shared.text_field: text}))
@@ -155,13 +155,13 @@ class FromOpenEnv(ToolEnvironment):
         return answer
 
 
-def _shown(observation: Any) -> str:
+def _shown(observation: Any) -> Content:
     """JSON, or the text of a single text field. Metadata is meant for programs, so it shows only if it is all."""
     if isinstance(observation, dict):
         observation = {name: value for name, value in observation.items() if name != "metadata"} or observation
         if len(observation) == 1 and isinstance(text := next(iter(observation.values())), str):
-            return text
-    return result_text(observation)
+            return content_of(text)
+    return content_of(observation)
 
 
 @cache

@@ -50,7 +50,7 @@ def make_environment(
         tasks: The environment's own: anything that `rollout` takes but a count, or a dict of those by split.
             A run's `tasks=N` draws N of these.
         prompt: A format string over the task's columns, or a function of the task. By default the task's `prompt`,
-            `messages`, `question` or `problem`.
+            `messages`, `question` or `problem`. The pictures in its `image` or `images` are shown with it.
         system: A system message, for tasks that bring none.
         name: Its name in records and URLs.
         tool_timeout: Seconds for a call, unless its tool has `@tool(timeout=...)`.

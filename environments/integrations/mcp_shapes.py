@@ -5,10 +5,12 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from tokengym.environments.core.messages import Tool
+from tokengym.environments.core.images import image_of
+from tokengym.environments.core.messages import Tool, as_parts, joined_parts
+from tokengym.environments.core.responses_api import marked_as_error
 from tokengym.environments.core.tools import cut_to
 from tokengym.environments.integrations.schemes import scheme_name
-from tokengym.errors import UsageError, require_extra
+from tokengym.errors import EnvError, UsageError, require_extra
 
 
 class McpServer:
@@ -38,10 +40,21 @@ def as_tool(name: str, description: str | None, schema: dict[str, Any]) -> Tool:
 
 
 def shown_result(result: dict[str, Any], most_characters: int | None = None) -> object:
-    """Its text. The model is told of each part that is not text."""
-    parts = [(part.get("resource") or part, part.get("type")) for part in result.get("content") or ()]
-    text = "\n".join(
-        part["text"] if "text" in part else part.get("uri") or f"[This {kind} cannot be shown.]" for part, kind in parts
-    )
-    shown = cut_to(most_characters, text or result.get("structured_content") or "")
-    return {"error": shown} if result.get("is_error") else shown
+    """Return a tool's result as its text and images. The model is told of each other part, and no link is followed."""
+    try:
+        content = joined_parts([part for given in result.get("content") or () for part in _parts_of(given)])
+        shown = cut_to(most_characters, content or result.get("structured_content") or "")
+    except UsageError as error:
+        raise EnvError(f"What an MCP tool returned cannot be shown to the model. {error}") from None
+    if not result.get("is_error"):
+        return shown
+    return {"error": shown} if isinstance(shown, str) else marked_as_error(shown)
+
+
+def _parts_of(given: dict[str, Any]) -> list[dict[str, Any]]:
+    part, kind = given.get("resource") or given, given.get("type")
+    if "text" in part:
+        return as_parts(part["text"])
+    if kind == "image" or ("blob" in part and str(part.get("mime_type") or part.get("mimeType")).startswith("image/")):
+        return [image_of({"type": "image", "data": part.get("blob") or part.get("data")}).part()]
+    return as_parts(part.get("uri") or f"[This {kind} cannot be shown.]")

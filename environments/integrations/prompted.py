@@ -2,9 +2,11 @@
 
 from typing import Any, ClassVar
 
+from tokengym.environments.core.images import images_in
 from tokengym.environments.core.messages import Message, Task
+from tokengym.environments.core.task_images import with_task_images
 from tokengym.environments.core.task_rows import FileRules
-from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tool_environment import ToolEnvironment, as_messages
 from tokengym.environments.rewards.rubric import Rubric
 from tokengym.environments.tasks.layouts import prompt_in
 
@@ -26,6 +28,7 @@ class PromptedEnvironment(ToolEnvironment):
         messages = cls._messages(task)
         if messages[-1].get("role") == "assistant" and "prompt" not in task and "messages" in task:
             raise ValueError("its `messages` end with the assistant's answer. Leave that out, as in a `prompt` column.")
+        images_in(messages)  # which refuses one that is damaged, and a place that no image has filled
         cls.reward.check_task(task)
 
     def prompt(self) -> list[Message]:
@@ -40,7 +43,7 @@ class PromptedEnvironment(ToolEnvironment):
         prompt = cls._prompt_of(task)
         if not (prompt and isinstance(prompt, str | list)):
             raise ValueError(f"its prompt must be text or a list of messages, not {prompt!r:.60}.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = with_task_images(as_messages(prompt), task)
         if cls._system and messages[0].get("role") != "system":
             return [{"role": "system", "content": cls._system}, *messages]
         return messages

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from tokengym.environments.core.messages import Ending, Message, Reply, Task, text_of
+from tokengym.environments.core.task_images import with_task_images
 from tokengym.environments.integrations.functions import NoState
 from tokengym.environments.integrations.prompted import PromptedEnvironment
 from tokengym.environments.math.checking import TooHard
@@ -103,8 +104,8 @@ class Math(PromptedEnvironment):
 
     def prompt(self) -> list[Message]:
         if isinstance(problem := problem_in(self.task), str):
-            return [{"role": "user", "content": "\n\n".join(filter(None, (problem, self.options.instruction)))}]
-        return problem
+            problem = [{"role": "user", "content": "\n\n".join(filter(None, (problem, self.options.instruction)))}]
+        return with_task_images(problem, self.task)
 
     def solve(self, rng: random.Random) -> Reply:
         """Gives the row's own answer, in a box."""

@@ -5,7 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tokengym.environments.core.messages import Message, Task, text_of
+from tokengym.environments.core.messages import Message, Task, as_parts, joined_parts, text_of
 from tokengym.environments.math.choices import Choices, are_shown, choices_in, right_letters
 from tokengym.environments.math.final_answer import LONGEST_ANSWER, answer_of_solution, only_value_in
 from tokengym.environments.math.notation import is_prose, tidy
@@ -40,7 +40,8 @@ def problem_in(task: Task) -> str | list[Message]:
         return "\n\n".join(filter(None, (context if is_missing else "", prompt, listed)))
     if not listed:
         return prompt
-    return [*prompt[:-1], prompt[-1] | {"content": f"{text_of(prompt[-1].get('content'))}\n\n{listed}"}]
+    content = joined_parts([*as_parts(prompt[-1].get("content")), *as_parts(f"\n\n{listed}")], "")
+    return [*prompt[:-1], prompt[-1] | {"content": content}]
 
 
 def reference_in(task: Task) -> Reference:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.hooks import call_hook
+from tokengym.environments.core.images import CHECKED_URL, read_image
 from tokengym.environments.core.messages import Message, Task, text_of
 from tokengym.environments.core.task_values import declared_fields
 from tokengym.environments.rewards.trainer_inputs import trl_arguments, verl_arguments
@@ -13,6 +14,7 @@ from tokengym.environments.tasks.layouts import ANSWER_COLUMNS, answer_in
 from tokengym.errors import EnvError, TokengymError, UsageError
 
 _OURS = ("completion", "answer", "prompt", "task", "transcript", "ending", "env")
+_TEXTS = ("completion", "completions", "prompt", "prompts", "solution_str", "transcript", "completion_ids")
 _VERLS = ("solution_str", "ground_truth", "extra_info")
 _TRLS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments")
 
@@ -48,7 +50,8 @@ class RewardFunction:
             task = _fields_of(env.task)
             self.check(task)
             offered = self._offered(env, task, transcript)
-            arguments = offered if self._takes_any else {name: offered[name] for name in self._names & offered.keys()}
+            names = offered.keys() if self._takes_any else self._names & offered.keys()
+            arguments = {name: offered[name] if name in _TEXTS else _with_pictures(offered[name]) for name in names}
             result = await call_hook(env, self._function, **arguments)
         except Exception as error:
             cause = error if isinstance(error, TokengymError) else f"{type(error).__name__}: {error}"
@@ -82,6 +85,13 @@ class RewardFunction:
             | {"prompt": text_of(asked.get("content")), "transcript": transcript}
             | {"task": env.task, "ending": env.ending, "env": env}
         )
+
+
+def _with_pictures(value: Any) -> Any:
+    """Return a column's value with each of its images as a PIL image, as TRL gives them."""
+    if type(value) is list and value and type(value[0]) in (str, list):
+        return list(map(_with_pictures, value))
+    return read_image(value).to_pil() if type(value) is str and value.startswith(CHECKED_URL) else value
 
 
 def _fields_of(task: Any) -> Task:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokengym.environments.core.environment import Environment, progress_of
+from tokengym.environments.core.images import image_of, is_image_part
 from tokengym.environments.core.messages import DecodedReply, Message, Reply, Task, as_text, text_of
 from tokengym.errors import EnvError
 
@@ -14,7 +15,7 @@ def trl_arguments(env: Environment, task: Task, opening: list[Message], played: 
     """
     has_tools = bool(getattr(env, "tools", list)())
     if has_tools:
-        completion = [_with_parsed_arguments(message) for message in played]
+        completion = [_with_pil_images(_with_parsed_arguments(message)) for message in played]
     else:
         completion = [
             {"role": message["role"], "content": decoded.get("text", _rebuilt(message))}
@@ -24,7 +25,7 @@ def trl_arguments(env: Environment, task: Task, opening: list[Message], played: 
     is_text = isinstance(task.get("prompt"), str) and len(opening) == 1 and not has_tools
     last_reply = next((message for message in reversed(completion) if message["role"] == "assistant"), {})
     return {
-        "prompts": [text_of(opening[0].get("content")) if is_text else opening],
+        "prompts": [text_of(opening[0].get("content")) if is_text else list(map(_with_pil_images, opening))],
         "completions": [last_reply.get("content", "") if is_text else completion],
         "completion_ids": [_sampled_ids(env)],
         "environments": [env],
@@ -96,6 +97,14 @@ def _with_parsed_arguments(message: Message) -> Message:
         for call in Reply.from_message(message).calls
     ]
     return message | {"tool_calls": calls}
+
+
+def _with_pil_images(message: Message) -> Message:
+    """Give a message's images in transformers' shape, as TRL does."""
+    if not isinstance(content := message.get("content"), list):
+        return message
+    parts = [{"type": "image", "image": image_of(part).to_pil()} if is_image_part(part) else part for part in content]
+    return message | {"content": parts}
 
 
 def _sampled_ids(env: Environment) -> "list[int] | _TokenCount":

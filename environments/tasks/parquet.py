@@ -10,6 +10,8 @@ import numpy as np
 from tokengym.errors import UsageError, require_extra
 
 _BATCH = 1024
+_BYTES_AT_ONCE = 2**27
+"""About the most that is held of rows which are large, as those with images are."""
 
 
 class _Group(NamedTuple):
@@ -19,6 +21,7 @@ class _Group(NamedTuple):
     """The place of its first row in the whole set."""
     first_in_file: int
     size: int
+    row_bytes: int
 
 
 class ParquetRows:
@@ -30,8 +33,9 @@ class ParquetRows:
             with _opened(path) as file:
                 start = self.count
                 for number in range(file.num_row_groups):
-                    size = file.metadata.row_group(number).num_rows
-                    self._groups.append(_Group(path, number, self.count, self.count - start, size))
+                    size, total = (stored := file.metadata.row_group(number)).num_rows, stored.total_byte_size
+                    row_bytes = total // max(size, 1) + 1
+                    self._groups.append(_Group(path, number, self.count, self.count - start, size, row_bytes))
                     self.count += size
 
     def scan(self) -> Iterator[tuple[str, Any]]:
@@ -42,6 +46,12 @@ class ParquetRows:
                     yield _place(group, index), value
 
     def take(self, indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
+        """Yield the place and value of each of these rows."""
+        at_once = _BYTES_AT_ONCE // max((group.row_bytes for group in self._groups), default=1) + 1
+        for start in range(0, len(indices), at_once):
+            yield from self._take(indices[start : start + at_once])
+
+    def _take(self, indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
         """Reads each row group that holds one of these rows once."""
         wanted, found = np.sort(indices), {}
         for group in self._groups:
@@ -78,8 +88,8 @@ def _batches(group: _Group) -> Iterator[tuple[int, Any]]:
     with _opened(group.path) as file:
         # pandas keeps row numbers that it cannot describe as a range in a column of this name.
         columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        offset = 0
-        for batch in file.iter_batches(_BATCH, [group.number], use_threads=False):
+        offset, rows = 0, min(_BATCH, _BYTES_AT_ONCE // group.row_bytes + 1)
+        for batch in file.iter_batches(rows, [group.number], use_threads=False):
             yield offset, batch.select(columns)
             offset += batch.num_rows
 

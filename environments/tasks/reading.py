@@ -9,12 +9,15 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from tokengym.environments.core.images import is_frame, is_picture, read_image
+from tokengym.environments.core.task_images import image_names
 from tokengym.environments.core.task_rows import TaskRow, rules_of
 from tokengym.environments.core.values import simpler
+from tokengym.environments.tasks.image_files import mentions_images, with_images_read
 from tokengym.environments.tasks.json_rows import JsonLines, is_json, json_rows
 from tokengym.environments.tasks.parquet import ParquetRows
 from tokengym.environments.tasks.tables import table_rows
-from tokengym.environments.tasks.task_set import TaskSet, in_windows
+from tokengym.environments.tasks.task_set import Take, TaskSet, in_windows
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.environments.tasks.workbooks import workbook_rows
 from tokengym.errors import UsageError
@@ -75,16 +78,20 @@ def iter_tasks(tasks: Iterable[Any]) -> Iterator[TaskRow]:
     return (_row(f"Task {number}", task) for number, task in enumerate(tasks, 1))
 
 
-def _row(place: str, task: Any, header_place: str = "") -> TaskRow:
+def _row(place: str, task: Any, header_place: str = "", file: Path | None = None) -> TaskRow:
     try:
         value = msgspec.json.decode(msgspec.json.encode(_with_text(task, place), enc_hook=simpler))
-    except UsageError:
-        raise
+    except UsageError as error:
+        raise error if str(error).startswith(place) else UsageError(f"{place}: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{place} cannot be written as JSON: {error}") from None
     if not isinstance(value, dict | str | int | float):
         raise UsageError(f"{place} must be a dict or one value, not {type(task).__name__}.")
-    return TaskRow(place, value, header_place)
+    return _with_images(TaskRow(place, value, header_place), file)
+
+
+def _with_images(row: TaskRow, file: Path | None) -> TaskRow:
+    return row._replace(value=with_images_read(row.value, row.place, file)) if mentions_images(row.value) else row
 
 
 def _picker(table: Any) -> Callable[[list[int]], Iterable[Any]] | None:
@@ -99,7 +106,26 @@ def _picker(table: Any) -> Callable[[list[int]], Iterable[Any]] | None:
         return None
     if hasattr(table, "to_pylist"):  # Arrow
         return lambda indices: table.take(indices).to_pylist()
+    images = [name for name, kind in (getattr(table, "features", None) or {}).items() if "Image(" in repr(kind)]
+    if images and table.format["type"] is None:
+        return lambda indices: _with_stored_images(table, images, indices)
     return lambda indices: (table[index] for index in indices)
+
+
+def _with_stored_images(data: Any, images: list[str], indices: list[int]) -> Iterator[Any]:
+    """Yield a `Dataset`'s rows with each image's own file. Decoded and saved again, a JPEG is ten times the size."""
+    stored, others = data.select_columns(images).with_format("arrow"), data.remove_columns(images)
+    for index in indices:
+        (files,) = stored[index].to_pylist()
+        if any(_lacks_bytes(cell) for cell in files.values()):  # `datasets` knows where such a path leads
+            yield data[index]
+        else:
+            row = (others[index] if others.column_names else {}) | files
+            yield {name: row[name] for name in data.column_names}
+
+
+def _lacks_bytes(cell: Any) -> bool:
+    return any(map(_lacks_bytes, cell)) if isinstance(cell, list) else isinstance(cell, dict) and not cell.get("bytes")
 
 
 def _columns(
@@ -108,12 +134,13 @@ def _columns(
     count: int | None = None,
     take: Callable[[Sequence[int]], _Placed] | None = None,
     scan: Callable[[], _Placed] | None = None,
+    file: Path | None = None,
 ) -> TaskSet:
     rules = rules_of(fields)
 
     def rows(placed: _Placed) -> Iterator[TaskRow]:
         for place, value in placed:
-            yield from rules.completed([_row(place, value, label)], None)
+            yield from rules.completed([_row(place, value, label, file)], None)
 
     if take is None:
         return TaskSet(label, lambda: rows(scan() if scan else ()))
@@ -124,19 +151,28 @@ def _columns(
     return TaskSet(label, lambda: rows(scan()) if scan else in_windows(take_rows, count or 0), count, take_rows)
 
 
-def _with_text(value: Any, place: str) -> Any:
-    """Decode the bytes in a row. Older programs write text as bytes, which JSON would hold as base64."""
+def _with_text(value: Any, place: str, is_image: bool = False) -> Any:
+    """Turn the bytes in a row into text, which JSON would hold as base64. A picture's become a data URL.
+
+    `is_image` says that the value is in one of the columns for images.
+    """
+    if isinstance(value, dict) and isinstance(data := value.get("bytes"), bytes) and (is_image or "path" in value):
+        # This is how `datasets` stores an image, and also audio.
+        return read_image(data).url if is_image or is_picture(data) else value
+    if (isinstance(value, bytes) and is_picture(value)) or (is_image and is_frame(value)):
+        return read_image(value).url
     if isinstance(value, bytes):
         try:
-            return value.decode()
+            return read_image(value).url if is_image and not value.isascii() else value.decode()
         except UnicodeDecodeError:
             raise UsageError(
                 f"{place}: these bytes are not valid UTF-8. Decode the column to text, or leave it out."
             ) from None
-    if isinstance(value, dict) and value.keys() != {"bytes", "path"}:  # which is how `datasets` stores an image
-        return {name: _with_text(item, f"{place}, {name!r}") for name, item in value.items()}
+    if isinstance(value, dict):
+        images = image_names(tuple(value))
+        return {name: _with_text(item, f"{place}, {name!r}", name in images) for name, item in value.items()}
     if isinstance(value, list | tuple) or (type(value).__name__ == "ndarray" and value.dtype.kind in "OS"):
-        return [_with_text(item, place) for item in value]
+        return [_with_text(item, place, is_image) for item in value]
     return value
 
 
@@ -149,11 +185,23 @@ def _open_file(given: Path, fields: Sequence[str]) -> TaskSet:
     if shards:
         _refuse_splits(given, shards)
         parquet = ParquetRows(shards)
-        return _columns(label, fields, parquet.count, parquet.take, parquet.scan)
+        return _columns(label, fields, parquet.count, parquet.take, parquet.scan, path)
     if size > LAZY_BYTES and (lines := JsonLines.of(path)):
-        return TaskSet(label, lambda: in_windows(lines.take, lines.count), lines.count, lines.take)
+        return _reading_images(label, lines.count, lines.take, path)
     found = workbook_rows(path, sheet, fields) if start == b"PK\3\4" else _text_rows(given, fields)
-    return TaskSet.of(label, rules_of(fields).completed(all_rows(label, found), given))
+    held = TaskSet.of(label, rows := rules_of(fields).completed(all_rows(label, found), given))
+    if held.take and any(mentions_images(row.value) for row in rows):
+        return _reading_images(label, len(rows), held.take, path)
+    return held
+
+
+def _reading_images(label: str, count: int, take: Take, file: Path) -> TaskSet:
+    """Return a file's tasks. Each one's images are read only when it is asked for, since all may not fit in memory."""
+
+    def take_rows(indices: Sequence[int]) -> Iterator[TaskRow]:
+        return (_with_images(row, file) for row in take(indices))
+
+    return TaskSet(label, lambda: in_windows(take_rows, count), count, take_rows)
 
 
 def _start_of(path: Path) -> tuple[bytes, int]:

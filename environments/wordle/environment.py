@@ -3,22 +3,36 @@
 import difflib
 import itertools
 import random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokengym.environments.core.messages import Message, Reply, Step, ToolCall, example_turn
 from tokengym.environments.core.tool_environment import ToolEnvironment
 from tokengym.environments.core.tools import tool
 from tokengym.environments.wordle import rewards
+from tokengym.environments.wordle.display import board_picture
 from tokengym.environments.wordle.rules import Board, feedback
 from tokengym.environments.wordle.settings import USUAL_LENGTH, USUAL_TURNS, WordleOptions, WordleTask
 from tokengym.environments.wordle.word_lists import WordRules
 
+if TYPE_CHECKING:
+    import PIL.Image
+
 _RULES = (
     "You are playing Wordle. Find the secret {length}-letter word in at most {turns} guesses. "
-    "Feedback marks each letter: G is in the right place, Y is in the word but elsewhere, _ is not in the word. "
+    "{feedback} "
     "An invalid word costs a turn. Call submit_guess on every turn: a reply with no call gives up."
 )
-_HARD_MODE_RULE = " Hard mode: keep each G in its place, and use each Y again."
+_FEEDBACK_RULE = {
+    "text": "Feedback marks each letter: G is in the right place, Y is in the word but elsewhere, _ is not in the "
+    "word.",
+    "picture": "Feedback is a picture of your guesses: a green letter is in the right place, a yellow one is in the "
+    "word but elsewhere, and a grey one is not in the word.",
+}
+_HARD_MODE_RULE = {
+    "text": " Hard mode: keep each G in its place, and use each Y again.",
+    "picture": " Hard mode: keep each green letter in its place, and use each yellow one again.",
+}
+_ONLY_IN_THE_PICTURE = ("feedback", "feedback_history", "known_greens", "known_yellows", "eliminated_letters")
 # Plurals, so that none is a built-in target and the practice game says nothing about the real one.
 _PRACTICE_WORDS = (
     *("ads", "ups", "ohs", "cats", "cars", "maps", "rates", "coins", "lamps"),
@@ -68,8 +82,9 @@ class Wordle(ToolEnvironment):
         return self.state.won or self.state.turn >= self.max_turns
 
     def prompt(self) -> list[Message]:
-        rules = _RULES.format(length=self.word_length, turns=self.max_turns)
-        system = {"role": "system", "content": rules + (_HARD_MODE_RULE if self.options.hard_mode else "")}
+        shown_as = self.options.board
+        rules = _RULES.format(length=self.word_length, turns=self.max_turns, feedback=_FEEDBACK_RULE[shown_as])
+        system = {"role": "system", "content": rules + (_HARD_MODE_RULE[shown_as] if self.options.hard_mode else "")}
         start = {"role": "user", "content": "New game. Make your first guess."}
         return [system, start, *self._practice_game(), start] if self.options.examples else [system, start]
 
@@ -80,7 +95,7 @@ class Wordle(ToolEnvironment):
         return step
 
     @tool(ignore_unknown_arguments=True)
-    def submit_guess(self, guess: str) -> dict[str, Any]:
+    def submit_guess(self, guess: str) -> Any:
         """Guess the secret word, and get feedback on each letter."""
         board, target = self.state, self.task.custom_target
         if self.game_over:
@@ -96,7 +111,7 @@ class Wordle(ToolEnvironment):
             board.penalty += rewards.carelessness(board, guess)
             board.learn(guess, marks)
         board.rows.append((guess, marks))
-        return self._guess_result(marks=marks, reveal=self.game_over)
+        return self._shown(self._guess_result(marks=marks, reveal=self.game_over))
 
     @tool(ignore_unknown_arguments=True)
     def check_word_validity(self, word: str) -> dict[str, Any]:
@@ -105,10 +120,10 @@ class Wordle(ToolEnvironment):
         return {"valid": objection is None, "reason": objection or "It may be guessed."}
 
     @tool(ignore_unknown_arguments=True)
-    def get_game_state(self) -> dict[str, Any]:
+    def get_game_state(self) -> Any:
         """See the guesses so far and what they revealed. Costs no turn."""
         board = self.state
-        return {
+        known = {
             "turn": board.turn,
             "turns_remaining": self.max_turns - board.turn,
             "guesses": [guess.upper() for guess, _ in board.rows],
@@ -119,6 +134,11 @@ class Wordle(ToolEnvironment):
             "game_over": self.game_over,
             "won": board.won,
         }
+        return self._shown(known)
+
+    def picture(self) -> "PIL.Image.Image":
+        """Draw the board. An invalid guess takes no row."""
+        return board_picture(self.state.rows, self.word_length, self.max_turns)
 
     def reward(self, transcript: list[Message]) -> float:
         if self.options.reward == "standard":
@@ -154,7 +174,14 @@ class Wordle(ToolEnvironment):
             return f"A word must have {self.word_length} letters, not {len(word)}."
         if word not in self.lexicon.guesses:
             return "Not in the word list."
-        return self.state.hard_mode_breach(word) if self.options.hard_mode else None
+        breach = self.state.hard_mode_breach(word) if self.options.hard_mode else None
+        return _HARD_MODE_RULE["picture"].strip() if breach and self.options.board == "picture" else breach
+
+    def _shown(self, result: dict[str, Any]) -> Any:
+        """Return a tool's result, with a picture in place of its feedback if the board is shown as one."""
+        if self.options.board == "text":
+            return result
+        return [{name: value for name, value in result.items() if name not in _ONLY_IN_THE_PICTURE}, self.picture()]
 
     def _guess_result(self, marks: str | None = None, error: str | None = None, reveal: bool = False) -> dict[str, Any]:
         board = self.state
@@ -177,6 +204,7 @@ class Wordle(ToolEnvironment):
         if not guesses:
             return []
         task = WordleTask(guesses[-1], self.word_length, max(self.max_turns, 2))
-        game = Wordle.for_episode(task, WordleOptions(word_length=self.word_length, guesses=guesses), Board())
+        options = WordleOptions(word_length=self.word_length, guesses=guesses, board=self.options.board)
+        game = Wordle.for_episode(task, options, Board())
         turns = [(ToolCall("submit_guess", {"guess": guess}), game.submit_guess(guess)) for guess in guesses]
         return [message for number, turn in enumerate(turns) for message in example_turn(number, *turn)]

@@ -11,7 +11,7 @@ from tokengym.environments.wordle.display import ansi_row
 from tokengym.environments.wordle.environment import Wordle
 from tokengym.environments.wordle.rules import GREEN, GREY, YELLOW, Board
 from tokengym.environments.wordle.settings import WordleTask
-from tokengym.errors import UsageError, unknown_name
+from tokengym.errors import UsageError, require_extra, unknown_name
 
 _MARK_CODES = str.maketrans(GREY + YELLOW + GREEN, "\1\2\3")
 _MAX_LETTERS = 255
@@ -25,11 +25,15 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
     the secret. Keywords other than these two are Wordle's options.
     """
 
-    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 - as gymnasium declares it
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012 - as gymnasium declares it
 
     def __init__(self, render_mode: str | None = None, split: str = "train", **options: Any) -> None:
-        if render_mode not in (None, "ansi"):
-            raise unknown_name("render mode", render_mode, ["ansi"])
+        if render_mode not in (None, "ansi", "rgb_array"):
+            raise unknown_name("render mode", render_mode, ["ansi", "rgb_array"])
+        if render_mode == "rgb_array":
+            require_extra("images", "PIL")
+        if options.get("board", "text") != "text":
+            raise UsageError('Under gymnasium, the board is drawn with render_mode="rgb_array", and not with `board`.')
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
         self.render_mode = render_mode
@@ -86,6 +90,8 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
     def render(self) -> Any:
         if self.render_mode is None:
             return None
+        if self.render_mode == "rgb_array":
+            return np.array(self._game.picture())
         board = self._game.state
         left = "Won." if board.won else f"Guesses left: {self._game.max_turns - board.turn}"
         return "".join(f"{ansi_row(*row)}\n" for row in board.rows) + f"{left}\n"

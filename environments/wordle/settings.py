@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from tokengym.environments.core.environment import PathText
 from tokengym.environments.wordle.lexicon import BUILT_IN_LENGTHS, Lexicon, lexicon_of
 from tokengym.environments.wordle.word_lists import MAX_WORD_LENGTH, normal_word, read_word_list
+from tokengym.errors import require_extra
 
 USUAL_LENGTH, USUAL_TURNS = 5, 6
 WordLength: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_WORD_LENGTH)]
@@ -40,10 +41,14 @@ class WordleOptions(Struct, dict=True):
     """The share of the targets held out of `train`. With 0, both splits are the whole list."""
     examples: bool = False
     """Open with a short practice game, for models that need to be shown a call."""
+    board: Literal["text", "picture"] = "text"
+    """With `picture`, a guess's feedback is only in a picture of the board."""
     solver: Literal["entropy", "random"] = "entropy"
     """`random` guesses any word that is still possible."""
 
     def __post_init__(self) -> None:
+        if self.board == "picture":
+            require_extra("images", "PIL")
         if not self.lexicon(self.length).targets:
             built_in = f"The built-in lists have {BUILT_IN_LENGTHS[0]} to {BUILT_IN_LENGTHS[-1]} letters."
             raise ValueError(f"There are no targets of {self.length} letters. {'' if any(self._lists) else built_in}")

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 
-from tokengym.environments.core.messages import Reply, Tool, ToolCall, text_of
+from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall
 from tokengym.errors import LimitReached, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.chat_api import matching
@@ -119,7 +119,7 @@ class ServedSeat:
     async def list_tools(self) -> list[Tool]:
         return (await self._env.start()).tools if self._env else []
 
-    async def call_tool(self, call: ToolCall) -> str:
+    async def call_tool(self, call: ToolCall) -> list[Message]:
         """Run a call that came over MCP. Its reward goes to the latest turn that made calls."""
         if self._env is None:
             raise UsageError("This episode has no environment, so it has no tools.")
@@ -134,7 +134,7 @@ class ServedSeat:
         step = running.result()
         if caller:
             caller.node.reward += step.reward
-        return "\n\n".join(text_of(message.get("content")) for message in step.messages)
+        return step.messages
 
 
 class EndpointServer(ChatApp):

@@ -36,8 +36,8 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     tool_timeout: float = 120.0
     """Seconds that an environment may take over one request."""
 
-    max_body: int = 16 * 2**20
-    """The most bytes in a request."""
+    max_body: int = 64 * 2**20
+    """The most bytes in a request. The one that finishes an episode holds all its images."""
 
     gym_max_steps: int | None = None
     """The `max_steps` of NeMo Gym's `gymnasium_agent`, so that an episode which reaches it gets its final reward."""

@@ -127,7 +127,7 @@ def test_a_list_or_a_file_of_prompts_and_a_prompt_made_of_columns(tmp_path):
     [
         ({}, {"text": "Hi", "answer": 1}, "one of the columns prompt, .* and has 'text'"),
         ({}, {"prompt": "Hi"}, "'correct' needs one of the columns .*answer, ground_truth"),
-        ({}, SUM | {"images": ["a.png"]}, "only text"),
+        ({}, SUM | {"audio": "a.wav"}, "only text"),
         ({}, {"messages": [*ASKED, Reply("5").to_message()], "answer": 5}, "end with the assistant's answer"),
         ({"reward": lambda reply: 1}, SUM, "takes 'reply', which is no column .* none of completion"),
         ({"prompt": "{topic}"}, SUM, "format needs 'topic'"),

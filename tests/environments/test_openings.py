@@ -65,30 +65,30 @@ def test_messages_replace_the_opening_unless_it_was_built_from_them():
         ("function_calling", {"question": [ASKING], "function": [], "ground_truth": []}),
     ],
 )
-def test_a_row_with_an_image_is_refused_from_a_list_a_file_and_an_iterator(tmp_path, env, row):
+def test_a_row_with_a_damaged_image_is_refused_from_a_list_a_file_and_an_iterator(tmp_path, env, row):
     (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
     for tasks in ([row], path, iter([row])):
-        with pytest.raises(UsageError, match=r"(Task|line) 1: .*image.*only text"):
+        with pytest.raises(UsageError, match=r"(Task|line) 1: .*image must be"):
             next(sdk.stream(env, sdk.Policy.solver(), tasks))
 
 
-async def test_the_server_refuses_an_image_in_every_dialect():
+async def test_the_server_refuses_a_damaged_image_in_every_dialect():
     client, row = client_of(app_of(Till)), {"responses_create_params": {"input": ASKING}}
     for path, body in {"/v1/start": {"task": row}, "/seed_session": row, "/reset": row}.items():
         refused = await client.post(path, json=body)
-        assert refused.status_code == 400 and "input_image" in refused.text
+        assert refused.status_code == 400 and "image must be" in refused.text
     await client.post("/seed_session", json={"resources_session_id": "typed"})
     shown = gym_response(gym_call("add", {}), gym_result(PICTURE))
     for body in (row | {"response": gym_response()}, gym_row(response=shown)):
-        assert "input_image" in (await client.post("/verify", json=body)).json()["error"]
+        assert "image must be" in (await client.post("/verify", json=body)).json()["error"]
 
 
 def test_a_row_for_a_nemo_gym_server_is_refused_too():
-    with served(app_of(Till)) as url, pytest.raises(UsageError, match=r"Task 1: .*input_image"):
+    with served(app_of(Till)) as url, pytest.raises(UsageError, match=r"Task 1: .*image must be"):
         play(url, {"responses_create_params": {"input": ASKING}}, env_dialect="simple_agent")
 
 
-async def test_an_environments_own_image_is_refused(start):
+async def test_an_environments_own_damaged_image_is_refused(start):
     class Camera(Environment):
         def start(self):
             return Opening(ASKING if self.task["first"] else [{"role": "user", "content": "Go."}])
@@ -96,9 +96,9 @@ async def test_an_environments_own_image_is_refused(start):
         def step(self, reply):
             return Step(ASKING)
 
-    with pytest.raises(UsageError, match=r"Camera\.start .*input_image"):
+    with pytest.raises(UsageError, match=r"Camera\.start .*image must be"):
         play(Camera, {"first": True})
-    with pytest.raises(EnvError, match=r"Camera\.step .*input_image"):
+    with pytest.raises(EnvError, match=r"Camera\.step .*image must be"):
         await (await start(Camera, {"first": False})).reply(Reply("Look."))
 
 

@@ -8,11 +8,14 @@ import mcp
 import pytest
 
 from tests.support import mcp_server
+from tests.support.pictures import base64_of, shown
 from tests.support.processes import free_port
 from tests.support.served import served
 from tokengym import sdk
-from tokengym.environments import McpServer, ToolCall, make_environment
-from tokengym.errors import EnvUnavailable, UsageError
+from tokengym.environments import McpServer, Reply, ToolCall, make_environment
+from tokengym.environments.integrations.mcp_shapes import shown_result
+from tokengym.environments.registry import load
+from tokengym.errors import EnvError, EnvUnavailable, UsageError
 from tokengym.testing import ScriptedEngine, assert_exact
 
 SUM = {"prompt": "What is 2 + 3?", "answer": "5"}
@@ -40,19 +43,33 @@ def results(episode):
 
 
 async def test_tools_and_results_are_those_that_the_official_client_gets(url):
-    calls = [ADD, ToolCall("add", {"a": "two"}), ToolCall("draw")]
+    calls = [ADD, ToolCall("add", {"a": "two"})]
     async with mcp.Client(url) as client:
         tools = (await client.list_tools()).tools
-        good, bad, _ = [(await client.call_tool(call.name, call.arguments)).content[0].text for call in calls]
+        good, bad = [(await client.call_tool(call.name, call.arguments)).content[0].text for call in calls]
     engine = ScriptedEngine([*calls, "It is 5."])
     batch = await sdk.arollout(f"mcp:{url}", engine.policy(), [SUM], group_size=4, env_options=REWARD)
     for episode in batch:
         assert [tuple(tool["function"].values()) for tool in episode.tools] == [
             (tool.name, tool.description, tool.input_schema) for tool in tools
         ]
-        assert results(episode) == [good, json.dumps({"error": bad}), "A cat:\n[This image cannot be shown.]"]
+        assert results(episode) == [good, json.dumps({"error": bad})]
         assert episode.reward == 1
     assert_exact(batch, engine.log)
+
+
+async def test_a_tools_image_is_shown_and_a_link_is_not_followed(url):
+    spec = load(make_environment(tools=[f"mcp:{url}"], reward=lambda completion: 1))
+    async with spec.running():
+        await (session := spec.open(SUM)).start()
+        assert list(map(shown, (await session.step(Reply(calls=[ToolCall("draw")]))).messages)) == ["A cat:[red]"]
+        await session.close()
+    blob = {"type": "resource", "resource": {"uri": "a:b", "mime_type": "image/png", "blob": base64_of("blue")}}
+    others = [{"type": "resource_link", "uri": "file:///a.png"}, {"type": "audio", "data": "AAAA"}]
+    content = shown_result({"content": [blob, *others], "is_error": True})
+    assert shown({"content": content}) == "Error: [blue]file:///a.png\n[This audio cannot be shown.]"
+    with pytest.raises(EnvError, match="damaged"):
+        shown_result({"content": [{"type": "image", "data": "Y2F0", "mime_type": "image/png"}]})
 
 
 def test_a_servers_tools_stand_beside_functions_under_the_same_limits(url):

@@ -1,6 +1,7 @@
 """An MCP server on the official package. Run as a file, it speaks over stdio."""
 
 import asyncio
+import io
 import os
 
 from mcp.server import MCPServer
@@ -32,7 +33,10 @@ async def wait(seconds: float) -> str:
 @server.tool()
 def draw():
     """Give a picture."""
-    return ["A cat:", Image(data=b"cat", format="png")]
+    import PIL.Image
+
+    PIL.Image.new("RGB", (8, 8), "red").save(cat := io.BytesIO(), "PNG")
+    return ["A cat:", Image(data=cat.getvalue(), format="png")]
 
 
 @server.tool()

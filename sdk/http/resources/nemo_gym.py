@@ -12,8 +12,19 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, ToolCall
-from tokengym.environments.core.responses_api import check_no_media, opening_overrides, response_items, response_params
+from tokengym.environments.core.images import images_in
+from tokengym.environments.core.messages import (
+    Ending,
+    Message,
+    Opening,
+    Outcome,
+    Reply,
+    Step,
+    Task,
+    ToolCall,
+    content_of,
+)
+from tokengym.environments.core.responses_api import check_row_media, opening_overrides, response_items, response_params
 from tokengym.environments.core.scores import checked_reward, is_unscored
 from tokengym.environments.core.values import sendable
 from tokengym.environments.tasks import TaskRow, check_rows
@@ -48,6 +59,8 @@ class _GymSession:
         messages, tools = opening_overrides(task)
         self._opening = Opening(messages or [], tools or [])
         self._row = task if _PARAMS in task else task | {_PARAMS: response_params(messages or [], tools or [])}
+        if messages and images_in(messages):  # some may come from the row's columns
+            self._row = task | {_PARAMS: self._row[_PARAMS] | {"input": response_params(messages, [])["input"]}}
         self._cookies: dict[str, str] = {}
         self._turn = 0
 
@@ -186,7 +199,7 @@ class GymEnv:
         return check_rows(self, rows)
 
     def clean_task(self, row: Task) -> Task:
-        check_no_media(row)
+        check_row_media(row)
         messages, _ = opening_overrides(row)
         if not messages and self._session is ToolRouteSession:
             raise UsageError(f"The task has no prompt. {_ROWS_ADVICE}")
@@ -197,7 +210,7 @@ class GymEnv:
 
 
 def _as_user(observation: str | None) -> list[Message]:
-    return [{"role": "user", "content": observation}] if observation else []
+    return [{"role": "user", "content": content_of(observation)}] if observation else []
 
 
 def _notes(fields: dict[str, Any]) -> dict[str, str]:

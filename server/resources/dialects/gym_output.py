@@ -4,8 +4,10 @@ from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from tokengym.environments.core.messages import Ending, Message, Outcome
+from tokengym.environments.core.images import images_in
+from tokengym.environments.core.messages import Ending, Message, Outcome, text_of
 from tokengym.environments.core.responses_api import chat_messages
+from tokengym.errors import EnvError, UsageError
 from tokengym.serving.guards import Refusal
 
 _READ = ("message", "reasoning", "function_call", "function_call_output")
@@ -14,6 +16,7 @@ _READ = ("message", "reasoning", "function_call", "function_call_output")
 class Text(TypedDict, total=False):
     type: str
     text: str | None
+    image_url: str | None
 
 
 class OutputItem(TypedDict, total=False):
@@ -55,6 +58,25 @@ class ModelResponse(Struct):
             raise Refusal("bad_request", f"An item of `response.output` lacks {error}.") from None
         except ValueError as error:
             raise Refusal("bad_request", f"`response.output` cannot be scored: {error}") from None
+
+
+def text_for_gym(message: Message) -> str:
+    """Return a message's text. Refuse one with an image, since NeMo Gym's agents show the model an answer as text."""
+    if images_in([message]):
+        raise EnvError(
+            "The environment answered with an image, and NeMo Gym's dialects carry only text. "
+            "Play it with tokengym's own protocol, OpenEnv's or MCP."
+        )
+    return text_of(message.get("content"))
+
+
+def check_images_were_shown(opening: list[Message], prompt: list[Message]) -> None:
+    """Refuse an opening with an image that the row's `input` lacks, since that `input` is all that the model sees."""
+    if len(images_in(opening)) > len(images_in(prompt)):
+        raise UsageError(
+            "The environment opens with an image that is not in `responses_create_params.input`, so the model does "
+            "not see it. Put it there, as an `input_image` part with a data URL."
+        )
 
 
 def reported(outcome: Outcome) -> dict[str, Any]:

@@ -6,9 +6,9 @@ Only an environment that is deterministic and declares its state is ever played 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 
-from tokengym.environments.core.messages import Message, Outcome, Reply, Step, ToolCall, text_of
+from tokengym.environments.core.messages import Message, Outcome, Reply, Step, ToolCall
 from tokengym.environments.core.session import LocalSession
-from tokengym.server.resources.dialects.gym_output import ModelResponse
+from tokengym.server.resources.dialects.gym_output import ModelResponse, text_for_gym
 from tokengym.server.resources.episode import HostedSession
 
 
@@ -38,7 +38,7 @@ async def answer_late_call(episode: HostedSession, call: ToolCall) -> str | None
     async with _copy(episode) as copy:
         step = await _play(copy, turns)
     results = [message for message in step.messages if message.get("role") == "tool"]
-    return text_of(results[1].get("content")) if len(results) > 1 else None
+    return text_for_gym(results[1]) if len(results) > 1 else None
 
 
 def _can_replay(episode: HostedSession) -> bool:

@@ -9,10 +9,11 @@ from msgspec.json import Decoder, encode
 
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.hooks import call_hook
-from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text, text_of
-from tokengym.environments.core.responses_api import unwrapped_row
+from tokengym.environments.core.images import images_in
+from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text
+from tokengym.environments.core.responses_api import chat_messages, unwrapped_row
 from tokengym.environments.core.session import LocalSession
-from tokengym.server.resources.dialects.gym_output import ModelResponse, reported
+from tokengym.server.resources.dialects.gym_output import ModelResponse, check_images_were_shown, reported, text_for_gym
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route
 from tokengym.serving.guards import Refusal, decode
@@ -49,6 +50,8 @@ async def reset(request: Request) -> bytes:
 
     async def begin(episode: HostedSession) -> bytes:
         opening = await episode.start()
+        if params and has_prompt and images_in(opening.messages):
+            check_images_were_shown(opening.messages, chat_messages(params["input"]))
         episode.record.transcript = list(opening.messages)
         episode.record.steps_on_cut_off = opening.steps_on_cut_off
         info = {"supports_explicit_close": True, "supports_step_idempotency": True}
@@ -104,7 +107,7 @@ async def _play(
     transcript += [reply.to_message() if reply.errors else message, *step.messages]
 
     # Gym wants an output for every call, so that is where a malformed one gets its complaint.
-    results = iter([text_of(m.get("content")) for m in step.messages if m.get("role") == "tool"])
+    results = iter([text_for_gym(m) for m in step.messages if m.get("role") == "tool"])
     outputs = []
     for call in calls:
         errors = reply.errors and Reply.from_message({"tool_calls": [call]}).errors
@@ -142,7 +145,7 @@ def _one_turn(messages: list[Message]) -> Message:
 
 
 def _joined(messages: list[Message]) -> str | None:
-    return "\n\n".join(text for message in messages if (text := text_of(message.get("content")))) or None
+    return "\n\n".join(filter(None, map(text_for_gym, messages))) or None
 
 
 ROUTES = (

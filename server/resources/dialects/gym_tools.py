@@ -15,7 +15,7 @@ from tokengym.environments.core.messages import Message, Outcome, Reply, Task, T
 from tokengym.environments.core.responses_api import opening_overrides, unwrapped_row
 from tokengym.errors import UsageError
 from tokengym.server.resources.dialects import gym_replay
-from tokengym.server.resources.dialects.gym_output import ModelResponse, reported
+from tokengym.server.resources.dialects.gym_output import ModelResponse, check_images_were_shown, reported, text_for_gym
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route
 from tokengym.serving.guards import Refusal, decode
@@ -99,7 +99,7 @@ async def call_tool(request: Request) -> bytes:
             return _OVER if late is None else late.encode()
         step = await session.step(Reply(calls=[call]))
         episode.record.calls.append(call)
-        return "\n\n".join(text_of(message.get("content")) for message in step.messages).encode()
+        return "\n\n".join(map(text_for_gym, step.messages)).encode()
 
     try:
         return await request.store.apply(key, answer)
@@ -112,7 +112,7 @@ async def verify(request: Request) -> bytes:
     asked = decode(request.body, _VERIFY)
     if not (key := request.cookie_key(KIND)):
         raise Refusal("bad_request", _NO_SESSION)
-    outputs = [message["content"] for message in asked.response.messages() if message["role"] == "tool"]
+    outputs = [text_of(message["content"]) for message in asked.response.messages() if message["role"] == "tool"]
 
     async def score(episode: HostedSession) -> bytes:
         record = episode.record
@@ -157,6 +157,7 @@ def _opening(asked: GymVerify, record: Record) -> list[Message]:
         messages, _ = opening_overrides({"responses_create_params": asked.responses_create_params})
     except UsageError as error:
         raise Refusal("bad_request", str(error)) from None
+    check_images_were_shown(record.transcript, messages or [])
     return messages or record.transcript
 
 

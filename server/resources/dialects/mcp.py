@@ -1,10 +1,12 @@
 """A session's tools over MCP, at `mcp/SESSION`. Starting and scoring stay in our protocol, out of the model's reach."""
 
+from typing import Any
+
 import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from tokengym.environments.core import wire
-from tokengym.environments.core.messages import Reply, Tool, ToolCall, text_of
+from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.errors import EnvError
 from tokengym.server.resources.dialects import native
 from tokengym.server.resources.episode import HostedSession
@@ -28,17 +30,17 @@ async def serve(request: Request, scope: Scope, receive: Receive, send: Send) ->
     async def list_tools() -> list[Tool]:
         return started.opening.tools
 
-    async def call_tool(call: ToolCall) -> str:
+    async def call_tool(call: ToolCall) -> list[dict[str, Any]]:
         async def take(episode: HostedSession) -> bytes:
             if episode.live().progress.done:
                 raise Refusal("conflict", "The episode is over.")
             step = await episode.live().step(reply := Reply(calls=[call]))
             so_far = episode.record.transcript or started.opening.transcript
             episode.record.transcript = [*so_far, reply.to_message(), *step.messages]
-            return "\n\n".join(text_of(message.get("content")) for message in step.messages).encode()
+            return msgspec.json.encode(step.messages)
 
         try:
-            return (await request.store.apply(key, take)).decode()
+            return msgspec.json.decode(await request.store.apply(key, take), type=list[dict[str, Any]])
         except Refusal as refusal:  # this goes to the model, so a failure's cause is kept for `v1/finish`
             is_plain = refusal.code == "conflict"
             raise EnvError(refusal.message if is_plain else "The environment is out of service.") from None

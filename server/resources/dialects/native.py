@@ -8,6 +8,7 @@ import msgspec
 from msgspec.json import Decoder, encode
 
 from tokengym.environments.core import wire
+from tokengym.environments.core.images import with_checked_images
 from tokengym.environments.core.messages import Outcome, Reply, Step, Task
 from tokengym.environments.tasks import check_rows
 from tokengym.server.resources.episode import HostedSession, Record, close
@@ -91,6 +92,9 @@ async def solve(request: Request) -> bytes:
 async def finish(request: Request) -> bytes:
     """Score the episode, whether or not it is done, and close its session."""
     asked = decode(request.body, _FINISH)
+    if any(isinstance(message.get("content"), list) for message in asked.transcript):
+        # A reward may read the transcript's images, so a client's path or address must not get that far.
+        asked.transcript = await asyncio.to_thread(lambda: list(map(with_checked_images, asked.transcript)))
 
     async def score(episode: HostedSession) -> bytes:
         return encode(await episode.finish(asked.transcript or episode.record.transcript, asked.ending))
