@@ -14,6 +14,7 @@ from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.doctor.template import Finding
 from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.engines.http_engine import FleetEngine
+from tokengym.sdk.engines.vllm_sampler import VllmSampler
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.templates import ChatFormat, Renderer, probes
 from tokengym.sdk.types import Generation, Request, Sampling
@@ -24,6 +25,10 @@ _TOKENS = 12
 _CACHE_PROBE_LENGTHS = (300, 4400)
 """A cache holds whole blocks. They are mostly short, but a hybrid Mamba model's can be thousands of tokens."""
 _FINER_HITS = "For a hybrid Mamba model, whose blocks are long, start vLLM with --prefix-match-unit 16."
+_NEEDS_TOP_K = (
+    "They cannot be checked, because with --return-sampling-mask the server fails a request that has no top_k. "
+    "tokengym then sends one that keeps every token, which is very slow, so set `top_k` or `top_p`."
+)
 _SAME_LOGPROB = 1e-3
 
 
@@ -69,7 +74,9 @@ async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFo
         topic = "prefix cache"
         yield await _prefix_cache(server, info, chat_format, request)
         topic = "sampling defaults"
-        if sampler.engine.name != "sglang":  # whose native route does not read generation_config.json
+        if isinstance(sampler.engine, VllmSampler) and sampler.engine.needs_top_k:
+            yield Finding("warning", topic, _NEEDS_TOP_K)
+        elif sampler.engine.name != "sglang":  # whose native route does not read generation_config.json
             yield await _sampling_defaults(server, _Observed(sampler, without=_DEFAULTED), request)
     except EngineError as error:
         yield Finding("fault", topic, str(error))

@@ -72,7 +72,8 @@ class VllmSampler(HttpEngine):
         super().__init__(url, **options)
         self._traits: _Traits | None = None
         self._probe = SharedQuestion(self._find_traits)
-        self._needs_top_k: bool | None = None
+        self.needs_top_k: bool | None = None
+        """Whether the server fails a request that has no `top_k`. None until a reply has shown that."""
         self._check_top_k = SharedQuestion(self._find_whether_top_k_is_needed)
         self._has_warned = False
 
@@ -87,12 +88,12 @@ class VllmSampler(HttpEngine):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
         self._traits = None  # the server may have been started again with other flags
-        self._needs_top_k = self._needs_top_k or None
+        self.needs_top_k = self.needs_top_k or None
         async with super().running() as info:
             yield info
 
     async def generate(self, request: Request) -> Generation:
-        sampling, was_known = request.sampling, self._needs_top_k
+        sampling, was_known = request.sampling, self.needs_top_k
         try:
             if was_known or sampling.truncates or request.schema is not None:
                 return await self._generate_beyond_plain(request)
@@ -100,9 +101,10 @@ class VllmSampler(HttpEngine):
         except _BareFailure:
             if was_known or _is_bounded(sampling) or not await self._check_top_k():
                 raise
-            return await self.generate(request)
+            self.needs_top_k = True  # in a shallow copy of this engine too
+            return await self._generate_beyond_plain(request)
         if not _is_bounded(sampling):
-            self._needs_top_k = False
+            self.needs_top_k = False
         return generation
 
     async def score(self, request: ScoreRequest) -> Scores:
@@ -141,15 +143,15 @@ class VllmSampler(HttpEngine):
         wants_kept = request.needs_kept and (sampling.truncates or request.schema is not None)
         if wants_kept:
             await self.traits()  # which tells whether it needs a `top_k`
-        if self._needs_top_k and sampling.temperature == 0:
+        if self.needs_top_k and sampling.temperature == 0:
             # This draws the same tokens. Their logprobs are then 0, which only their kept sets can explain.
             request, wants_kept = replace(request, sampling=Sampling(top_k=1)), True
-        elif self._needs_top_k and sampling.top_k == 0:
+        elif self.needs_top_k and sampling.top_k == 0:
             request = replace(request, sampling=replace(sampling, top_k=_WHOLE_VOCABULARY))
         try:
             if wants_kept and request.sampling.temperature >= _LOWEST_TEMPERATURE:
                 return await self._with_kept(request)
-            if self._needs_top_k and not sampling.truncates and request.schema is None:
+            if self.needs_top_k and not sampling.truncates and request.schema is None:
                 return await self._in_pieces(request)
         except Aborted as error:
             raise Aborted(str(error)) from None  # the tokens so far lack their sets, or the earlier pieces
@@ -230,22 +232,22 @@ class VllmSampler(HttpEngine):
                 mode = "processed" if min(rows[0].values()) <= NOT_FINITE else "raw"
             self._traits = _Traits(masks != NULL, mode)
             if masks != NULL:
-                self._needs_top_k = True
+                self.needs_top_k = True
         return self._traits
 
     async def _find_whether_top_k_is_needed(self) -> bool:
         """Tell a server that fails only without `top_k` from one that is down, or that failed once."""
-        if self._needs_top_k is None:
+        if self.needs_top_k is None:
             try:
                 await self.ask(_probe(Sampling(top_k=1)))
             except EngineError:
                 return False
             try:
                 await self.ask(_probe(Sampling()))
-                self._needs_top_k = False
+                self.needs_top_k = False
             except _BareFailure:
-                self._needs_top_k = True
-        return bool(self._needs_top_k)
+                self.needs_top_k = True
+        return bool(self.needs_top_k)
 
 
 def top_logprobs_of(row: list[Candidate] | Mapping[str, float]) -> TopLogprobs:

@@ -175,7 +175,7 @@ def smg_before(engine, reads_ids):
     async def chat(request):
         body = await request.json()
         prompt = body["kv_transfer_params"]["prompt_token_ids"] if reads_ids else [7, 7]
-        session = request.headers["X-SMG-Routing-Key"]
+        session = request.headers.get("X-SMG-Routing-Key", "")
         said = await engine.generate(sdk.Request(prompt_ids=prompt, max_tokens=body["max_tokens"], session=session))
         logprobs = {"content": [{"logprob": value} for value in said.logprobs]}
         choice = {"token_ids": said.token_ids, "logprobs": logprobs, "finish_reason": said.finish_reason}

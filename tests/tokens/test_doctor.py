@@ -1,13 +1,17 @@
 import random
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from tests.support.processes import free_port, tokengym
 from tests.support.scripted_engine import ScriptedEngine, VllmWire, serving
+from tests.support.tiny_vlms import save_tiny_processor
 from tests.support.tokenizers import hazard_tokenizer
+from tests.support.vllm_rules import TableEngine
 from tests.tokens.families import SOURCES
 from tokengym.cli.main import app
+from tokengym.sdk.templates.tokenizer.processor import ImageExpander, load_processor
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,8 @@ def examine(folder, *, tamper=None, cached=64, top_k=0, seeded=True):
     """Run against a server that fills in `top_k` where a request has none."""
 
     def script(_, request):
-        top = next(body for _, body in reversed(wire.requests) if body["seed"] == request.seed).get("top_k", top_k)
+        sent = (body.get("sampling_params", body) for _, body in reversed(wire.requests))
+        top = next(values for values in sent if values["seed"] == request.seed).get("top_k", top_k)
         rng = random.Random(request.seed if seeded else None)
         return [rng.randrange(260, 260 + (top or 200)) for _ in range(request.max_tokens)]
 
@@ -125,3 +130,34 @@ def test_each_fault_of_a_server_is_found(folder, server, code, finding, fix):
 def test_a_server_that_is_down_is_a_fault():
     code, output = doctor("--url", f"http://127.0.0.1:{free_port()}")
     assert (code, "fault server No reply" in output) == (1, True)
+
+
+def test_it_says_which_features_a_server_has(folder):
+    table = np.random.default_rng(0).normal(0, 2, (7, len(hazard_tokenizer())))
+    for flags, kept in (
+        ({"masks": True}, "under top_p"),
+        ({}, "under top_k=20"),
+        ({"max_logprobs": 5}, "--max-logprobs"),
+    ):
+        wire = VllmWire(TableEngine(table, hazard_tokenizer(), range(300, 320)), root=str(folder), **flags)
+        with serving(wire.app) as url:
+            _, output = doctor("--url", url)
+        assert kept in output.partition("kept sets")[2] and "ok scoring" in output and "fault IDs" not in output
+        assert "warning schemas A schema that allows only 'doctor'" in output and "images" not in output
+        assert ("--return-sampling-mask" in output.partition("sampling defaults")[2]) == ("masks" in flags)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "finding"),
+    [
+        ("{}", {}, "ok server images"),
+        ('{"do_image_splitting": true}', {}, "fault server images"),
+        ("{}", {"scale_out": False}, "warning server images"),
+    ],
+)
+def test_it_compares_a_servers_images_with_the_processors(tmp_path, options, flags, finding):
+    save_tiny_processor(tmp_path, "idefics3")
+    engine = ScriptedEngine(load_processor(tmp_path).tokenizer, ["Hello."])
+    with serving(VllmWire(engine, root=str(tmp_path), images=ImageExpander(tmp_path), **flags).app) as url:
+        _, output = doctor("--url", url, "--processor-options", options)
+    assert "ok images shown from a user and from a tool" in output and finding in output
