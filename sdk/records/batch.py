@@ -8,17 +8,24 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tokengym.errors import UsageError, require_extra, unknown_name
+from tokengym.sdk.records import notebook
 from tokengym.sdk.records.credit import Advantage, Credit, by_episode, group_indices
 from tokengym.sdk.records.files import FilePath, read_episodes
+from tokengym.sdk.records.layouts import Layout, plan, tensors
 from tokengym.sdk.records.logprob_modes import modes_of
 from tokengym.sdk.records.output import Output
-from tokengym.sdk.records.rows import Arrays, Rows
-from tokengym.sdk.records.spreading import spread
+from tokengym.sdk.records.rows import Rows
+from tokengym.sdk.records.search import Search, Within
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.types import LogprobMode
 
 if TYPE_CHECKING:
+    import pandas
     import torch
+
+# These are set here because notebook.py imports the record.
+Trajectory.__repr__ = notebook.episode_repr  # type: ignore[method-assign, assignment]
+Trajectory._repr_html_ = notebook.episode_html  # type: ignore[attr-defined]
 
 
 class Batch(Sequence[Trajectory]):
@@ -43,6 +50,9 @@ class Batch(Sequence[Trajectory]):
         mean = f", mean reward {statistics.fmean(rewards):.3f}" if rewards else ""
         return f"<Batch of {len(self)} episodes in {len(self.groups)} groups{mean}, {len(self) - len(rewards)} errors>"
 
+    def _repr_html_(self) -> str:
+        return notebook.batch_html(self, repr(self))
+
     @property
     def groups(self) -> list["Batch"]:
         """The episodes that played the same task in the same run."""
@@ -51,6 +61,18 @@ class Batch(Sequence[Trajectory]):
     def seat(self, name: str | None) -> "Batch":
         """The records of one seat. None is the main seat."""
         return Batch(episode for episode in self if episode.seat == name)
+
+    def search(self, text: str, *, within: Within = "all") -> "Batch":
+        """Return the episodes whose messages or calls hold `text`, in any case.
+
+        `within` narrows it to the `prompt`, to what the model `said`, `thought` or `called`, or to what was `returned`.
+        """
+        wanted = Search(text, within)
+        return Batch(episode for episode in self if wanted.finds(episode))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return a table with a row for each episode: its place, reward, advantage, sizes, task and metrics."""
+        return notebook.data_frame(self, self.advantages())
 
     @property
     def logprob_mode(self) -> LogprobMode:
@@ -76,25 +98,29 @@ class Batch(Sequence[Trajectory]):
         off_policy: bool = False,
         logprob_mode: Literal["raw", "processed"] | None = None,
         credit: Credit = "episode",
-        advantages: Sequence[Advantage] | None = None,
+        advantages: "Sequence[Advantage] | torch.Tensor | None" = None,
         weight_steps: bool = False,
         routed_experts: bool = False,
     ) -> dict[str, "torch.Tensor"]:
         """One right-padded row for each segment of each scored episode.
 
-        `input_ids`, `attention_mask`, `loss_mask`, `logprobs` and `advantages` are [row, token], and the last two
-        belong to the token at their own position. `episode[row]` indexes this batch, and the `weight[row]` of an
-        episode's rows sum to 1.
+        `input_ids`, `attention_mask`, `loss_mask`, `logprobs`, `advantages` and `temperature` are [row, token], and the
+        last three belong to the token at their own position. `episode[row]` indexes this batch, and the `weight[row]`
+        of an episode's rows sum to 1. Kept sets, a teacher's scores and images add tensors of their own.
+
+        `tokengym.training.logprobs(model, data)` gives a trainer's side of `logprobs`. Episodes are refused if their
+        logprobs are not from the distribution that sampled them, or if they do not say all of that distribution.
 
         Args:
             normalize: As in `advantages()`.
             pad_token_id: What fills a row after its last token.
             off_policy: Take flattened records, which have no logprobs.
-            logprob_mode: Which kind your trainer computes; the other kind is refused. It adds `temperature`,
-                [row, token]: what to divide the logits by to get each recorded logprob.
+            logprob_mode: Which kind your trainer computes by itself. The other kind is refused, and this kind is taken
+                even where it would be refused by default.
             credit: With `turn`, a turn is judged by its reward to go: the episode's, less what the turns that lead to
                 it had earned. Its baseline is what the others of its group had to go after as many turns.
-            advantages: Your own: for each episode of the batch a number, or a list with one for each of its turns.
+            advantages: Your own. For each episode of the batch, give a number, or a list with one for each of its
+                turns, or for each of its trained tokens. Or give one array or tensor that is shaped like `logprobs`.
             weight_steps: Add `weight_step`, [row, token]: how many updates the policy had made when it sampled each
                 token. It is -1 outside the mask, and where the record does not say.
             routed_experts: Add `routed_experts`, [row, token, layer, k] in int16: those that the engine ran on the
@@ -111,10 +137,10 @@ class Batch(Sequence[Trajectory]):
             weight_steps=weight_steps,
             routed_experts=routed_experts,
         )
-        return _tensors(rows.padded(pad_token_id))
+        return tensors(rows, range(len(rows)), "padded", pad_token_id)
 
     def to_packed(
-        self, max_tokens: int, *, ranks: int = 1, model: Any = None, **options: Any
+        self, max_tokens: int, *, ranks: int = 1, model: Any = None, share_prefixes: bool = False, **options: Any
     ) -> list[dict[str, "torch.Tensor"]]:
         """The rows of `to_torch(**options)` end to end with no padding, in micro-batches of at most `max_tokens`.
 
@@ -125,6 +151,9 @@ class Batch(Sequence[Trajectory]):
         Give the transformers `model` that you train, and four short forward passes test that it keeps the rows apart
         when it is called with `position_ids`, `seq_idx` and `use_cache=False`. If it does not, that is an error.
 
+        With `share_prefixes`, `tokengym.training.logprobs` computes the tokens that rows begin with in common only
+        once, and `max_tokens` counts them once. The rows stay whole, and `same_as` names each token's first copy.
+
         Rank `r` takes `[r::ranks]`. All get as many micro-batches, and tokens that differ by at most one row's. A rank
         with too few rows gets a filler of two tokens that trains nothing, whose `episode` is -1.
         """
@@ -134,12 +163,13 @@ class Batch(Sequence[Trajectory]):
                 raise UsageError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
         valid = inspect.signature(self.to_torch).parameters
         for name in options.keys() - valid:
-            raise unknown_name("option", name, ["ranks", "model", *valid])
+            raise unknown_name("option", name, ["ranks", "model", "share_prefixes", *valid])
         options.pop("pad_token_id", None)
         if model is not None:
+            from tokengym.sdk.records.attention import check_sharing
             from tokengym.sdk.records.packing_check import check_packing
 
-            check_packing(model)
+            (check_sharing if share_prefixes else check_packing)(model)
         rows = Rows(self, **options)
         if rows and (row := max(rows, key=lambda row: row.length)).length > max_tokens:
             episode = self[row.episode]
@@ -147,8 +177,9 @@ class Batch(Sequence[Trajectory]):
                 f"Episode {row.episode} (task {episode.task_id}, group {episode.group}, sample {episode.sample}) has a "
                 f"row of {row.length:,} tokens, and max_tokens is {max_tokens:,}. Raise it, or play with `max_context`."
             )
-        shares = spread([row.length for row in rows], max_tokens, ranks)
-        return [_tensors(rows.packed(numbers)) for each_pass in zip(*shares, strict=True) for numbers in each_pass]
+        layout: Layout = "shared" if share_prefixes else "packed"
+        passes = zip(*plan(rows, max_tokens, ranks, layout), strict=True)
+        return [tensors(rows, numbers, layout) for each_pass in passes for numbers in each_pass]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a trajectory file that `sdk.load` reads back as this batch. It appears whole or not at all."""
@@ -164,14 +195,8 @@ def load(path: FilePath, *, stream: Literal[False] = False) -> Batch: ...
 def load(path: FilePath, *, stream: Literal[True]) -> Iterator[Trajectory]: ...
 def load(path: FilePath, *, stream: bool = False) -> Batch | Iterator[Trajectory]:
     """Read a file's episodes, in the file's order. With `stream`, they come one at a time, in flat memory."""
-    return read_episodes(path) if stream else Batch(read_episodes(path))
+    return read_episodes(path) if stream else Batch(read_episodes(path, together=True))
 
 
 def in_order(records: Iterable[Trajectory]) -> Batch:
     return Batch(sorted(records, key=lambda record: (record.group, record.sample, record.seat or "")))
-
-
-def _tensors(arrays: Arrays) -> dict[str, "torch.Tensor"]:
-    import torch
-
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}

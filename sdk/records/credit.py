@@ -1,9 +1,13 @@
 """Advantages. A baseline only ever holds the other scored episodes of one group of one run."""
 
+import itertools
 import statistics
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokengym.environments.core.scores import MAX_REWARD
 from tokengym.errors import UsageError
@@ -11,8 +15,8 @@ from tokengym.sdk.records.lines import line_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory
 
 Credit = Literal["episode", "turn"]
-Advantage = float | Sequence[float]
-"""An episode's, or one for each of its turns."""
+Advantage = float | Sequence[float | Sequence[float]]
+"""An episode's, or one for each of its turns, or for each turn a list with one for each of its trained tokens."""
 
 _STD_FLOOR = 1e-6
 
@@ -69,11 +73,36 @@ def checked_advantages(episodes: Sequence[Trajectory], given: Any) -> list[Advan
             checked.append(0.0)
         elif not isinstance(value, list | tuple):
             checked.append(_number(value, name))
-        elif len(value) == len(episode.turns):
-            checked.append([_number(_plain(each), name) for each in value])
         else:
-            raise UsageError(f"{name} has {len(value)} values for {len(episode.turns)} turns. Give one, or one a turn.")
+            turns = value if len(value) == len(episode.turns) else _cut_into_turns(episode, value, name)
+            checked.append([_numbers(_plain(each), name) for each in turns])
     return checked
+
+
+def checked_by_token(episode: int, values: Any, trained: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Return the trained tokens' part of one row of a user's array or tensor."""
+    found: NDArray[np.float64] = np.array(_plain(values[: len(trained)]), np.float64)[trained]
+    for wrong in found[~(np.abs(found) <= MAX_REWARD)].tolist():
+        _number(wrong, f"The advantage of episode {episode}")
+    return found
+
+
+def _cut_into_turns(episode: Trajectory, values: Sequence[Any], name: str) -> list[Sequence[Any]]:
+    """Cut a list with one value for each trained token of an episode into a list for each turn."""
+    counts = [sum(span.end - span.start for span in turn.spans) for turn in episode.turns]
+    if len(values) != sum(counts) or not values:
+        raise UsageError(
+            f"{name} has {len(values)} values for {len(counts)} turns and {sum(counts)} trained tokens. Give one, or "
+            "one for each turn, or one for each token."
+        )
+    segments = [span.segment for turn in episode.turns for span in turn.spans]
+    if segments != sorted(segments):
+        raise UsageError(f"{name} must be a list for each turn, since its turns are not in the order of its segments.")
+    return [values[start:end] for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def _numbers(value: Any, name: str) -> float | list[float]:
+    return [_number(_plain(each), name) for each in value] if isinstance(value, list | tuple) else _number(value, name)
 
 
 def _plain(value: Any) -> Any:

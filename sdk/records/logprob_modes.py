@@ -1,44 +1,77 @@
-"""Which kind of logprobs records hold, so that no trainer takes one kind for the other in silence."""
+"""Works out which distribution each turn's logprobs are from, so that no trainer takes one for another."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.records.trajectory import Trajectory, Turn
-from tokengym.sdk.types import LogprobMode, Sampling, Span
+from tokengym.sdk.types import LogprobMode, Sampling
 
 _MEANINGS = {
     "raw": "their logprobs are raw: taken before those, with logits that are not divided by the temperature",
     "processed": "their logprobs are processed: taken after those",
     "unknown": "their engine did not say whether its logprobs come before or after those",
 }
+_FOR_A_TEMPERATURE = (
+    'Start vLLM with --logprobs-mode processed_logprobs, or give Policy.local or your engine logprob_mode="processed".'
+)
+_FOR_KEPT_SETS = (
+    "Start vLLM with --return-sampling-mask --logprobs-mode processed_logprobs --enable-scale-out, or sample on SGLang "
+    'with a top_k above 0, or give Policy.local logprob_mode="processed".'
+)
+
+
+def sampling_of(episode: Trajectory, turn: Turn) -> Sampling:
+    """Return the settings with which a turn was sampled."""
+    return turn.sampling or episode.run.sampling or Sampling()
+
+
+def mode_of(episode: Trajectory, turn: Turn) -> LogprobMode | None:
+    """Return the kind of a turn's logprobs, or None if it trains nothing or if the two kinds are the same for it."""
+    if not (episode.on_policy and turn.spans):
+        return None
+    if turn.kept:
+        return "processed"
+    return (episode.run.logprob_mode or "unknown") if sampling_of(episode, turn).changes_logprobs else None
 
 
 def modes_of(episodes: Iterable[Trajectory]) -> set[LogprobMode]:
-    """Of the episodes for which the mode makes a difference."""
-    return {
-        episode.run.logprob_mode or "unknown"
-        for episode in episodes
-        if episode.on_policy and any(_sampling(episode, turn).changes_logprobs for turn in episode.turns)
-    }
+    """Return the kinds of logprobs that these episodes hold, where the kind makes a difference."""
+    return {mode for episode in episodes for turn in episode.turns if (mode := mode_of(episode, turn))}
+
+
+def temperature_of(episode: Trajectory, turn: Turn) -> float:
+    """Return what the logits were divided by for a turn's logprobs. Greedy sampling divides by nothing."""
+    return (sampling_of(episode, turn).temperature or 1) if mode_of(episode, turn) == "processed" else 1
 
 
 def check_mode(episodes: Iterable[Trajectory], wanted: str | None) -> None:
-    if wanted not in (None, "raw", "processed"):
+    """Refuse logprobs that are not of the `wanted` kind. With None, refuse those that are not the sampler's own."""
+    if wanted is None:
+        for episode in episodes:
+            for turn in episode.turns:
+                _check_exact(episode, turn)
+    elif wanted not in ("raw", "processed"):
         raise unknown_name("logprob_mode", wanted, ("raw", "processed"))
-    if not (others := modes_of(episodes) - {wanted}):
+    elif others := modes_of(episodes) - {wanted}:
+        raise UsageError(
+            f"These episodes were sampled with a temperature, top_p, top_k or a schema, and {_MEANINGS[min(others)]}. "
+            f"They cannot be taken as {wanted}. Choose the mode with `logprob_mode` on Policy.local or your engine, or "
+            "vLLM's --logprobs-mode."
+        )
+
+
+def _check_exact(episode: Trajectory, turn: Turn) -> None:
+    mode, sampling = mode_of(episode, turn), sampling_of(episode, turn)
+    if mode is None or turn.kept or (mode == "processed" and not sampling.truncates):
         return
-    fact = f"These episodes were sampled with a temperature, top_p or top_k, and {_MEANINGS[min(others)]}."
-    if wanted:
-        way_out = "Choose the mode with `logprob_mode` on Policy.local or your engine, or vLLM's --logprobs-mode."
-        raise UsageError(f"{fact} They cannot be taken as {wanted}. {way_out}")
-    warnings.warn(f"{fact} Pass `logprob_mode` to say which kind your trainer computes.", stacklevel=4)
-
-
-def temperatures(episode: Trajectory) -> Iterator[tuple[Span, float]]:
-    """What the logits of each span were divided by. Greedy sampling divides by nothing."""
-    return ((span, _sampling(episode, turn).temperature or 1) for turn in episode.turns for span in turn.spans)
-
-
-def _sampling(episode: Trajectory, turn: Turn) -> Sampling:
-    return turn.sampling or episode.run.sampling or Sampling()
+    if sampling.truncates:
+        cause = (
+            f"top_p={sampling.top_p:g} and top_k={sampling.top_k}, and their engine did not say which tokens it kept"
+        )
+        remedy = _FOR_KEPT_SETS
+    else:
+        cause, remedy = f"temperature={sampling.temperature:g}, and {_MEANINGS[mode]}", _FOR_A_TEMPERATURE
+    anyway = "" if mode == "unknown" else f' If your trainer allows for this, pass logprob_mode="{mode}" to to_torch().'
+    raise UsageError(
+        f"These episodes were sampled with {cause}. A gradient from their logprobs would be biased. {remedy}{anyway}"
+    )

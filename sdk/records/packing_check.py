@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tokengym.errors import UsageError
+from tokengym.sdk.records.attention import core_of
 
 _ROWS, _LENGTH = 16, 4
 """Rows are short, because a row's first tokens are the ones that the row before disturbs most."""
@@ -19,11 +20,7 @@ _TOLERANCE = 0.02
 
 def check_packing(model: Any) -> None:
     """Raise a UsageError unless the model gives a packed row the same logprobs whatever rows lie beside it."""
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"`model` must be the torch module that you train, not a {type(model).__name__}.")
-    core: Any = next((module for module in model.modules() if hasattr(module, "get_input_embeddings")), None)
-    if core is None:
-        raise UsageError(f"`model` must be a transformers language model, and {type(model).__name__} holds none.")
+    core = core_of(model)
     rng, vocabulary = random.Random(0), min(core.config.get_text_config().vocab_size, _LOW_IDS)
     rows = torch.tensor([rng.choices(range(vocabulary), k=_LENGTH) for _ in range(_ROWS)], device=core.device)
     index = torch.arange(rows.numel(), device=core.device)[None]

@@ -51,6 +51,7 @@ def test_tensors_have_a_row_for_each_segment_and_count_an_episode_once():
         "loss_mask": [[0, 1, 1], [0, 1, 0], [0, 1, 0]],
         "logprobs": [[0, -0.5, -0.25], [0, -2, 0], [0, -2, 0]],
         "advantages": [[0, 1, 1], [0, 1, 0], [0, -1, 0]],
+        "temperature": [[1, 1, 1]] * 3,
         "episode": [0, 0, 2],
         "weight": [0.5, 0.5, 1],
     }
