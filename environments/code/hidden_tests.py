@@ -1,4 +1,4 @@
-"""Runs a problem's hidden tests on a copy of the repository, so that no test's result depends on another's.
+"""Runs a problem's hidden test scripts on a copy of the repository, so that no test's result depends on another's.
 
 One run of the judge takes several scripts. It ends early when a test reaches a limit, ends its process, or leaves a
 file or a process behind. The remaining tests then run in a new sandbox, on a new copy.
@@ -6,24 +6,23 @@ file or a process behind. The remaining tests then run in a new sandbox, on a ne
 What the model's work can cause is a failed test, and all else is an EnvError.
 """
 
-import contextlib
-import hmac
 import importlib.util
 import json
 import os
-import re
 import secrets
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tokengym.environments.code import grading
+from tokengym.environments.code.grading import COPYING, Forfeit, Score, closing
 from tokengym.environments.code.task import Problem, Test
-from tokengym.environments.sandbox import Limits, Ran, Sandbox
+from tokengym.environments.sandbox import Limits, Sandbox
 from tokengym.environments.sandbox.base import MEGABYTE
 from tokengym.environments.sandbox.installed import with_installation
 from tokengym.errors import EnvError
@@ -41,22 +40,7 @@ exec(sys.argv.pop(1))
 """
 """Runs the judge from its sources, with the repository off its path. `python -I` would ignore PYTHONHASHSEED."""
 _SCRIPTS_PER_RUN = 16
-_MAX_REPOSITORY_BYTES = 32 * MEGABYTE
-_COPYING = Limits(seconds=120, output_bytes=_MAX_REPOSITORY_BYTES)
-_SAME_EVERYWHERE = {
-    "PYTHONHASHSEED": "0",  # or the order of a set of strings would change from run to run
-    "PYTHONSAFEPATH": "1",
-    # Or numpy would start a thread for each core, and each would count against the limits.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-
-
-class Score(NamedTuple):
-    share: float
-    """The share of the tests that pass."""
-    failure: str | None
-    """Why the first test that fails does so."""
+_MAX_REPOSITORY_MB = 32
 
 
 class _Python(NamedTuple):
@@ -90,31 +74,19 @@ async def run_hidden_tests(
 
     If more than `most_stopped` tests reach a limit, none counts. That bounds the time, whatever the tests' order.
     """
-    pack = "tar --create --exclude=__pycache__ --exclude=.git --ignore-failed-read . 2>/dev/null"
-    packed = await workspace.run(pack, limits=_COPYING)
-    if packed.stopped in ("output", "disk") or len(packed.output) > _MAX_REPOSITORY_BYTES:
-        return Score(0.0, f"The repository is larger than {_MAX_REPOSITORY_BYTES // MEGABYTE} MB.")
-    if packed.stopped or not packed.output:
-        raise EnvError(f"The repository could not be copied: tar ended with status {packed.status}.")
+    flags = "--exclude=__pycache__ --exclude=.git"
+    archive = await grading.pack(workspace.run, ["."], max_mb=_MAX_REPOSITORY_MB, flags=flags)
     scripts, python, stopped = [_Progress(test) for test in problem.tests], None, 0
     while waiting := [script for script in scripts if not script.is_done][:_SCRIPTS_PER_RUN]:
         async with closing(open_sandbox()) as fresh:
             python = python or await _python_for(problem, fresh)
-            await _unpack(packed.output, fresh)
+            await grading.unpack(fresh.run, archive)
             limit = await _run_judge(waiting, problem.modules, fresh, python, limits)
         if limit and (stopped := stopped + 1) > most_stopped:
-            return Score(0.0, f"stopped at the limit on {limit}")
+            raise Forfeit(f"stopped at the limit on {limit}")
     passed = sum(script.test.weight * script.failures.count(None) / len(script.failures) for script in scripts)
     failure = next((why for script in scripts for why in script.failures if why), None)
     return Score(passed / sum(test.weight for test in problem.tests), failure)
-
-
-@contextlib.asynccontextmanager
-async def closing(sandbox: Sandbox) -> AsyncIterator[Sandbox]:
-    try:
-        yield sandbox
-    finally:
-        await sandbox.close()
 
 
 async def _python_for(problem: Problem, sandbox: Sandbox) -> _Python:
@@ -122,22 +94,12 @@ async def _python_for(problem: Problem, sandbox: Sandbox) -> _Python:
     if any("numpy" in test.imported for test in problem.tests) and "numpy" not in problem.modules:
         probe = "import importlib.util; exit(not importlib.util.find_spec('numpy'))"
         numpy = importlib.util.find_spec("numpy")
-        if (await sandbox.run(["python3", "-I", "-c", probe], limits=_COPYING)).status and numpy and numpy.origin:
+        if (await sandbox.run(["python3", "-I", "-c", probe], limits=COPYING)).status and numpy and numpy.origin:
             packages = Path(numpy.origin).parents[1]
             (program,), mounts = with_installation([os.path.realpath(sys.executable)])
             mounts += [path for path in (packages / "numpy", packages / "numpy.libs") if path.exists()]
             return _Python(program, mounts, {"PYTHONPATH": str(packages)})
     return _Python("python3", [], {})
-
-
-async def _unpack(archive: bytes, sandbox: Sandbox) -> None:
-    """Unpack the repository. A file that the model has made impossible to copy is left out."""
-    ran = await sandbox.run(["tar", "--extract"], stdin=archive, limits=_COPYING)
-    is_out_of_space = re.search(
-        r"(No space left on device|quota exceeded|Wrote only \d+ of \d+ bytes)$", ran.text, re.M
-    )
-    if is_out_of_space or ran.stopped in ("time", "memory"):
-        raise EnvError(f"The repository could not be copied: {ran.text.strip()[-300:] or ran.stopped}")
 
 
 async def _run_judge(
@@ -149,11 +111,11 @@ async def _run_judge(
     ran = await sandbox.run(
         [python.program, "-s", "-c", _START, *_JUDGE, str(len(scripts))],
         stdin=json.dumps({"key": key, "modules": modules, "tests": tests}).encode(),
-        env=_SAME_EVERYWHERE | python.env,
+        env=grading.SAME_EVERYWHERE | {"PYTHONSAFEPATH": "1"} | python.env,
         limits=replace(limits, output_bytes=16 * MEGABYTE),
         mounts=python.mounts,
     )
-    reports = _signed_reports(ran, key)
+    reports = grading.signed_reports(ran, key)
     if not reports:
         raise EnvError(f"The hidden tests did not start: {ran.text.strip()[-300:] or ran.stopped or ran.status}")
     for number, kind, value in reports:
@@ -174,13 +136,3 @@ async def _run_judge(
     else:
         scripts[0].fail_the_rest(why)
     return ran.stopped
-
-
-def _signed_reports(ran: Ran, key: str) -> list[Any]:
-    """Return the judge's reports. Each is signed with its place in line, so that none can be forged or repeated."""
-    reports: list[Any] = []
-    for line in ran.text.splitlines():
-        signature, _, report = line.partition(" ")
-        if signature == hmac.new(key.encode(), f"{len(reports)} {report}".encode(), "sha256").hexdigest():
-            reports.append(json.loads(report))
-    return reports

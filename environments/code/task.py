@@ -28,9 +28,7 @@ class _UnsupportedColumns(msgspec.Struct, kw_only=True, omit_defaults=True):
     public_tests: Any = None
     test_cases: Any = None
     test_code: Any = None
-    test_patch: Any = None
     unit_tests: Any = None
-    setup: Any = None
     setup_code: Any = None
     test_setup: Any = None
     memory_limit: Any = None
@@ -42,10 +40,26 @@ class CodeTask(_UnsupportedColumns, omit_defaults=True):
     prompt: str | None = None
     files: dict[str, str] | None = None
     """The repository, by path."""
-    tests: list[str] | str | None = None
-    """Python scripts that the model never sees. One passes if it raises nothing."""
+    tests: dict[str, str] | list[str] | str | None = None
+    """What the model never sees: the files of a pytest suite by path, or scripts that pass if they raise nothing."""
     solution: dict[str, str] | None = None
     """The files that the solver writes."""
+
+    # What a row with a pytest suite may add
+    setup: Any = None
+    """A bash script that runs in the repository, once for all the task's episodes."""
+    image: Any = None
+    workdir: Any = None
+    """The folder of the repository in `image`."""
+
+    # SWE-bench's layout
+    instance_id: Any = None
+    problem_statement: Any = None
+    docker_image: Any = None
+    patch: Any = None
+    test_patch: Any = None
+    FAIL_TO_PASS: Any = None
+    PASS_TO_PASS: Any = None
 
     # HumanEval's layout, in which `prompt` is the beginning of the code
     entry_point: str | None = None
@@ -73,11 +87,36 @@ class Test(NamedTuple):
     """How many tests the script counts as: one for each test function, or one if it has none."""
 
 
+class Suite(NamedTuple):
+    """Describes a pytest suite, and the sandbox that it needs."""
+
+    files: dict[str, str]
+    test_patch: str
+    fail_to_pass: list[str]
+    pass_to_pass: list[str]
+    patch: str
+    """The solution, as a diff."""
+    setup: str
+    image: str
+    workdir: str | None
+
+    @property
+    def listed(self) -> list[str]:
+        """The tests that count. If the row lists none, all do."""
+        return self.fail_to_pass + self.pass_to_pass
+
+
 class Problem(NamedTuple):
     prompt: str
     files: dict[str, str]
     tests: list[Test]
     solution: dict[str, str]
+    suite: Suite | None = None
+    """A problem has either this or `tests`."""
+
+    @property
+    def has_solution(self) -> bool:
+        return bool(self.solution or (self.suite and self.suite.patch))
 
     @property
     def modules(self) -> list[str]:
@@ -88,7 +127,9 @@ class Problem(NamedTuple):
 
 def read_problem(task: CodeTask) -> Problem:
     """Raise ValueError for a row that is incomplete, or whose tests could not all be run."""
-    if task.tests is not None:
+    if isinstance(task.tests, dict) or (task.tests is None and (task.test_patch or task.FAIL_TO_PASS)):
+        problem = _with_suite(task)
+    elif task.tests is not None:
         problem = _repository(task)
     elif task.test_list is not None:
         problem = _mbpp(task)
@@ -96,10 +137,13 @@ def read_problem(task: CodeTask) -> Problem:
         problem = _human_eval(task)
     else:
         raise ValueError("`tests` is missing. HumanEval's rows have `entry_point` in its place, and MBPP's `test_list`")
-    paths = {checked_path(name) for name in (*problem.files, *problem.solution)}
+    if not problem.suite:
+        _refuse_unused(task, "setup", "image", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS")
+    hidden = problem.suite.files if problem.suite else {}
+    paths = {checked_path(name) for name in (*problem.files, *problem.solution, *hidden)}
     if both := next((folder for path in paths for folder in path.parents if folder in paths), None):
         raise ValueError(f"{str(both)!r} is both a file and a folder.")
-    if not problem.tests:
+    if not (problem.tests or problem.suite):
         raise ValueError("it has no tests, so any reply would pass.")
     for number, test in enumerate(problem.tests, 1):
         if not test.imported & set(problem.modules):
@@ -108,9 +152,67 @@ def read_problem(task: CodeTask) -> Problem:
     return problem
 
 
+def is_test_file(path: str) -> bool:
+    return bool(re.fullmatch(r"(test_.*|.*_test|tests)\.py", PurePosixPath(path).name))
+
+
+def _with_suite(task: CodeTask) -> Problem:
+    """Read a row whose tests are files or a patch, as SWE-bench's are."""
+    _refuse_unused(task, "test", "test_list", "challenge_test_list", "base_input", "plus_input", "atol")
+    _refuse_unused(task, "test_imports", "test_setup_code")
+    for name in "setup", "image", "docker_image", "workdir", "problem_statement", "patch", "test_patch":
+        if not isinstance(getattr(task, name), str | None):
+            raise ValueError(f"`{name}` must be text.")
+    files, image, workdir = task.files or {}, task.image or task.docker_image, task.workdir
+    if task.instance_id and task.FAIL_TO_PASS and not (files or task.setup):
+        image = image or f"docker.io/swebench/sweb.eval.x86_64.{task.instance_id}".replace("__", "_1776_").lower()
+        workdir = workdir or "/testbed"
+    if not (files or image or task.setup):
+        raise ValueError("it has no repository. Give `files`, an `image` or a `setup` that makes one.")
+    if workdir and not image:
+        raise ValueError("`workdir` is a folder of an `image`, and it has none.")
+    suite = Suite(
+        task.tests if isinstance(task.tests, dict) else {},
+        _diff(task.test_patch),
+        _test_names(task.FAIL_TO_PASS, "FAIL_TO_PASS"),
+        _test_names(task.PASS_TO_PASS, "PASS_TO_PASS"),
+        _diff(task.patch),
+        task.setup or "",
+        image or "",
+        workdir or ("/workspace" if files else None),
+    )
+    if suite.pass_to_pass and not suite.fail_to_pass:
+        raise ValueError("its `FAIL_TO_PASS` is empty, so doing nothing would pass.")
+    patched = re.findall(r"^\+\+\+ b/(.+?)\s*$", suite.test_patch, re.M)
+    if not (suite.listed or any(map(is_test_file, (*suite.files, *patched)))):
+        raise ValueError("none of its hidden files is named like test_*.py, so it has no tests.")
+    return Problem(_given(task.prompt or task.problem_statement, "prompt"), files, [], task.solution or {}, suite)
+
+
+def _diff(text: str | None) -> str:
+    return text.removesuffix("\n") + "\n" if text else ""
+
+
+def _test_names(cell: Any, column: str) -> list[str]:
+    """Read a list of pytest's names for tests. SWE-bench keeps it as JSON text, and a few have `[100%]` in it."""
+    try:
+        names = msgspec.convert(msgspec.json.decode(cell) if isinstance(cell, str) and cell else cell or [], list[str])
+    except msgspec.DecodeError:
+        raise ValueError(f"`{column}` must be a list of the names of tests.") from None
+    names = [name for name in dict.fromkeys(names) if not re.fullmatch(r"\[\d+%?\]", name)]
+    for name in names:
+        if "::" not in name or name.startswith("-"):
+            raise ValueError(
+                f"`{column}` has {name[:80]!r}, which is not a name of pytest's, such as 'tests/test_a.py::test_b'. "
+                "Other test runners, such as Django's and SymPy's, are not supported."
+            )
+        checked_path(name.partition("::")[0])
+    return names
+
+
 def _repository(task: CodeTask) -> Problem:
     _refuse_unused(task, "test", "test_list", "challenge_test_list", "base_input", "plus_input", "atol")
-    sources = [task.tests] if isinstance(task.tests, str) else task.tests or []
+    sources = [task.tests] if isinstance(task.tests, str) else list(task.tests or [])
     tests = [_test(_joined(_set_up(task), source), f"test {number}") for number, source in enumerate(sources, 1)]
     files, solution = task.files or {}, task.solution or {}
     python_files = [path for path in files if path.endswith(".py")]
@@ -184,7 +286,10 @@ def _mbpp(task: CodeTask) -> Problem:
 def _test(source: str, what: str) -> Test:
     script = read_script(source, what)
     if script.never_run:
-        raise ValueError(f"nothing runs `{script.never_run}` of {what}. Call it, or make it `def test_...():`.")
+        raise ValueError(
+            f"nothing runs `{script.never_run}` of {what}. Call it, or make it `def test_...():`. "
+            "For pytest's fixtures, give `tests` as files by path."
+        )
     if script.flaw:
         raise ValueError(f"{what} {script.flaw}")
     return Test(source, script.imported, max(script.test_functions, 1))
@@ -199,7 +304,12 @@ def _refuse_unused(task: CodeTask, *not_of_this_layout: str) -> None:
     for name in (*_UnsupportedColumns.__struct_fields__, *not_of_this_layout):
         if getattr(task, name):
             remedy = "Move its tests into `tests`"
-            if "setup" in name:
+            if name in ("setup", "image", "test_patch", "FAIL_TO_PASS", "PASS_TO_PASS"):
+                raise ValueError(
+                    f"`{name}` bears on the reward, and only a pytest suite uses it. Give `tests` as files by path. "
+                    "Or move Python that each script begins with into `test_setup_code`, and remove the column."
+                )
+            if "setup" in name and not isinstance(task.tests, dict):
                 remedy = "Move Python that each test begins with into `test_setup_code`, and data into `files`"
             elif name in ("memory_limit", "time_limit", "timeout"):
                 remedy = "Set the option `seconds` or `memory_mb`"

@@ -18,18 +18,20 @@ from tokengym.errors import TokengymError, UsageError, require_extra
 
 class Scheme(NamedTuple):
     module: str
+    """Its name below `tokengym.environments`."""
     needs: tuple[str, ...]
     """What it imports from the extra that has the scheme's name."""
     example: str
 
 
 SCHEMES = {
-    "gymnasium": Scheme("from_gymnasium", (), "FrozenLake-v1"),
-    "textarena": Scheme("from_textarena", ("textarena",), "TicTacToe-v0"),
-    "reasoning-gym": Scheme("from_reasoning_gym", ("reasoning_gym",), "leg_counting"),
-    "verifiers": Scheme("from_verifiers", ("verifiers",), "my-taskset"),
-    "openenv": Scheme("from_openenv", ("websockets",), "http://127.0.0.1:8000"),
-    "mcp": Scheme("from_mcp", ("mcp",), "http://127.0.0.1:8000/mcp"),
+    "gymnasium": Scheme("integrations.from_gymnasium", (), "FrozenLake-v1"),
+    "textarena": Scheme("integrations.from_textarena", ("textarena",), "TicTacToe-v0"),
+    "reasoning-gym": Scheme("integrations.from_reasoning_gym", ("reasoning_gym",), "leg_counting"),
+    "verifiers": Scheme("integrations.from_verifiers", ("verifiers",), "my-taskset"),
+    "openenv": Scheme("integrations.from_openenv", ("websockets",), "http://127.0.0.1:8000"),
+    "mcp": Scheme("integrations.from_mcp", ("mcp",), "http://127.0.0.1:8000/mcp"),
+    "harbor": Scheme("harbor", (), "./tasks"),
 }
 
 
@@ -60,7 +62,7 @@ def adapt(scheme: str, target: Any, options: Mapping[str, Any]) -> type[Environm
     require_extra(scheme, *needs)
     name = scheme_name(scheme, target)
     try:
-        cls = importlib.import_module(f"{__package__}.{module}").adapt(target, dict(options))
+        cls = importlib.import_module(f"tokengym.environments.{module}").adapt(target, dict(options))
     except TokengymError:
         raise
     except Exception as error:
