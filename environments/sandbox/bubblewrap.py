@@ -24,7 +24,7 @@ from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Launch
 from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, Request, variables
 from tokengym.environments.sandbox.snapshots import set_up_once
-from tokengym.environments.sandbox.usage import family_of
+from tokengym.environments.sandbox.watchdog import family_of
 from tokengym.errors import EnvError, UsageError
 
 _USER, _NOBODY = 1000, 65534

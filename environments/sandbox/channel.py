@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 from tokengym.environments.sandbox import watchdog
 from tokengym.environments.sandbox.base import MEGABYTE
 from tokengym.environments.sandbox.process import Output
-from tokengym.environments.sandbox.usage import family_of, find_process
+from tokengym.environments.sandbox.usage import find_process
 
 T = TypeVar("T")
 
@@ -253,7 +253,7 @@ class Channel(Pipes):
         if self._process is None and self.ready.done():
             self._process = find_process(self._token, int(self.ready.result()))
         # The clock takes a process that it cannot see for one that sleeps, so all the time counts.
-        return (family_of(int(self._process.name))[1:] if self._process else []) or [Path("/proc/0")]
+        return (watchdog.family_of(int(self._process.name))[1:] if self._process else []) or [Path("/proc/0")]
 
     def unfinished_output(self) -> bytes:
         """Return what a command printed, if the channel ended before the command did. Last reports are read too."""

@@ -1,13 +1,17 @@
 """Calls the command line of Docker or Podman."""
 
+import asyncio
+import math
 import os
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tokengym.environments.sandbox import watchdog
 from tokengym.environments.sandbox.base import MEGABYTE, Limits, Ran
 from tokengym.environments.sandbox.channel import Launch
 from tokengym.environments.sandbox.process import Process
@@ -50,18 +54,37 @@ class Engine:
             return ["--http-proxy=false"]
         return [f"{flag}={name}{'' if flag == '--env' else '='}" for name in _PROXIES]
 
-    async def attempt(self, *words: str, stdin: bytes = b"", seconds: float = 120) -> Ran:
+    async def call(self, *words: str, stdin: bytes = b"", seconds: float = 120) -> Ran:
+        """Run one of the engine's commands. Raise EnvError if it fails."""
+        return self._checked(await self._process(words, stdin, seconds).wait(), words[0], seconds)
+
+    async def build(self, *words: str, seconds: float) -> None:
+        """Build an image. However this call or this process ends, no step of the build runs on."""
+        process = self._process(["build", *words], b"", math.inf)
+        entry, wind_down = {"build": process.pid}, None
+        if self.is_podman:  # Docker's daemon ends a build whose client has gone
+            watchdog.watch(entry)
+            wind_down = partial(asyncio.to_thread, watchdog.fail_build, process.pid)
+        try:
+            async with asyncio.timeout(seconds):
+                ran = await process.wait(wind_down=wind_down)
+        except TimeoutError:
+            ran = Ran(1, process.output.kept(), "time")
+        finally:
+            watchdog.forget(entry)
+        self._checked(ran, "build", seconds)
+
+    def _process(self, words: Sequence[str], stdin: bytes, seconds: float) -> Process:
         argv, env, *_ = self.launch(*words)
         try:
-            return await Process(argv, Limits(seconds=seconds, output_bytes=MEGABYTE), stdin=stdin, env=env).wait()
+            return Process(argv, Limits(seconds=seconds, output_bytes=MEGABYTE), stdin=stdin, env=env)
         except OSError as error:
             raise EnvError(f"{self.name} cannot be run: {error}") from None
 
-    async def call(self, *words: str, stdin: bytes = b"", seconds: float = 120) -> Ran:
-        """Run one of the engine's commands. Raise EnvError if it fails."""
-        if (ran := await self.attempt(*words, stdin=stdin, seconds=seconds)).status:
+    def _checked(self, ran: Ran, command: str, seconds: float) -> Ran:
+        if ran.status:
             ending = f"did not end in {seconds:g} s" if ran.stopped == "time" else "failed"
-            raise EnvError(f"`{self.name} {words[0]}` {ending}: {ran.text.strip()[-2000:]}")
+            raise EnvError(f"`{self.name} {command}` {ending}: {ran.text.strip()[-2000:]}")
         return ran
 
     async def ask(self, words: Sequence[str], field: str) -> Any:

@@ -75,9 +75,9 @@ async def image_of(engine: Engine, source: str | Dockerfile) -> Image:
         flags = ["--force-rm", *([] if source.network else ["--network=none", *engine.without_proxies("--build-arg")])]
         if engine.is_podman:
             flags.append("--format=docker")  # the other format has no SHELL instruction
-        words = "build", *flags, f"--tag={name}", f"--file={folder / source.file}", str(folder)
+        words = *flags, f"--tag={name}", f"--file={folder / source.file}", str(folder)
         try:
-            await engine.call(*words, seconds=source.seconds)
+            await engine.build(*words, seconds=source.seconds)
         except EnvError as error:
             offline = "" if source.network else ", with no network,"
             raise EnvError(f"The image in {folder}{offline} cannot be built. {error}") from None

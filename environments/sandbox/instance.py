@@ -181,7 +181,9 @@ class Instance:
             first.close()
         if not first.exited.done() or first.exited.result():
             first.kill()
-            if (await self._engine.attempt(*self._removal)).status and first.ready.done():
+            try:
+                await self._engine.call(*self._removal)
+            except EnvError:
                 return  # the watchdog tries again when this process ends
         watchdog.forget([*self._engine.words, *self._removal])
 

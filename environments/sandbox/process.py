@@ -16,7 +16,7 @@ from typing import Any
 
 from tokengym.environments.sandbox import watchdog
 from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran
-from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, family_of, holds_more_than
+from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, holds_more_than
 
 _FLOOD_BYTES = 64 * MEGABYTE
 """Output is read on the event loop, so a program that prints this much beyond what is kept is stopped."""
@@ -55,8 +55,9 @@ class Process:
         for pipe in self._popen.stdin, self._popen.stdout:
             if pipe and sys.platform == "linux":  # or a program that runs as another user cannot open /dev/stdout
                 os.fchmod(pipe.fileno(), 0o666)
-        self._limits, self._output = limits, Output(limits.output_bytes)
+        self._limits, self.output = limits, Output(limits.output_bytes)
         self._output_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.pid = self._popen.pid
         self._stopped: LimitName | None = None
         exited: Future[int] = Future()
         self.exited = asyncio.wrap_future(exited)
@@ -66,10 +67,12 @@ class Process:
         self,
         confined: Callable[[], list[Path]] | None = None,
         is_past_disk_limit: Callable[[], Awaitable[bool]] | None = None,
+        wind_down: Callable[[], Awaitable[None]] | None = None,
     ) -> Ran:
         """Wait for the program to end, or stop it at a limit.
 
-        `confined` lists the processes of a sandbox. Without it, memory is not limited.
+        `confined` lists the processes of a sandbox. Without it, memory is not limited. If this call is cancelled,
+        `wind_down` has a chance to end the program before it is killed.
         """
         loop = asyncio.get_running_loop()
         clock, pipe = Clock(), self._popen.stdout
@@ -79,13 +82,17 @@ class Process:
             os.set_blocking(pipe.fileno(), False)
             loop.add_reader(pipe.fileno(), self._read_from, pipe.fileno())
             while not (await asyncio.wait([self.exited], timeout=WATCH_SECONDS))[0]:
-                processes = confined() if confined else family_of(self._popen.pid)
+                processes = confined() if confined else watchdog.family_of(self.pid)
                 if clock.is_past(self._limits.seconds, processes):
                     self.stop("time")
                 elif confined and holds_more_than(self._limits.memory_mb * MEGABYTE, processes):
                     self.stop("memory")
                 elif is_past_disk_limit and await is_past_disk_limit():
                     self.stop("disk")
+        except asyncio.CancelledError:
+            if wind_down:
+                await wind_down()
+            raise
         finally:
             self.stop()
             try:
@@ -95,7 +102,7 @@ class Process:
                 loop.remove_reader(pipe.fileno())
                 pipe.close()
         status = self.exited.result()
-        return Ran(status if status >= 0 else 128 - status, self._output.kept(), self._stopped)
+        return Ran(status if status >= 0 else 128 - status, self.output.kept(), self._stopped)
 
     def _read_from(self, pipe: int) -> None:
         try:
@@ -105,8 +112,8 @@ class Process:
         if not data:
             asyncio.get_running_loop().remove_reader(pipe)
             self._output_ended.set_result(None)
-        self._output.add(data)
-        if self._output.is_flood:
+        self.output.add(data)
+        if self.output.is_flood:
             self.stop("output")
 
     async def _drain(self) -> None:

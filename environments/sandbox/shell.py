@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from tokengym.environments.core.deadline import deadlines_paused
 from tokengym.environments.sandbox.archives import as_bytes, checked_path, pack_folder, unpack
 from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Channel, Command, in_state
@@ -61,13 +62,17 @@ class ShellSandbox(ABC):
         """The limit at which all processes were stopped, until a command's result has told of it."""
 
     async def start(self) -> None:
-        """Do the set-up, and whatever else comes before the first command. Any first call does this too."""
+        """Do the set-up, and whatever else comes before the first command. Any first call does this too.
+
+        The time that this takes, which may be spent waiting for a turn, does not count against `env_timeout`.
+        """
         if not self._is_started:
-            async with self._start_lock:
-                if self._start_failure:
-                    raise self._start_failure
-                if not (self._is_started or self._is_closed):
-                    await self._start_or_close()
+            with deadlines_paused():
+                async with self._start_lock:
+                    if self._start_failure:
+                        raise self._start_failure
+                    if not (self._is_started or self._is_closed):
+                        await self._start_or_close()
         if self._is_closed:
             raise EnvError("This sandbox is closed.")
 

@@ -70,16 +70,6 @@ def holds_more_than(limit_bytes: int, processes: list[Path]) -> bool:
     return all(sum(map(_share_in_bytes, processes)) > limit_bytes for _ in range(2))
 
 
-def family_of(pid: int) -> list[Path]:
-    """Return a process of this machine and its descendants."""
-    family = [Path(f"/proc/{pid}")]
-    for process in family:
-        with contextlib.suppress(OSError):
-            for thread in (process / "task").iterdir():
-                family += [Path("/proc", child) for child in (thread / "children").read_text().split()]
-    return family
-
-
 def find_process(token: str, own_number: int) -> Path | None:
     """Find the process that has `token` among its arguments, and is known as `own_number` inside its sandbox."""
     for process in _all_processes():

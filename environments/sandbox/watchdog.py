@@ -4,8 +4,8 @@ A library may not take over its program's signal handlers, so a small second pro
 pipe what exists, and the kernel closes that pipe when this process ends. The second process runs this file as a script,
 so the file imports nothing of tokengym's.
 
-Each line on the pipe is `+` or `-`, and then JSON: the number of a process group, the path of a folder, or the words of
-a command that removes a container.
+Each line on the pipe is `+` or `-`, and then JSON: the number of a process group, the path of a folder, the words of a
+command that removes a container, or {"build": NUMBER} for a process that builds an image.
 """
 
 import contextlib
@@ -15,20 +15,23 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+Thing = int | str | list[str] | dict[str, int]
 
 _pipe: int | None = None
 _lock = threading.Lock()
 
 
-def watch(thing: int | str | list[str]) -> None:
-    """If this process dies, have a process group killed, a folder deleted or a command run."""
+def watch(thing: Thing) -> None:
+    """If this process dies, have a process group killed, a folder deleted, a command run or a build failed."""
     _tell(f"+{json.dumps(thing)}\n")
 
 
-def forget(thing: int | str | list[str]) -> None:
+def forget(thing: Thing) -> None:
     """Tell the watchdog that something no longer needs cleaning up."""
     _tell(f"-{json.dumps(thing)}\n")
 
@@ -47,6 +50,28 @@ def delete(folder: str) -> None:
     """Delete a folder. `shutil.rmtree` fails on what a model may leave: no permissions, or a thousand levels."""
     script = 'rm -rf -- "$0" || { chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
     subprocess.run(["/bin/sh", "-c", script, folder], env={"PATH": SYSTEM_PATH}, capture_output=True)
+
+
+def family_of(pid: int) -> list[Path]:
+    """Return a process of this machine and its descendants, as their folders in /proc."""
+    family = [Path(f"/proc/{pid}")]
+    for process in family:
+        with contextlib.suppress(OSError):
+            for thread in (process / "task").iterdir():
+                family += [Path("/proc", child) for child in (thread / "children").read_text().split()]
+    return family
+
+
+def fail_build(pid: int) -> None:
+    """Kill the step that Podman is building, and give it time to clean up. If Podman is killed, the step runs on."""
+    with contextlib.suppress(OSError):
+        for _ in range(100):
+            own = os.readlink(f"/proc/{pid}/ns/pid")  # this fails once Podman has ended
+            for process in family_of(pid):
+                with contextlib.suppress(OSError):
+                    if os.readlink(process / "ns/pid") != own:
+                        os.kill(int(process.name), signal.SIGKILL)
+            time.sleep(0.1)
 
 
 def _tell(line: str) -> int:
@@ -92,6 +117,9 @@ def _main() -> None:
         elif line.startswith(b"-"):
             lines.discard(line[1:])
     left = [json.loads(line) for line in lines]
+    for build in left:
+        if isinstance(build, dict):
+            fail_build(build["build"])
     for group in left:
         if isinstance(group, int):
             with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ import pytest
 from tests.support.programs import Unavailable
 
 ENGINE = os.environ.get("TOKENGYM_CONTAINER_ENGINE", "podman")
-SMALL_IMAGE = "localhost/tokengym-test-small:1"
+SMALL_IMAGE = "localhost/tokengym-test-small:2"
 # crun refuses cgroups in hybrid mode, and Podman's default ulimits can be above a small machine's hard limits.
 SETTINGS = '[containers]\ndefault_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]\n[engine]\nruntime = "runc"\n'
 
@@ -60,7 +60,16 @@ def make_small_image():
                 (root / "bin" / name).symlink_to("busybox")
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
             archive.add(root, ".")
-    engine("import", "--change", "ENV PATH=/usr/bin:/bin", "-", SMALL_IMAGE, input=packed.getvalue())
+    engine(
+        "import",
+        "-c",
+        "ENV PATH=/usr/bin:/bin",
+        "-c",
+        "LABEL tokengym-test=1",
+        "-",
+        SMALL_IMAGE,
+        input=packed.getvalue(),
+    )
     return SMALL_IMAGE
 
 

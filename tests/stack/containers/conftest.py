@@ -1,0 +1,1 @@
+from tests.support.containers import podman, small_image  # noqa: F401
