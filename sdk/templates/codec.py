@@ -4,16 +4,22 @@ Where no text spells a control token, the IDs are the tokenizer's own. Where som
 """
 
 import json
+from array import array
 from bisect import bisect_right
-from itertools import chain, groupby
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from tokengym.errors import TemplateError
-from tokengym.sdk.cache import ENTRY_COST, Cache
 from tokengym.sdk.templates.controls import Controls
-from tokengym.sdk.templates.plain_tokenizer import WORD_GAP, PlainTokenizer
+from tokengym.sdk.templates.plain_tokenizer import PlainTokenizer, steps_of
+
+_Run = tuple[str, bool]
+"""A stretch of text between control tokens, and whether it begins its prompt."""
+Runs = dict[_Run, tuple[_Run, "array[int]"]]
+"""Each run's IDs. The run is there too, so that later prompts share this one copy of its text."""
 
 
 class Codec:
@@ -37,12 +43,9 @@ class Codec:
         self._strips_right = frozenset(text for text, token in self._added.items() if token.rstrip)
         self.vocab_size: int = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
 
-        self._at_start = PlainTokenizer(backend, spaces, prefixes={"first", "always"})
-        self._after_control = PlainTokenizer(backend, spaces, prefixes={"always"})
-        self._mid_text = PlainTokenizer(backend, spaces, prefixes=set())
-        self._words_stand_alone = not spaces and self._mid_text.keeps_words_apart()
-        self._runs: Cache[str, list[int]] = Cache(2_000_000)
-        self._words: Cache[str, list[int]] = Cache(4_000_000)
+        places = [steps_of(backend, prefixes) for prefixes in ({"first", "always"}, {"always"}, set())]
+        plain = {steps: PlainTokenizer(backend, spaces, steps) for steps in set(places)}  # most have one for all three
+        self._at_start, self._after_control, self._mid_text = map(plain.__getitem__, places)
         self._tokens_decode_alone = _decodes_token_by_token(backend.decoder)
         self._texts: dict[int, str] = {}
         # A decoder may drop the space that starts a text, so a plain token goes first.
@@ -51,22 +54,35 @@ class Codec:
 
     def encode(self, markup: str, *, continues: bool = False) -> list[int]:
         """The IDs of a whole prompt or, with `continues`, of text that follows other tokens."""
-        first, *rest = self.controls.split(markup)
-        if rest and rest[0] in self._strips_left:
-            first = first.rstrip()
-        ids = self._encode_run(first, self._mid_text if continues else self._at_start) if first else []
-        for index in range(0, len(rest), 2):
-            control, run = rest[index], rest[index + 1]
-            ids.append(self.ids[control])
-            if control in self._strips_right:
-                run = run.lstrip()
-            if self._strips_left and index + 2 < len(rest) and rest[index + 2] in self._strips_left:
-                run = run.rstrip()
+        ids: list[int] = []
+        for control, run in self._pieces(markup):
+            if control:
+                ids.append(self.ids[control])
             if run:
-                ids += self._runs.get(run) or self._runs.keep(
-                    run, self._encode_run(run, self._after_control), len(run) + ENTRY_COST
-                )
+                plain = self._after_control if control else self._mid_text if continues else self._at_start
+                ids += self._encode_run(run, plain)
         return ids
+
+    def encode_again(self, markup: str, known: Runs) -> tuple["array[int]", Runs]:
+        """Return the IDs of a whole prompt, and its runs. Those of an earlier prompt, in `known`, are not encoded."""
+        ids, runs = array("I"), Runs()
+        for control, run in self._pieces(markup):
+            if control:
+                ids.append(self.ids[control])
+            if run:
+                plain, key = self._after_control if control else self._at_start, (run, not control)
+                key, found = known.get(key) or (key, array("I", self._encode_run(run, plain)))
+                runs[key] = key, found
+                ids += found
+        return ids, runs
+
+    def _pieces(self, markup: str) -> Iterator[tuple[str, str]]:
+        """Yield each control token with the text that follows it. The text at the start follows an empty one."""
+        parts = ["", *self.controls.split(markup), ""]
+        for index in range(0, len(parts) - 1, 2):
+            control, run, following = parts[index : index + 3]
+            run = run.lstrip() if control in self._strips_right else run
+            yield control, run.rstrip() if following in self._strips_left else run
 
     def agrees_on(self, markup: str) -> bool:
         """Whether the tokenizer itself gives the same IDs for markup that hides nothing."""
@@ -105,19 +121,8 @@ class Codec:
         return bisect_right(range(len(ids)), character, key=lambda index: len(self.decode(ids[: index + 1])))
 
     def _encode_run(self, text: str, plain: PlainTokenizer) -> list[int]:
-        ids = self._encode_by_word(text, plain) if self._words_stand_alone else plain.encode(text)
+        ids = plain.encode(text)
         return ids if self._forbidden.isdisjoint(ids) else [id_ for old in ids for id_ in self._spelt_out(old, text)]
-
-    def _encode_by_word(self, text: str, plain: PlainTokenizer) -> list[int]:
-        first, *words = WORD_GAP.split(text)
-        known = list(map(self._words.get, words))
-        if None in known:
-            missing = list({word for word, ids in zip(words, known, strict=True) if ids is None})
-            found = dict(zip(missing, self._mid_text.encode_each([" " + word for word in missing]), strict=True))
-            known = [found[word] if ids is None else ids for word, ids in zip(words, known, strict=True)]
-            for word, ids in found.items():
-                self._words.keep(word, ids, len(word) + ENTRY_COST)
-        return [*plain.encode_cached(first), *chain.from_iterable(known)]  # type: ignore[arg-type]
 
     def _spelt_out(self, id_: int, text: str) -> list[int]:
         """Some models hold control tokens in their own vocabulary too, and can reach them from plain text."""

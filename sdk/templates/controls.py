@@ -9,17 +9,12 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from tokengym.sdk.cache import Cache
-
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _DIGITS = "".join(map(chr, range(0xFDE0, 0xFDF0)))
 _TO_DIGITS = str.maketrans("0123456789abcdef", _DIGITS)
 _FROM_DIGITS = str.maketrans(_DIGITS, "0123456789abcdef")
 _ESCAPED = re.compile(f"{_OPEN}([{_DIGITS}]+){_CLOSE}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-_LONG = 500
-"""A text of this many characters, such as a system prompt, is searched for control tokens only once."""
 
 FENCE = _OPEN + _CLOSE
 """Stands for no text. A control token cannot form across it."""
@@ -38,31 +33,20 @@ class Controls:
         self.pattern = re.compile(f"({spellings})")
         """Matches the longest control token, leftmost first, as the tokenizer does."""
         self._to_escape = re.compile(f"(?={spellings}|{_OPEN}).", re.DOTALL)
-        self._shielded: Cache[str, str] = Cache(2_000_000)
-        self._split: Cache[str, list[str]] = Cache(2_000_000)
 
     def split(self, markup: str) -> list[str]:
-        """Text and control tokens by turns, beginning and ending with text, which may be empty."""
+        """Return text and control tokens by turns, beginning and ending with text, which may be empty."""
         parts = [""]
         for piece in markup.split(FENCE):
-            if len(piece) < _LONG:
-                found = self._split_piece(piece)
-            else:
-                found = self._split.get(piece) or self._split.keep(piece, self._split_piece(piece), len(piece))
+            found = self.pattern.split(piece)
+            if _OPEN in piece:
+                found = list(map(unshield, found))
             parts[-1] += found[0]
             parts += found[1:]
         return parts
 
-    def _split_piece(self, piece: str) -> list[str]:
-        parts = self.pattern.split(piece)
-        return list(map(unshield, parts)) if _OPEN in piece else parts
-
     def shield(self, text: str) -> str:
-        if len(text) < _LONG:
-            return self._shield(text)
-        return self._shielded.get(text) or self._shielded.keep(text, str(self._shield(text)), len(text))
-
-    def _shield(self, text: str) -> str:
+        """Return markup in which nothing that `text` spells is a control token."""
         text = encodable(text)
         if _OPEN not in text and not self.pattern.search(text):
             return text

@@ -5,7 +5,8 @@ Every method takes a state and returns a new one, so two branches can go on from
 """
 
 import functools
-from collections.abc import Hashable, Mapping
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +20,7 @@ from tokengym.sdk.parsers import parse_reply
 from tokengym.sdk.parsers.schemas import function_of
 from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
+from tokengym.sdk.templates.codec import Runs
 from tokengym.sdk.templates.template import Conversation
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander
 from tokengym.sdk.types import Prompt, PromptImage
@@ -44,6 +46,8 @@ class RenderState(Struct, frozen=True, eq=False):
     """The current turn, once it has ended."""
     given_turn: Message | None = None
     """The current turn as a client sent it, where its tokens came from that client."""
+    runs: Runs = {}
+    """Where each prompt is rendered whole, the texts of the latest one with their IDs."""
 
 
 class Renderer:
@@ -86,16 +90,19 @@ class Renderer:
         chat_format, (state, reply) = self.chat_format, self.parse(state)
         images = self._images_in(messages, earlier=len(state.prompt.images))
         later = self._remember(state, self._turn_message(state, reply) if self._keeps_history else {}, messages)
-        if chat_format.history == "template":
+        if chat_format.history != "append":
             shown = chat_format.template.render(_conversation(later))
-            prompt = _rewritten(state.prompt, *self._encode_whole(shown, state.prompt, images))
+            whole, runs = self._codec.encode_again(shown, state.runs)
+            later = replace(later, runs=runs)
+            rendered, placed = self._expanded(whole, [each.image for each in state.prompt.images] + images, 0)
+        if chat_format.history == "template":
+            prompt = _rewritten(state.prompt, rendered, placed)
         else:
             reused = not (state.since or images)
             shown, ids = chat_format.bridge(_conversation(state), reply.calls, messages, reused=reused)
             prompt = state.prompt.extended(*self._expanded(self._after_turn(state, ids), images, state.prompt.length))
             if chat_format.history == "strict":
-                whole = chat_format.template.render(_conversation(later))
-                self._check_against(self._encode_whole(whole, state.prompt, images)[0], prompt.ids(), state.turns + 1)
+                self._check_against(list(rendered), prompt.ids(), state.turns + 1)
         chat_format.warn_of_altered_text(messages)
         return self._begin_turn(later, prompt, shown)
 
@@ -175,7 +182,7 @@ class Renderer:
         context = self.chat_format.context(messages, tools)
         turns, shown = sum(m["role"] == "assistant" for m in messages), self.chat_format.template.render(context)
         state = RenderState(Prompt(), self.chat_format.offered(tools), context, turns)
-        return self._begin_turn(state, Prompt.of(*self._encode_whole(shown, Prompt(), images)), shown)
+        return self._begin_turn(state, Prompt.of(*self._expanded(self._codec.encode(shown), images, 0)), shown)
 
     def _begin_turn(self, state: RenderState, prompt: Prompt, shown: str) -> RenderState:
         opening = self.chat_format.reasoning_tags[0]
@@ -191,12 +198,10 @@ class Renderer:
             self.chat_format.style.placeholder = self.images.placeholder
         return images
 
-    def _expanded(self, ids: list[int], images: list[Image], start: int) -> tuple[list[int], tuple[PromptImage, ...]]:
-        return self.images.expand(ids, images, start) if images else (ids, ())
-
-    def _encode_whole(self, shown: str, earlier: Prompt, new: list[Image]) -> tuple[list[int], tuple[PromptImage, ...]]:
-        """Encode a whole conversation, which shows the images of an earlier prompt and then some new ones."""
-        return self._expanded(self._codec.encode(shown), [placed.image for placed in earlier.images] + new, 0)
+    def _expanded(
+        self, ids: Sequence[int], images: list[Image], start: int
+    ) -> tuple[Sequence[int], tuple[PromptImage, ...]]:
+        return self.images.expand(list(ids), images, start) if images else (ids, ())
 
     def _after_turn(self, state: RenderState, ids: list[int]) -> list[int]:
         """Return the IDs that follow a turn, less the end token if the model has sampled one."""
@@ -258,8 +263,8 @@ def _conversation(state: RenderState) -> Conversation:
     return state.opening.extended(list(state.since)) if state.since else state.opening
 
 
-def _rewritten(earlier: Prompt, ids: list[int], images: tuple[PromptImage, ...]) -> Prompt:
+def _rewritten(earlier: Prompt, ids: Sequence[int], images: tuple[PromptImage, ...]) -> Prompt:
     """Make a prompt that was rendered whole. It extends the earlier one if the template has changed nothing in that."""
-    if ids[: earlier.length] == earlier.ids():
+    if array("I", ids[: earlier.length]).tobytes() == b"".join(earlier.all_chunks()):
         return earlier.extended(ids[earlier.length :], images[len(earlier.images) :])
     return Prompt.of(ids, images, reusing=earlier.all_chunks())

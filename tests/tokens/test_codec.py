@@ -1,5 +1,6 @@
 import functools
 
+import fastokens
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import hazard_tokenizer, small_backend, wrap
 from tests.tokens.families import tokenizer_for
 from tokengym.sdk.cache import Cache
+from tokengym.sdk.templates import plain_tokenizer
 from tokengym.sdk.templates.codec import Codec
 from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 
@@ -56,14 +58,39 @@ def test_the_ids_and_the_text_are_the_tokenizers_own(name, data):
 
 
 @pytest.mark.parametrize("name", ["hazard", "SmolLM2", "prefix space", "first", "always", "legacy"])
-def test_text_that_continues_a_turn_gets_no_prefix_space_and_words_are_cached(name):
+def test_text_that_continues_a_turn_gets_no_prefix_space(name):
     _, codec = codec_for(name)
     for text in ("the crane", " the crane", "\n"):
         assert codec.decode(codec.encode(text, continues=True)) == text
-    assert "crane" in codec._words
 
 
-def test_a_vocabulary_that_merges_across_words_is_not_cached_by_word():
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_fastokens_encodes_where_it_can_read_the_tokenizer(name):
+    assert codec_for(name)[1]._after_control.is_fast == (name not in ("first", "always"))
+
+
+def test_a_fast_library_that_gives_other_ids_is_not_used(monkeypatch):
+    other = fastokens.Tokenizer.from_json_str(with_prefix_space().backend_tokenizer.to_str())
+    monkeypatch.setattr(plain_tokenizer, "_load_fast", lambda _: other)
+    assert Codec(hazard_tokenizer()).encode("the crane") == hazard_tokenizer().encode("the crane")
+
+
+def test_a_byte_that_has_no_token_is_left_out_as_the_tokenizer_does():
+    tokenizer, codec = codec_for("SmolLM2")
+    assert codec.encode("a\x04b") == tokenizer.encode("a\x04b")
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_a_prompt_that_is_rendered_again_encodes_only_its_new_text(name, monkeypatch):
+    _, codec = codec_for(name)
+    control, encoded = min(codec.ids), []
+    _, runs = codec.encode_again(f"one{control}two{control}three", {})
+    wanted = codec.encode(longer := f"one{control}one{control}three{control}four")
+    monkeypatch.setattr(codec, "_encode_run", lambda text, plain: encoded.append(text) or plain.encode(text))
+    assert (codec.encode_again(longer, runs)[0].tolist(), encoded) == (wanted, ["one", "four"])
+
+
+def test_a_vocabulary_that_merges_across_words_keeps_doing_so():
     pieces = ["a", "b", "▁", "a▁", "a▁b"]
     backend = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, [("a", "▁"), ("a▁", "b")]))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)

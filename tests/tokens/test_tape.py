@@ -258,7 +258,7 @@ def test_logprobs_are_never_padded():
     [
         ([], "at least one message"),
         ([{"content": "Hi."}], "needs a role"),
-        ([user([{"type": "image_url", "image_url": {}}])], "must be text"),
+        ([user([{"type": "input_audio", "input_audio": {}}])], "must be text"),
         ([user("Hi."), {"role": "assistant", "tool_calls": [{}]}, user("Hi.")], "function's name"),
     ],
 )
