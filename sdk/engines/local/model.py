@@ -122,11 +122,13 @@ def _auto_class(name: str) -> Any:
         import peft
 
         adapter, name = name, peft.PeftConfig.from_pretrained(name).base_model_name_or_path
-    kind = type(AutoConfig.from_pretrained(name, trust_remote_code=False))
-    sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if sees and adapter and kind in MODEL_FOR_CAUSAL_LM_MAPPING:
-        # Such a model loads either way, and an adapter fits only the one whose modules it names.
-        sees = any("language_model" in key for key in peft.load_peft_weights(adapter, device="cpu"))
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and (text_only := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)):
+        # Such a model loads either way. Its files may lack the encoder, and an adapter fits only the modules it names.
+        sees = text_only.__name__ not in (config.architectures or ())
+        if sees and adapter:
+            sees = any("language_model" in key for key in peft.load_peft_weights(adapter, device="cpu"))
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
