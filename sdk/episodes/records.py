@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tokengym.environments.core.messages import Ending
 from tokengym.sdk.episodes.tree import Node, Tree
 from tokengym.sdk.records.segment import PackedSegment
-from tokengym.sdk.records.trajectory import RunSettings, Trajectory, Turn, held_segments
-from tokengym.sdk.types import Prompt
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory, Turn, format_of, held_segments
+from tokengym.sdk.types import Prompt, Span
 
 _Row = list[tuple[Node, Prompt]]
 """The trained turns of one segment, each with its tokens."""
@@ -32,7 +32,8 @@ def fill(record: Trajectory, tree: Tree, nodes: list[Node], final: Node | None, 
         images = [list(row[-1][1].images) for row in rows]
         record.images, record.vision = (images, vision) if any(images) else ([], None)
     segment_of = {node: number for number, row in enumerate(rows) for node, _ in row}
-    record.turns = [_turn(node, record, numbers.get(node.parent), segment_of.get(node)) for node in nodes]
+    record.turns = [_turn(node, record, numbers.get(node.parent), segment_of.get(node), rows) for node in nodes]
+    record.format = format_of(record)
 
 
 def ending_of(tree: Tree, nodes: list[Node], final: Node | None) -> Ending:
@@ -45,7 +46,7 @@ def ending_of(tree: Tree, nodes: list[Node], final: Node | None) -> Ending:
     return Ending((final and final.completion.cut_off) or "done", *counts)
 
 
-def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | None) -> Turn:
+def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | None, rows: list[_Row]) -> Turn:
     completion, own, run = node.completion, node.settings, record.run
     return Turn(
         spans=[] if segment is None else [replace(span, segment=segment) for span in completion.spans],
@@ -68,7 +69,16 @@ def _turn(node: Node, record: Trajectory, parent: int | None, segment: int | Non
         decoded=node.decoded or None,
         kept=None if segment is None else completion.kept,
         untrained_tokens=completion.untrained_tokens,
+        untrained_spans=_untrained_spans(node, segment, rows) if completion.untrained else [],
+        prefill=node.query.prefill,
     )
+
+
+def _untrained_spans(node: Node, segment: int | None, rows: list[_Row]) -> list[Span]:
+    """Return where a turn's untrained tokens are: in its own segment, or else in the first that has it as context."""
+    if segment is None and (tokens := node.completion.tokens):
+        segment = next((number for number, row in enumerate(rows) if row[-1][1].extends(tokens)), None)
+    return [] if segment is None else [replace(span, segment=segment) for span in node.completion.untrained]
 
 
 def _rows(nodes: list[Node]) -> list[_Row]:

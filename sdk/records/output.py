@@ -18,7 +18,8 @@ from typing import BinaryIO
 import msgspec
 
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.records.files import GZIP_START, FilePath, encode, scan
+from tokengym.sdk.records.files import GZIP_START, FilePath, decode, encode_all, scan
+from tokengym.sdk.records.stored_images import StoredImages
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory
 
 _log = logging.getLogger("tokengym")
@@ -58,6 +59,9 @@ class Output:
         """Refuses a path that cannot be written, and touches nothing."""
         self.path = Path(path)
         self._torn: CannotWrite | None = None
+        self._images = StoredImages(path)
+        self._stored: set[str] = set()
+        """The names of the images that the file has, which further lines therefore do not repeat."""
         if self.path.is_dir():
             raise UsageError(f"{self.path} is a folder. Name a file, such as {self.path / 'episodes.jsonl'}.")
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
@@ -78,11 +82,13 @@ class Output:
                     raise UsageError(f"Cannot resume {self.path}: it is gzipped. Unpack it first.")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*torn last line")
-                yield from ((place, line) for _, place, line in scan(self.path, Line))
+                self._images = StoredImages(self.path)
+                yield from ((place, line) for _, place, line in scan(self.path, Line, images=self._images))
 
     def read(self, place: range) -> Trajectory:
+        """Return the record at a place that `episodes` gave."""
         with open(self.path, "rb") as file:
-            return next(scan(self.path, Trajectory, [_read(file, place)]))[2]
+            return decode(_read(file, place), self._images)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -104,9 +110,11 @@ class Output:
         end = places[-1].stop if places else 0
         with open(self.path, "rb") as old:
             if more or sum(map(len, places)) != end:
-                kept = (_read(old, place).removesuffix(b"\n") + b"\n" for place in places)
-                self._swap_in(itertools.chain(kept, map(encode, more)))
+                self._stored = set()
+                kept = (piece for place in places for piece in self._moved(_read(old, place)))
+                self._swap_in(itertools.chain(kept, encode_all(more, self._stored)))
                 return
+            self._stored = set(self._images.names_before(end))
             self._file.truncate(end)  # needs no room, so it works on a disk that is still full
             old.seek(max(end - 1, 0))
             if end and old.read(1) != b"\n":
@@ -117,12 +125,12 @@ class Output:
         try:
             if not self.path.exists():
                 # No lock keeps two savers apart yet, so each has a draft of its own.
-                with self._drafting(map(encode, records), secrets.token_hex(4)) as (draft, target):
+                with self._drafting(encode_all(records), secrets.token_hex(4)) as (draft, target):
                     draft.replace(target)
                 return
             with self.held():
                 if self.path.is_file():
-                    self._swap_in(map(encode, records))
+                    self._swap_in(encode_all(records))
                 else:  # a pipe or a device, which must not be swapped out
                     self.write(*records)
         except OSError as error:
@@ -132,20 +140,33 @@ class Output:
         """All of them, or none."""
         if self._torn:
             raise self._torn  # a further line would bury the torn one in the middle of the file
-        lines, written = b"".join(map(encode, records)), 0
+        written = 0
         try:
             if not os.fstat(self._file.fileno()).st_nlink:
                 _log.warning("%s was deleted. The episodes from here on go to a new file of that name.", self.path)
-                deleted, self._file = self._file, self._open_locked(self.path)
+                deleted, self._file, self._stored = self._file, self._open_locked(self.path), set()
                 deleted.close()
-            while written < len(lines):
-                written += self._file.write(lines[written:])
-        except OSError as error:
-            self._torn = failure = CannotWrite(f"Cannot write {self.path}: {error.strerror}.")
-            with contextlib.suppress(OSError):
-                self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
-                self._torn = None
-            raise failure from None
+            for piece in encode_all(records, self._stored):
+                start = written
+                while written < start + len(piece):
+                    written += self._file.write(piece[written - start :])
+        except BaseException as error:
+            self._stored = set()  # some of these images are not in the file, and a second copy of another does no harm
+            failure = CannotWrite(f"Cannot write {self.path}: {getattr(error, 'strerror', None) or error}.")
+            try:
+                if written:
+                    self._file.truncate(os.fstat(self._file.fileno()).st_size - written)
+            except OSError:
+                self._torn = failure
+            if isinstance(error, OSError):
+                raise failure from None
+            raise
+
+    def _moved(self, line: bytes) -> Iterable[bytes]:
+        """Return a line for a rewritten file, where it may be the first to show an image that a dropped line held."""
+        if b'"image_data"' in line:
+            return encode_all([decode(line, self._images)], self._stored)
+        return [line.removesuffix(b"\n") + b"\n"]
 
     def _open_locked(self, path: Path) -> BinaryIO:
         path.parent.mkdir(parents=True, exist_ok=True)

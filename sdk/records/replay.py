@@ -64,4 +64,5 @@ def _token_counts(record: Trajectory, line: list[Turn]) -> tuple[int | None, int
     if not record.on_policy:
         return None, None
     sampled = sum(span.end - span.start for turn in record.turns for span in turn.spans)
-    return sampled, line[-1].spans[-1].end if line and line[-1].spans else None
+    ends = [span.end for turn in line[-1:] for span in turn.spans + turn.untrained_spans]
+    return sampled + sum(turn.untrained_tokens for turn in record.turns), max(ends, default=None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+_CHUNK_BYTES = 4096
 _shared_ids: dict[int, int] = {}
 
 
@@ -57,8 +58,11 @@ for _name, _read in {
     setattr(PackedSegment, _name, property(_read))
 
 
-def pack(segment: Segment) -> Segment | PackedSegment:
-    """Lists that break the rules, as a hand-edited file's may, stay as they are."""
+def pack(segment: Segment, known: dict[bytes, bytes] | None = None) -> Segment | PackedSegment:
+    """Return the compact form. Lists that break the rules, as a hand-edited file's may, stay as they are.
+
+    Segments that are packed with one `known` share the memory of the tokens that they begin with.
+    """
     try:
         ids, mask = array("I", segment.token_ids), np.frombuffer(bytes(segment.loss_mask), np.uint8)
     except (OverflowError, ValueError):
@@ -67,7 +71,11 @@ def pack(segment: Segment) -> Segment | PackedSegment:
     if mask.max(initial=0) > 1 or logprobs[~trained].any():
         return segment
     edges = np.flatnonzero(np.diff(trained, prepend=False, append=False)).tolist()
-    return PackedSegment((ids.tobytes(),), tuple(edges), logprobs[trained].tobytes())
+    chunks = [whole := ids.tobytes()]
+    if known is not None:
+        chunks = [whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES)]
+        chunks = [known.setdefault(chunk, chunk) for chunk in chunks]
+    return PackedSegment(tuple(chunks), tuple(edges), logprobs[trained].tobytes())
 
 
 def unpack(segment: Segment | PackedSegment) -> Segment:

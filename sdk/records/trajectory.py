@@ -13,7 +13,7 @@ from tokengym.sdk.records.segment import PackedSegment, unpack
 from tokengym.sdk.records.segment import Segment as Segment
 from tokengym.sdk.types import KeptSets, LogprobMode, PromptImage, Routing, Sampling, Scores, Span, Vision
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 _LEFT_OUT: Any = UNSET
 """The default of a field that most records do not need. Their lines lack it, and it reads as None or as empty."""
 
@@ -60,6 +60,10 @@ class Turn(Struct, omit_defaults=True):
     """How many of its tokens are masked out, since a schema constrained them and the engine gave no kept sets."""
     teacher: Scores | None = None
     """A teacher's scores of the tokens in `spans`, in their order."""
+    untrained_spans: list[Span] = []
+    """Where the `untrained_tokens` are, if a segment holds them."""
+    prefill: Message | None = None
+    """The start of its reply that the agent or the environment wrote, and the model did not."""
 
 
 class SavedStep(Struct, omit_defaults=True):
@@ -117,7 +121,8 @@ class RunSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Trajectory(Struct, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
+    """It is 2 with images or kept sets, which a reader of format 1 would train on wrongly."""
     run_id: str
     env: str
     task: Task
@@ -157,6 +162,11 @@ class Trajectory(Struct, kw_only=True):
     """For each segment, the images in its tokens. It is empty if no segment has any."""
     vision: Vision | None = _LEFT_OUT
     """How the model's processor read those images."""
+
+
+def format_of(episode: Trajectory) -> int:
+    """Return the oldest format whose readers understand this record."""
+    return 2 if any(episode.images) or any(turn.kept for turn in episode.turns) else 1
 
 
 _segments = vars(Trajectory)["segments"]

@@ -49,7 +49,7 @@ def test_a_file_saved_again_reads_the_same(out, save):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"format": 2, "all": "new"}\n', "line 7 has format 2.*upgrade"),
+        ('{"format": 3, "all": "new"}\n', "line 7 has format 3.*upgrade"),
         ('{"custom_target": "chump"}', "line 7 is not a trajectory"),
         ('{"format":1,"run_id"\n', "line 7 is not a trajectory"),
     ],
