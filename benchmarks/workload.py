@@ -15,6 +15,8 @@ from tests.support.programs import CACHE, SMALL_MODEL
 WORDS = ROOT / "environments" / "wordle" / "words"
 TOKENS_A_TURN = 32
 AT_ONCE = 64
+CODING_TOKENS, CODING_RESULT, CODING_TURNS, CODING_AT_ONCE = 4000, 20_000, 20, 32
+"""A coding agent's episode: tokens in a turn, characters of source in its result, turns, and episodes at once."""
 _QWEN_MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 
 
@@ -28,6 +30,20 @@ def word_pools() -> tuple[list[str], list[str]]:
 
 def tasks(count: int) -> list[dict[str, object]]:
     return [{"custom_target": target} for target in random.Random(count).choices(word_pools()[0], k=count)]
+
+
+@cache
+def _source() -> str:
+    """Real Python from three large libraries, without transformers' many near-copies of one model file."""
+    packages = [Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "transformers", "numpy")]
+    files = [file for package in packages for file in sorted(package.rglob("*.py")) if "models" not in file.parts]
+    return "".join(file.read_text(errors="ignore") for file in files)
+
+
+def source_text(number: int, length: int = CODING_RESULT) -> str:
+    """One of many different stretches of source code."""
+    start = number * length % (len(_source()) - length)
+    return _source()[start : start + length]
 
 
 @cache

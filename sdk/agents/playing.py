@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tokengym.environments.core.messages import Task
 from tokengym.environments.core.session import Session
 from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
-from tokengym.sdk import spawned
+from tokengym.sdk import pacing, spawned
 from tokengym.sdk.agents.episode import Agent, Episode, default_agent
 from tokengym.sdk.episodes.records import ending_of, fill
 from tokengym.sdk.episodes.scoring import Played, add_outcome, close_session, is_being_cancelled
@@ -88,6 +88,11 @@ async def _scored(state: EpisodeState, limit: LimitReached | None) -> Played:
     _raise_what_was_swallowed(state)
     _check_seat_names(state)
     env, records = state.env, list[Trajectory]()
+    for tree in state.trees if env else ():
+        for node in tree.nodes:
+            if (tokens := node.completion.tokens) and tokens.length > pacing.LONG:
+                await pacing.before_long_work()
+                tree.decoded(node)
     for tree in _main_last(state):
         record, final, is_answered = _draft(state, tree, cut_short=limit is not None)
         if tree.score.reward is None:

@@ -18,6 +18,7 @@ from functools import cache, lru_cache
 from yarl import URL
 
 from tokengym.environments.core.deadline import Deadline
+from tokengym.sdk import pacing
 from tokengym.sdk.http.direct import Direct
 from tokengym.sdk.http.transport import ConnectError, Response, Route, Transport
 
@@ -54,6 +55,8 @@ async def request(
     else:
         with Deadline(timeout):
             response = await transport.exchange(route, head, body or b"")
+    if len(response[1]) > 8 * pacing.LONG:  # the caller is about to read it all
+        await pacing.before_long_work()
     if cookies is not None:
         pairs = (cookie.partition(";")[0].partition("=") for cookie in response.values(b"set-cookie"))
         cookies.update({name.strip(): value.strip() for name, _, value in pairs})

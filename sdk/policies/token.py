@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokengym.environments.core.images import Image, check_image_count, images_in
 from tokengym.environments.core.messages import DecodedReply, Message, text_of
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
+from tokengym.sdk import pacing
 from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.policies import constraints
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
@@ -77,7 +78,9 @@ class TokenCompleter(Completer):
         return self.running(settings)
 
     async def complete(self, query: Query, settings: RunSettings, seed: int, session: str) -> Completion:
-        self.check_fits(query.messages, settings)
+        if sum([len(text_of(message.get("content"))) for message in query.messages]) > pacing.LONG:
+            await pacing.before_long_work()
+            self.check_fits(query.messages, settings)
         if images := images_in(query.messages):
             await self._prepare(images)
         state = self.render(query)

@@ -18,6 +18,7 @@ from tokengym.errors import (
     Unsupported,
     UsageError,
 )
+from tokengym.sdk import pacing
 from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer
 from tokengym.sdk.records.trajectory import Trajectory
@@ -105,6 +106,8 @@ class Scheduler:
         wrong_call = TemplateError if self._job.options.agent else UsageError  # an agent's own slips are its episode's
         if isinstance(failure, wrong_call) and group.number == 0 and not record.turns:
             raise failure  # the very first task cannot even begin: it is the call that is wrong
+        if record.turns and record.turns[-1].spans and record.turns[-1].spans[-1].end > pacing.LONG:
+            await pacing.before_long_work()  # of writing it
         ended[record.sample] = played
         ready = [] if self._waits_for_group(played) else [played]
         if len(ended) == len(group.samples):

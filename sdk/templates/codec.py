@@ -6,7 +6,7 @@ Where no text spells a control token, the IDs are the tokenizer's own. Where som
 import json
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +20,16 @@ _Run = tuple[str, bool]
 """A stretch of text between control tokens, and whether it begins its prompt."""
 Runs = dict[_Run, tuple[_Run, "array[int]"]]
 """Each run's IDs. The run is there too, so that later prompts share this one copy of its text."""
+
+
+class _Texts(dict[int, str]):
+    """Each token's text, found when it is first asked for."""
+
+    def __init__(self, find: Callable[[int], str]) -> None:
+        self._find = find
+
+    def __missing__(self, id_: int) -> str:
+        return self.setdefault(id_, self._find(id_))
 
 
 class Codec:
@@ -47,7 +57,9 @@ class Codec:
         plain = {steps: PlainTokenizer(backend, spaces, steps) for steps in set(places)}  # most have one for all three
         self._at_start, self._after_control, self._mid_text = map(plain.__getitem__, places)
         self._tokens_decode_alone = _decodes_token_by_token(backend.decoder)
-        self._texts: dict[int, str] = {}
+        self._special = frozenset(id_ for id_, token in added.items() if token.special)
+        self._texts = _Texts(lambda id_: self._decode([id_]))
+        self._plain_texts = _Texts(lambda id_: "" if id_ in self._special else self._texts[id_])
         # A decoder may drop the space that starts a text, so a plain token goes first.
         self._anchor = [next((id_ for id_ in range(self.vocab_size) if backend.decode([id_]).isalnum()), 0)]
         self._anchor_length = len(backend.decode(self._anchor, skip_special_tokens=False))
@@ -91,20 +103,15 @@ class Codec:
         # The backend remembers the padding and truncation of its last caller.
         return bool(self._backend.padding or self._backend.truncation) or ours == theirs
 
-    def decode(self, ids: list[int]) -> str:
-        """The text of tokens that follow others, so a leading space is kept."""
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        """Return the text of tokens that follow others, so a leading space is kept."""
         if self._tokens_decode_alone:
-            texts = self._texts
-            try:
-                text = "".join(map(texts.__getitem__, ids))
-            except KeyError:
-                texts |= {id_: self._decode([id_]) for id_ in set(ids) - texts.keys() if id_ < self.vocab_size}
-                text = "".join([texts.get(id_, "") for id_ in ids])
+            text = "".join(map((self._plain_texts if skip_special else self._texts).__getitem__, ids))
             if "\ufffd" not in text:  # Otherwise a character is spread over several tokens.
                 return text
-        return self._decode(ids)
+        return self._decode([id_ for id_ in ids if id_ not in self._special] if skip_special else ids)
 
-    def _decode(self, ids: list[int]) -> str:
+    def _decode(self, ids: Sequence[int]) -> str:
         known = [id_ for id_ in ids if id_ < self.vocab_size]  # A model's embeddings may be padded past it.
         text: str = self._backend.decode(self._anchor + known, skip_special_tokens=False)
         return text[self._anchor_length :]

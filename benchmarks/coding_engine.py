@@ -1,0 +1,106 @@
+"""A scripted vLLM whose every turn is 4,000 tokens that end in a call: `TOKENIZER_FOLDER SECONDS PORT`.
+
+It stands for a fleet on other machines, and yet shares this one's cores. So its replies are made beforehand.
+"""
+
+import asyncio
+import gc
+import json
+import random
+import sys
+import time
+
+import msgspec
+import uvicorn
+from msgspec import Raw
+from tokenizers import Tokenizer
+
+from benchmarks.workload import CODING_TOKENS, source_text
+from tokengym.serving.open_files import raise_open_file_limit
+
+
+class Body(msgspec.Struct):
+    prompt: Raw = Raw(b"[]")
+    seed: int | None = None
+    max_tokens: int | None = None
+    messages: list[dict] = []
+
+
+class CodingEngine:
+    def __init__(self, folder: str, seconds: float) -> None:
+        self.folder, self.seconds, self.tokenizer = folder, seconds, Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self.rng = random.Random(0)
+        self.turns = [self._turn(number) for number in range(16)]
+        self.busy: list[tuple[float, float]] = []
+        self.prompts: list[Raw] = []
+        """For chat requests, which bring no IDs: the prompts of one of our episodes, so that they are as long."""
+
+    def _turn(self, number: int) -> dict:
+        call = json.dumps({"name": "read", "arguments": {"path": f"file{number}.py"}})
+        ending = self.tokenizer.encode(f"\n<tool_call>\n{call}\n</tool_call><|im_end|>").ids
+        said = self.tokenizer.encode(source_text(-1 - number, 30_000)).ids[: CODING_TOKENS - len(ending)]
+        ids = said + ending
+        logprobs = [-self.rng.random() for _ in ids]
+        content = [{"token": f"token_id:{id_}", "logprob": logprob} for id_, logprob in zip(ids, logprobs, strict=True)]
+        # As vLLM writes them: a text and an offset for each token, whether or not the client wants those.
+        listed = {"text_offset": list(range(len(ids))), "token_logprobs": logprobs}
+        listed["tokens"] = [self.tokenizer.decode([id_]) for id_ in ids]
+        listed["top_logprobs"] = [{token: logprob} for token, logprob in zip(listed["tokens"], logprobs, strict=True)]
+        parts = {"ids": ids, "logprobs": logprobs, "content": content, "listed": listed}
+        parts |= {"text": self.tokenizer.decode(ids), "said": self.tokenizer.decode(said)}
+        return {name: Raw(msgspec.json.encode(part)) for name, part in parts.items()}
+
+    async def __call__(self, scope, receive, send) -> None:
+        chunks, more = [], True
+        while more:
+            message = await receive()
+            chunks.append(message.get("body", b""))
+            more = message.get("more_body")
+        encoded = msgspec.json.encode(await self.answer(scope["path"], b"".join(chunks)))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(encoded))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": encoded})
+
+    async def answer(self, path: str, body: bytes) -> object:
+        turn = self.rng.choice(self.turns)
+        if path == "/v1/completions":
+            self.busy.append((began := time.monotonic(), began + self.seconds))
+            await asyncio.sleep(self.seconds)
+            choice = {"index": 0, "text": turn["text"], "logprobs": turn["listed"], "finish_reason": "stop"}
+            choice |= {"prompt_token_ids": msgspec.json.decode(body, type=Body).prompt, "token_ids": turn["ids"]}
+            choice |= {"weight_versions": [{"version": "default", "start": 0, "end": CODING_TOKENS}]}
+            return {"choices": [choice], "usage": {"completion_tokens": CODING_TOKENS}}
+        if path == "/inference/v1/generate":
+            choice = {"index": 0, "token_ids": turn["ids"], "logprobs": {"content": turn["content"]}}
+            return {"request_id": "generation", "choices": [choice | {"finish_reason": "stop"}]}
+        if path == "/v1/chat/completions":
+            return self.chat(msgspec.json.decode(body, type=Body).messages, turn)
+        if path == "/prompts":
+            self.prompts = msgspec.json.decode(body, type=list[Raw])
+        if path == "/busy":
+            busy, self.busy = self.busy, []
+            return busy
+        return {"data": [{"id": "instant", "root": self.folder, "max_model_len": 10**7, "owned_by": "vllm"}]}
+
+    def chat(self, messages: list[dict], turn: dict) -> dict:
+        """The IDs are on the message, which is the cheapest form for NeMo Gym."""
+        number = sum(message["role"] == "assistant" for message in messages)
+        function = {"name": "read", "arguments": json.dumps({"path": "file.py"})}
+        message = {"role": "assistant", "content": turn["said"]}
+        message |= {"tool_calls": [{"id": f"call{number}", "type": "function", "function": function}]}
+        message |= {"prompt_token_ids": self.prompts[number], "generation_token_ids": turn["ids"]}
+        choice = {
+            "index": 0,
+            "finish_reason": "tool_calls",
+            "message": message | {"generation_log_probs": turn["logprobs"]},
+        }
+        return {"id": "chat", "object": "chat.completion", "created": 0, "model": "instant", "choices": [choice]}
+
+
+if __name__ == "__main__":
+    folder, seconds, port = sys.argv[1:]
+    raise_open_file_limit()
+    engine = CodingEngine(folder, float(seconds))
+    gc.freeze()
+    options = {"lifespan": "off", "log_level": "warning", "access_log": False, "proxy_headers": False}
+    uvicorn.run(engine, host="127.0.0.1", port=int(port), backlog=8192, timeout_keep_alive=60, **options)
