@@ -220,7 +220,7 @@ class Policy:
     ) -> Reply:
         """Return one reply outside any episode, such as a judge's verdict. Its content obeys the JSON `schema`."""
         completer, session = self._completer, secrets.token_hex(16)
-        query = replace(Query.of(None, messages, []), schema=schema)
+        query = replace(Query.of(None, messages, []), schema=schema, needs_kept=False)
         with spawned.UNOWNED:
             async with completer.running_once(settings_of(self, read_options(SamplingOptions, sampling))) as settings:
                 try:

@@ -52,6 +52,8 @@ class Query(Struct, frozen=True, eq=False):
     """The JSON Schema that the reply's content must obey, unless the reply calls a tool."""
     enforces_strict: bool = True
     """Whether a call of a `strict` tool must obey its schema. An environment judges the calls of its own tools."""
+    needs_kept: bool = True
+    """False for a reply that is never trained, such as a judge's, so that nothing is spent on its kept sets."""
     rendered: Any = None
     """A `RenderState` that already holds the messages, where a client brought its own tokens."""
 

@@ -112,7 +112,7 @@ class Seat:
         """
         # Not itself async, since `gather` would start it in another task than the agent's.
         leads = asyncio.current_task() is self._tree.lead
-        return self._sample(context, train, schema, sampling, leads, spawned.now())
+        return self._sample(context, bool(train), schema, sampling, leads, spawned.now())
 
     def score(
         self,
@@ -163,11 +163,11 @@ class Seat:
         if tree is not self._tree:
             raise UsageError(f"This context is from another episode or seat, so {self} cannot sample after it.")
         settings = read_options(SamplingOptions, sampling).over(tree.settings) if sampling else tree.settings
-        if schema is not None:
-            query = replace(query, schema=schema)
+        if schema is not None or not train:
+            query = replace(query, schema=schema, needs_kept=train)
         seed = tree.seed_for(parent, query, sampling, leads, when)
         with spawned.UNOWNED:
-            return SampledTurn(tree, await tree.grow(parent, query, settings, seed, bool(train)))
+            return SampledTurn(tree, await tree.grow(parent, query, settings, seed, train))
 
 
 class EpisodeEnv:

@@ -85,7 +85,9 @@ class TokenCompleter(Completer):
             await self._prepare(images)
         state = self.render(query)
         experts_from = _first_new_position(query, state.prompt) if self.routed_experts else None
-        turn = OpenTurn(self.sampler, self.renderer, self._id_lists, settings, state, seed, session, experts_from)
+        turn = OpenTurn(
+            self.sampler, self.renderer, self._id_lists, settings, state, seed, session, experts_from, query.needs_kept
+        )
         await constraints.sample_reply(turn, query, self.thinking_budget)
         plain_is_exact = not turn.has_mixed_parts or await self._gives_exact_logprobs(settings)
         return turn.completion(query.single_call, plain_is_exact)

@@ -60,6 +60,7 @@ class OpenTurn:
     session: str
     experts_from: int | None
     """The first position whose routed experts no earlier turn has, if they are wanted."""
+    needs_kept: bool
 
     ending: Literal["stop", "length", "context", "no_stop_token"] = "stop"
     """How the latest request ended."""
@@ -107,6 +108,7 @@ class OpenTurn:
             images=prompt.images,
             vision=self.renderer.images.vision if prompt.images else None,
             schema=schema,
+            needs_kept=self.needs_kept,
             tokenizer=None if schema is None else chat_format.tokenizer.backend_tokenizer,
         )
         try:
