@@ -136,7 +136,8 @@ def image_of(part: dict[str, Any]) -> Image:
     """Read the image that a content part holds."""
     if (source := source_of(part)) is None:
         raise UsageError(f"A part of type {part.get('type')!r} holds no image. Give it the picture itself.")
-    is_base64 = isinstance(source, str) and "data" in (part.get("source") or part) and not source.startswith("data:")
+    holder = part["source"] if isinstance(part.get("source"), dict) else part
+    is_base64 = isinstance(source, str) and holder.get("data") is source and not source.startswith("data:")
     return read_image(f"data:;base64,{source}" if is_base64 else source)
 
 

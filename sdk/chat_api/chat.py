@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tokengym.environments.core.messages import Message, Tool
-from tokengym.environments.core.responses_api import chat_call, join_parts
+from tokengym.environments.core.responses_api import chat_call
 from tokengym.sdk.chat_api.errors import invalid, unsupported
 from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
@@ -20,7 +20,7 @@ from tokengym.sdk.chat_api.request import (
     Name,
     ReplyContext,
     RequestOptions,
-    not_text,
+    content_from,
     read_body,
     read_field,
     sampling_of,
@@ -46,9 +46,19 @@ _ONLY_AS: dict[str, Any] = {
 }
 
 
+class _ImageUrl(Struct):
+    url: str
+
+
 class _ChatPart(Struct):
     type: str = "text"
     text: str | None = None
+    image_url: _ImageUrl | str | None = None
+
+    def as_read(self) -> Json:
+        if self.type == "image_url":
+            return {"type": "image", "url": getattr(self.image_url, "url", self.image_url)}
+        return {"type": self.type if self.text is None else "text", "text": self.text}
 
 
 class _ChatFunction(Struct):
@@ -56,6 +66,7 @@ class _ChatFunction(Struct):
     arguments: str | dict[str, Any] | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _ChatCall(Struct):
@@ -233,11 +244,8 @@ def _check(request: _ChatBody, has_token_data: bool, ends_in_reply: bool) -> Non
 
 def _plain(sent: _ChatMessage) -> Message:
     """Return a message in the form that templates and records take."""
-    content = sent.content or ""
-    if isinstance(content, list):
-        if other := next((part for part in content if part.text is None), None):
-            raise not_text("messages", other.type)
-        content = join_parts(part.text for part in content)
+    given = sent.content or ""
+    content = given if isinstance(given, str) else content_from([part.as_read() for part in given])
     if sent.function_call:
         raise unsupported("messages", "`function_call` has been replaced by `tool_calls`")
     # Most templates know no `developer`, and some drop it without a word.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokengym.environments.core.messages import Message, Tool
+from tokengym.environments.core.messages import Content, Message, Tool
 
 Tags = tuple[str, str]
 THINK: Tags = ("<think>", "</think>")
@@ -69,9 +69,9 @@ class ChatHistory:
             elif role == "tool":
                 position, name = calls.get(message["tool_call_id"], (-1, ""))
                 message = message | {"name": name} if name else message
-                hashed = MessageHash(hash((role, position)), hash(message["content"]))
+                hashed = MessageHash(hash((role, position)), _hash_of(message["content"]))
             else:
-                hashed = MessageHash(hash((role, message.get("name", ""))), hash(message["content"]))
+                hashed = MessageHash(hash((role, message.get("name", ""))), _hash_of(message["content"]))
             self.messages.append(message)
             self.hashes.append(hashed)
 
@@ -117,8 +117,15 @@ def call_ids(reply: Message) -> list[str]:
     return [call["id"] for call in reply.get("tool_calls", ())]
 
 
+def _hash_of(content: Content) -> int:
+    if isinstance(content, str):
+        return hash(content)
+    return hash(tuple([part.get("text") or (part["image_url"]["url"],) for part in content]))
+
+
 def _essentials(function: dict[str, Any]) -> list[Any]:
-    return [function["name"], function.get("description") or "", function.get("parameters") or {}]
+    is_strict = function.get("strict") is True
+    return [function["name"], function.get("description") or "", function.get("parameters") or {}, is_strict]
 
 
 def _number(text: str) -> float:

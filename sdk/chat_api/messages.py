@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import asdict
 
-from tokengym.environments.core.messages import Message, Tool, as_text
+from tokengym.environments.core.messages import Content, Message, Tool, as_text
 from tokengym.environments.core.responses_api import assistant_message, chat_call, join_parts, marked_as_error
 from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, unsupported, warn_once
 from tokengym.sdk.chat_api.matching import ChatTurn
@@ -16,9 +17,9 @@ from tokengym.sdk.chat_api.request import (
     Name,
     ReplyContext,
     RequestOptions,
+    content_from,
     function_tool,
     named_events,
-    not_text,
     read_body,
     read_field,
     sampling_of,
@@ -33,6 +34,11 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system text with this. It is for Anthropic's servers, and may change with each request."""
 
 
+class _Source(Struct):
+    data: str | None = None
+    url: str | None = None
+
+
 class _ContentBlock(Struct):
     type: str
     text: str = ""
@@ -43,6 +49,12 @@ class _ContentBlock(Struct):
     tool_use_id: str = ""
     content: "str | list[_ContentBlock] | None" = None
     is_error: bool | None = None
+    source: _Source | str | None = None
+
+    def as_read(self) -> Json:
+        if self.type == "image" and isinstance(self.source, _Source):
+            return {"type": "image", "source": asdict(self.source)}
+        return {"type": self.type, "text": self.text}
 
 
 class _AnthropicMessage(Struct):
@@ -55,6 +67,7 @@ class _AnthropicTool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     type: str | None = None
+    strict: bool | None = None
 
 
 class _AnthropicToolChoice(Struct):
@@ -120,11 +133,11 @@ class MessagesRequest(ChatRequest):
             return
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            text = _text(_blocks(result.content))
-            text = marked_as_error(text) if result.is_error else text
-            messages.append({"role": "tool", "content": text, "tool_call_id": result.tool_use_id})
+            content = _content(_blocks(result.content))
+            content = marked_as_error(content) if result.is_error else content
+            messages.append({"role": "tool", "content": content, "tool_call_id": result.tool_use_id})
         if len(results) < len(blocks):
-            messages.append({"role": message.role, "content": _text([b for b in blocks if b.type != "tool_result"])})
+            messages.append({"role": message.role, "content": _content([b for b in blocks if b.type != "tool_result"])})
 
     def reply(self, turns: list[ChatTurn], context: ReplyContext) -> Json:
         (turn,) = turns
@@ -177,7 +190,7 @@ class MessagesRequest(ChatRequest):
 def _tools(tools: list[_AnthropicTool]) -> Iterator[Tool]:
     for tool in tools:
         if tool.input_schema is not None:
-            yield function_tool(tool.name, tool.description, tool.input_schema)
+            yield function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
         elif (tool.type or "").startswith(("web_", "code_execution", "tool_search", "advisor")):
             warn_once(f"The model is not offered the {tool.name[:50]!r} tool, which only Anthropic's servers can run.")
         else:
@@ -199,10 +212,16 @@ def _blocks(content: str | list[_ContentBlock] | None) -> list[_ContentBlock]:
     return content if isinstance(content, list) else [_ContentBlock("text", content or "")]
 
 
+def _content(blocks: list[_ContentBlock]) -> Content:
+    if len(blocks) == 1 and blocks[0].type == "text":
+        return blocks[0].text
+    return content_from([block.as_read() for block in blocks])
+
+
 def _text(blocks: list[_ContentBlock]) -> str:
-    if other := next((block for block in blocks if block.type != "text"), None):
-        raise not_text("messages", other.type)
-    return join_parts(block.text for block in blocks)
+    if not isinstance(text := _content(blocks), str):
+        raise unsupported("messages", "an image may be in a user's message or in a tool's result only")
+    return text
 
 
 def _block_events(block: Json) -> Iterator[Json]:

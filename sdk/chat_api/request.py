@@ -10,7 +10,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tokengym.environments.core.messages import Message, Tool
+from tokengym.environments.core.images import check_image_count, image_of, images_in
+from tokengym.environments.core.messages import Content, Message, Tool, joined_parts
 from tokengym.errors import UsageError
 from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported, warn_once
 from tokengym.sdk.chat_api.history import shared_length
@@ -43,7 +44,7 @@ class RequestOptions(Struct, kw_only=True):
     """The tool that the reply must call, or "" for any."""
     single_call: bool = False
     schema: Json | None = None
-    """A JSON Schema for the answer. The prompt asks for it, and sampling is not held to it."""
+    """A JSON Schema for the answer, which is empty for any object. The prompt asks for it, and sampling obeys it."""
     ends_in_prefill: bool | None = None
     """Whether a last assistant message is the beginning of the reply. If None, it is unless the model gave it."""
     thinking: object = None
@@ -56,6 +57,10 @@ class RequestOptions(Struct, kw_only=True):
     """The token IDs that the prompt must begin with."""
     token_data: list[int] | None = None
     """A whole prompt as token IDs, in place of a history."""
+
+    @property
+    def enforced_schema(self) -> Json | None:
+        return None if self.schema is None else self.schema or {"type": "object"}
 
     def offered_tools(self) -> list[Tool]:
         """Return the tools that the model is shown. Refuse a `tool_choice` that names any other."""
@@ -139,8 +144,15 @@ class HistoryReader:
         while start and not self._counts[start - 1]:
             start -= 1
         counts, messages = self._counts[:start], self._messages[: self._counts[start - 1] if start else 0]
+        new_images = 0
         for index in range(start, len(request.items)):
+            read = len(messages)
             request.read_item(index, messages)
+            for message in messages[read:]:
+                if type(message["content"]) is list:
+                    if message["role"] not in ("user", "tool"):
+                        raise unsupported("messages", "an image may be in a user's message or in a tool's result only")
+                    check_image_count(new_images := new_images + len(images_in([message])))
             counts.append(len(messages) if messages and messages[-1]["role"] != "assistant" else 0)
         self._hashes, self._messages, self._counts = hashes, messages, counts
         return messages
@@ -198,21 +210,28 @@ def sampling_of(request: Any, max_tokens: int | None, stop: str | list[str] | No
     return SamplingOptions(**values, max_tokens=max_tokens, stop=stop or None)
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Tool:
-    given = {"name": name, "description": description, "parameters": parameters}
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Tool:
+    given = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
 
 
 def usage_of(nodes: list[Node]) -> tuple[int, int, int | None]:
     """Count the tokens of the prompt, those of all the choices after it, and those of the prompt that were cached."""
     first = nodes[0].completion
-    prompt = first.spans[0].start if first.spans else 0
+    prompt = first.sampled_from
     generated = sum([tokens.length - prompt for node in nodes if (tokens := node.completion.tokens)])
     return prompt, generated, first.cached_tokens
 
 
-def not_text(param: str, kind: str) -> ApiError:
-    return unsupported(param, f"it takes text only, and one part is of type {kind[:50]!r}")
+def content_from(parts: list[Json]) -> Content:
+    """Return the parts of a message that a client sent as its content, with the text joined and the images checked."""
+    if other := next((part for part in parts if part["type"] not in ("text", "image")), None):
+        raise unsupported("messages", f"it takes text and images, and one part is of type {other['type'][:50]!r}")
+    try:
+        check_image_count(sum(part["type"] == "image" for part in parts))
+        return joined_parts([image_of(part).part() if part["type"] == "image" else part for part in parts])
+    except UsageError as error:
+        raise invalid("messages", f"`messages` is not valid. {error}") from None
 
 
 def named_events(events: Iterable[Json]) -> bytes:

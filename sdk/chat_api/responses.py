@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from tokengym.environments.core.messages import Message, as_text
 from tokengym.environments.core.responses_api import BUILT_IN_CALLS, add_item, qualified_name, response_items
+from tokengym.errors import UsageError
 from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported, warn_once
 from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
@@ -95,6 +96,7 @@ class _ResponsesTool(Struct):
     namespace: str | None = None
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     format: Json | None = None
     environment: Json | str | None = None
     execution: str | None = None
@@ -104,6 +106,12 @@ class _ResponsesTool(Struct):
     @property
     def is_hosted(self) -> bool:
         return self.type.startswith(_HOSTED_TOOLS) and self.execution != "client"
+
+    @property
+    def is_strict(self) -> bool:
+        """This API is strict by default, and OpenAI first closes an open schema. Here no schema is rewritten."""
+        is_closed = (self.parameters or {}).get("additionalProperties") is False
+        return self.type == "function" and (is_closed if self.strict is None else self.strict)
 
     def shown_name(self, namespace: str | None) -> str:
         """Return the name by which the model calls it."""
@@ -169,17 +177,19 @@ class ResponsesRequest(ChatRequest):
     def inherit_tools(self, history_tools: Sequence[Any]) -> None:
         self.history_tools = [*history_tools, *self.history_tools]
         self._tools = dict(_by_shown_name([*self._request.tools, *self.history_tools], None))
-        self.options.tools = [function_tool(name, *_described(tool)) for name, (tool, _) in self._tools.items()]
+        self.options.tools = [
+            function_tool(name, *_described(tool), tool.is_strict) for name, (tool, _) in self._tools.items()
+        ]
 
     def read_item(self, index: int, messages: list[Message]) -> None:
         item = read_field("input", self.items[index], _InputItem, index)
         try:
             if item.get("type") != "additional_tools":
                 add_item(messages, item)
+        except UsageError as error:
+            raise invalid("input", f"`input[{index}]` is not valid. {error}") from None
         except ValueError as error:
-            raise unsupported(
-                "input", f"it takes text only, in messages, calls and results, but {error}".rstrip(".")
-            ) from None
+            raise unsupported("input", str(error).rstrip(".")) from None
         except (KeyError, TypeError) as error:
             raise invalid("input", f"`input[{index}]` is not valid: {type(error).__name__}: {error}") from None
 

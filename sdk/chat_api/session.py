@@ -16,7 +16,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tokengym.environments.core.messages import Message, as_text
+from tokengym.environments.core.messages import Message, as_text, text_of
 from tokengym.errors import ContextOverflow
 from tokengym.sdk import spawned
 from tokengym.sdk.chat_api import matching
@@ -355,7 +355,7 @@ def _query(history: ChatHistory, parent: ChatTurn | None, asked: RequestOptions)
     if asked.schema is not None and asked.schema != (parent and parent.schema):
         messages = _asking_for(asked.schema, messages, opens=parent is None)
     earlier, tools = (parent.node.completion, parent.node.query.tools) if parent else (None, history.tools)
-    return Query(earlier, messages, tools, history.prefill, asked.forced_call, asked.single_call)
+    return Query(earlier, messages, tools, history.prefill, asked.forced_call, asked.single_call, asked.enforced_schema)
 
 
 def _asking_for(schema: Json, messages: list[Message], opens: bool) -> list[Message]:
@@ -376,7 +376,7 @@ def _texts_to_show(query: Query, reasoning_end: str) -> Iterator[str]:
     """
     reasonings = [""]
     for message in [*query.messages, query.prefill] if query.prefill else query.messages:
-        text = message["content"]
+        text = text_of(message["content"])
         if message["role"] == "assistant":
             inline, _, text = text.rpartition(reasoning_end)
             reasonings += inline, message.get("reasoning_content", "")

@@ -38,11 +38,13 @@ def with_token_fields(reply: Json, nodes: list[Node], asked: TokenFieldOptions, 
             continue
         start, all_ids = _last_run(node), node.completion.tokens.ids()
         prompt, ids = msgspec.Raw(msgspec.json.encode(all_ids[:start])), all_ids[start:]
-        logprobs = node.completion.logprobs[-len(ids) :].tolist()
-        if context.token_fields:
+        has_logprobs = bool(ids) and not any(span.end > start for span in node.completion.untrained)
+        logprobs = node.completion.logprobs[-len(ids) :].tolist() if has_logprobs else None
+        # A client trains on these fields, and they have no room for what a schema left to choose from.
+        if context.token_fields and logprobs and (node.query.schema is None or node.reply.calls):
             fields = {"prompt_token_ids": prompt, "generation_token_ids": ids, "generation_log_probs": logprobs}
             choice["message"] |= fields
-        if asked.logprobs and (decode := context.decode):
+        if asked.logprobs and logprobs and (decode := context.decode):
             entries = [_logprob(decode([id_]), id_, logprob, asked) for id_, logprob in zip(ids, logprobs, strict=True)]
             choice["logprobs"] = {"content": entries, "refusal": None}
         if asked.return_token_ids:
@@ -57,8 +59,9 @@ def with_token_fields(reply: Json, nodes: list[Node], asked: TokenFieldOptions, 
 
 def _last_run(node: Node) -> int:
     """Return where the last unbroken run of sampled tokens starts. A thinking budget puts a gap before it."""
-    start = node.completion.tokens.length if node.completion.tokens else 0
-    for span in reversed(node.completion.spans):
+    completion = node.completion
+    start = completion.tokens.length if completion.tokens else 0
+    for span in sorted([*completion.spans, *completion.untrained], key=lambda span: -span.start):
         start = span.start if span.end == start else start
     return start
 

@@ -4,6 +4,8 @@ A call with bad arguments goes back to the model as feedback; an outage is an er
 """
 
 import asyncio
+import itertools
+import json
 import os
 import re
 import time
@@ -15,12 +17,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from yarl import URL
 
+from tokengym.environments.core.images import is_image_part
 from tokengym.environments.core.messages import Message, Reply, as_text
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
 from tokengym.sdk import http
 from tokengym.sdk.engines.http_engine import Usage
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
+from tokengym.sdk.policies.constraints import validator_of
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.types import Completion, Query, Sampling
 
@@ -118,10 +122,21 @@ class HostedCompleter(HttpServer, Completer):
         if query.prefill or query.forced_call is not None:
             raise UsageError("A hosted model cannot go on with a reply that was begun for it. Leave out the prefill.")
         turns, earlier = query.parent.state if query.parent else (0, [])
-        messages, tools = earlier + query.messages, {"tools": query.tools} if query.tools else {}
-        answer = await self._ask({"messages": messages, **tools}, settings, seed)
+        messages = earlier + _with_results_as_text(query.messages)
+        conversation: dict[str, Any] = {"messages": messages} | ({"tools": query.tools} if query.tools else {})
+        if (schema := query.schema) is not None:
+            validator_of(schema, "The schema")
+            wanted = {"name": "reply", "schema": schema, "strict": _is_closed(schema)}
+            conversation["response_format"] = {"type": "json_schema", "json_schema": wanted}
+        answer = await self._ask(conversation, settings, seed)
         choice = answer.choices[0]
         reply, signatures = _read(choice.message)
+        is_answer = choice.finish_reason != "length" and not choice.message.tool_calls
+        if schema is not None and is_answer and not _obeys(reply.content, schema):
+            raise Unsupported(
+                f"{self} did not hold its reply to the schema: {reply.content[:100]!r}. OpenAI does so only if each "
+                "object has `additionalProperties: false`, and requires all its properties."
+            )
         if query.single_call:
             del reply.calls[1:], signatures[1:]
         reply.number_calls(turns)
@@ -146,6 +161,8 @@ class HostedCompleter(HttpServer, Completer):
                 if _OVERFLOW.search(reason := str(refusal)):
                     raise ContextOverflow(reason) from None
                 if not (named := {name for name in optional & sent.keys() if re.search(rf"\b{name}\b", reason)}):
+                    if "response_format" in conversation:  # hosts say this in too many ways to tell it by its words
+                        raise Unsupported(f"A request with a schema was refused. {reason}") from None
                     raise EngineError(reason) from None
                 self._refused |= named
         answer = self.decode(body, _Answer)
@@ -207,6 +224,45 @@ class HostedCompleter(HttpServer, Completer):
             self._clients = {other: kept for other, kept in self._clients.items() if not other.is_closed()}
             self._clients[loop] = client, await http.closed_with_loop(client.close)
         return self._clients[loop][0]
+
+
+def _with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Move the images of tools' results into a user's message after them, since this API takes none in a result."""
+    sent: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        moved: list[dict[str, Any]] = []
+        for message in run:
+            if are_results and isinstance(message.get("content"), list):
+                texts = []
+                for part in message["content"]:
+                    if is_image_part(part):
+                        name = f"Image {len(moved) // 2 + 1}"
+                        moved += {"type": "text", "text": f"{name} of those results:"}, part
+                    texts.append(f"[{name} follows.]" if is_image_part(part) else part.get("text") or "")
+                message = message | {"content": "".join(texts)}
+            sent.append(message)
+        sent += [{"role": "user", "content": moved}] if moved else []
+    return sent
+
+
+def _is_closed(schema: Any) -> bool:
+    """Tell whether each object in a schema requires all its properties and allows no others, as `strict` demands."""
+    if isinstance(schema, list):
+        return all(map(_is_closed, schema))
+    if not isinstance(schema, dict):
+        return True
+    is_open = schema.get("type") == "object" and (
+        schema.get("additionalProperties") is not False
+        or set(schema.get("required", ())) != set(schema.get("properties", ()))
+    )
+    return not is_open and all(map(_is_closed, schema.values()))
+
+
+def _obeys(text: str, schema: dict[str, Any]) -> bool:
+    try:
+        return bool(validator_of(schema, "The schema").is_valid(json.loads(text)))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _read(message: _Message) -> tuple[Reply, list[Any]]:

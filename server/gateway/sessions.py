@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import msgspec
 from cachetools import TTLCache
 
+from tokengym.environments.core.images import images_in
+from tokengym.environments.core.messages import text_of
 from tokengym.sdk.chat_api import matching
 from tokengym.sdk.chat_api.errors import MAYBE_CACHED, ApiError, log
 from tokengym.sdk.chat_api.history import MessageHash, call_ids
@@ -221,8 +223,10 @@ def _size_of(turn: ChatTurn) -> int:
     """Estimate the bytes that a turn adds to its session."""
     completion, earlier = turn.node.completion, turn.parent and turn.parent.node.completion.tokens
     # A text is held up to three times, and one emoji makes each of its characters take four bytes.
-    texts = [msgspec.json.encode(message).decode() for message in turn.messages]
+    texts = [msgspec.json.encode(each | {"content": text_of(each["content"])}).decode() for each in turn.messages]
     size = _TURN_BYTES + sum([_MESSAGE_BYTES + 3 * sys.getsizeof(text) for text in texts])
+    size += sum([_MESSAGE_BYTES + len(image.url) for image in images_in(turn.messages)])  # all share the one string
+    size += len(kept.gaps) + 40 * (len(kept.index) + len(kept.sizes)) if (kept := completion.kept) else 0
     if tokens := completion.tokens:
         shared = earlier.length if earlier and tokens.extends(earlier) else 0
         size += 4 * (tokens.length - shared) + 8 * len(completion.logprobs)

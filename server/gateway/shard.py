@@ -19,7 +19,9 @@ from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import ReplyContext
 from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS
-from tokengym.sdk.policies.token import TokenCompleter, spans_of
+from tokengym.sdk.policies.constraints import validator_of
+from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policies.turn import spans_of
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory
 from tokengym.sdk.types import Completion, Prompt, Query, Request, Sampling
 from tokengym.server.gateway.records import Outcome, record_of
@@ -117,6 +119,9 @@ class Shard:
         limit = run.max_tokens or DEFAULT_MAX_TOKENS
         if run.max_context is not None and (limit := min(limit, run.max_context - len(prompt_ids))) <= 0:
             raise ContextOverflow(f"The prompt has {len(prompt_ids)} tokens, and the context holds {run.max_context}.")
+        if schema := asked.enforced_schema:
+            validator_of(schema, "`response_format`")
+            await self._completer.sampler.require("schemas")
         request = Request(
             prompt_ids=prompt_ids,
             max_tokens=limit,
@@ -124,6 +129,9 @@ class Shard:
             seed=secrets.randbits(63) if asked.seed is None else asked.seed % 2**63,
             stop_token_ids=tuple(chat.body.stop_token_ids) or chat_format.stop_token_ids,
             session=routing_key,
+            schema=schema,
+            tokenizer=chat_format.tokenizer.backend_tokenizer if schema else None,
+            needs_kept=False,  # the caller gets none, so it must get the logprobs of the server's own mode
         )
         generation = await self._completer.sampler.generate(request)
         ids = generation.token_ids
@@ -135,6 +143,7 @@ class Shard:
             spans=spans_of(generation, len(prompt_ids), len(ids)),
             logprobs=array("d", generation.logprobs),
             cached_tokens=generation.cached_tokens,
+            sampled_from=len(prompt_ids),
         )
         node = Node(None, Query(None, [], []), completion, run, request.seed, reply, [reply.to_message()])
         turn = ChatTurn(node, secrets.token_hex(12), None, 0, node.messages, [])

@@ -343,13 +343,13 @@ def test_typed_output_is_asked_for_in_the_prompt_and_parsed_by_the_client(api):
             parsed = client.messages.parse(model="m", messages=hello, max_tokens=99, output_format=Place).parsed_output
         assert parsed == Place(kind="café")
 
-    record, engine = played(harness, [THOUGHT + '{"kind": "café"}'])
-    assert_exact([record], engine.log)
+    record, engine = played(harness, lambda _, request: '{"kind": "café"}' if request.schema else THOUGHT + "Hm.")
+    assert record.turns[0].untrained_tokens == len(engine.log[-1].generation.token_ids)
     assert '"kind"' in prompt_of(engine) and '"kind"' in record.messages[0]["content"]
 
 
 @each_api
-def test_harmless_fields_change_no_token_and_an_image_is_refused_by_name(api):
+def test_harmless_fields_change_no_token_and_a_damaged_image_is_refused(api):
     extra = {"metadata": {"user_id": "u"}, "service_tier": "auto"}
     if api is Messages:
         extra |= {"thinking": {"type": "adaptive"}, "cache_control": {"type": "ephemeral"}}
@@ -362,7 +362,7 @@ def test_harmless_fields_change_no_token_and_an_image_is_refused_by_name(api):
     def harness(connect):
         connect(api).say("Hello.").ask()
         connect(api).say("Hello.").ask(extra_body=extra)
-        with pytest.raises(api.maker.BadRequestError, match="text only"):
+        with pytest.raises(api.maker.BadRequestError, match="An image"):
             connect(api).say([image]).ask()
 
     _, engine = played(harness, [ANSWER])

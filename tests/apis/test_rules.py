@@ -14,10 +14,11 @@ import pytest
 
 from tests.support.clients import APIS, TOOLS, Chat, Messages, Responses
 from tests.support.gateway import CALL, THOUGHT, as_record, listening
+from tests.support.pictures import url_of
 from tests.support.processes import ROOT
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, call_text
 from tests.support.tokenizers import hazard_tokenizer
-from tokengym import sdk
+from tokengym import sdk, testing
 from tokengym.sdk.templates.codec import Codec
 
 ANSWER = THOUGHT + "It is a café."
@@ -79,7 +80,10 @@ def play(request):
     def play(check):
         engine.script, engine.log, engine.delay = [ANSWER], [], 0
         record, check_record = serve(check)
-        assert_exact([record], engine.log)
+        if any(sent.schema for sent, _ in engine.log):  # then some of what was sampled is dropped, or is not trained
+            testing.assert_exact([record], engine.log, all_trained=False)
+        else:
+            assert_exact([record], engine.log)
         assert record.reward == 1 and (check_record is None or check_record(record))
 
     with contextlib.ExitStack() as stack:
@@ -191,12 +195,32 @@ def a_failed_result_says_so_once(agent):
         assert shown in agent.prompt and agent.prompt.count("Error") == 1
 
 
-@rule("Images and files")
-def an_image_is_refused(agent):
+@rule("Images")
+def an_address_a_damaged_image_and_any_image_for_a_text_model_are_refused(agent):
+    def part(api, url):
+        if api is Messages:
+            is_data = url.startswith("data:")
+            source = {"type": "base64", "data": url.partition(",")[2]} if is_data else {"type": "url", "url": url}
+            return {"type": "image", "source": source}
+        return (
+            {"type": "image_url", "image_url": {"url": url}}
+            if api is Chat
+            else {"type": "input_image", "image_url": url}
+        )
+
     agent(Chat).say("Hello.").ask()
-    for api, kind in (Chat, "image_url"), (Responses, "input_image"), (Messages, "image"):
-        with agent.refused(api, "text only"):
-            agent(api).say([{"type": kind, "image_url": "data:,"}]).ask()
+    refusals = {f"{agent.url}/a.png": "No path or address", url_of("red")[:-40]: "damaged", url_of("red"): "image"}
+    for api, (url, words) in itertools.product(APIS, refusals.items()):
+        with agent.refused(api, words):
+            agent(api).say([part(api, url)]).ask()
+
+
+@rule("Audio and files")
+def they_are_refused_by_name(agent):
+    agent(Chat).say("Hello.").ask()
+    for api, kind in (Chat, "input_audio"), (Responses, "input_file"), (Messages, "document"):
+        with agent.refused(api, kind):
+            agent(api).say([{"type": kind}]).ask()
 
 
 @rule("A prompt that is too long")
@@ -324,10 +348,42 @@ def only_the_first_call_is_returned(agent):
 
 
 @rule("A response format")
-def the_prompt_asks_for_the_schema(agent):
-    schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": {"title": "Place"}}}
-    agent(Chat).say("Where?").ask(response_format=schema)
-    assert '{"title": "Place"}' in agent.prompt
+def the_prompt_asks_for_the_schema_and_sampling_obeys_it(agent):
+    schema, answer = {"title": "Place"}, '{"at": "home"}'
+    agent.engine.script = lambda _, request: answer if request.schema else THOUGHT + "Home."
+    for api, options, enforced in (
+        (Chat, {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}, schema),
+        (Responses, {"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}, schema),
+        (Messages, {"output_config": {"format": {"type": "json_schema", "schema": schema}}}, schema),
+        (Chat, {"response_format": {"type": "json_object"}}, {"type": "object"}),
+        (Responses, {"text": {"format": {"type": "json_object"}}}, {"type": "object"}),
+    ):
+        heard = agent(api, tools=[]).say("Where?").ask(**options)
+        assert (heard.text, agent.engine.log[-1].request.schema) == (answer, enforced) and heard.reasoning
+        assert ('{"title": "Place"}' if enforced is schema else "JSON alone") in agent.prompt
+        if api is Chat:  # the engine gave no kept sets, so nobody may train on the answer
+            assert "generation_token_ids" not in heard.whole.choices[0].message.to_dict()
+            assert 0 < heard.whole.usage.completion_tokens < heard.whole.usage.prompt_tokens
+    with agent.refused(Chat, "not a valid JSON Schema"):
+        wrong = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "place"}}}
+        agent(Chat).say("Where?").ask(response_format=wrong)
+    return lambda record: len(record.turns) == 5 and all(turn.untrained_tokens and turn.spans for turn in record.turns)
+
+
+@rule("A `strict` tool")
+def its_call_obeys_its_schema_by_each_apis_default(agent):
+    agent.engine.script = lambda _, request: (
+        '{"word": "five"}' if request.schema else THOUGHT + call_text("look", word=5)
+    )
+    open_schema = {"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]}
+    closed = open_schema | {"additionalProperties": False}
+    for api, (schema, strict) in itertools.product(
+        APIS, [(open_schema, True), (open_schema, None), (closed, False), (closed, None)]
+    ):
+        tool = agent(api).tool(TOOLS[0] | {"parameters": schema})
+        tool.get("function", tool).update({} if strict is None else {"strict": strict})
+        is_enforced = strict or (api is Responses and schema is closed and strict is None)
+        assert agent(api).say("Look.").ask(tools=[tool]).calls[0][2] == {"word": "five" if is_enforced else 5}
 
 
 @rule("Sampling values")

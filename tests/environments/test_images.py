@@ -8,13 +8,25 @@ import subprocess
 import sys
 import zlib
 
+import gymnasium
 import numpy as np
 import PIL.Image
 import pytest
+from gymnasium import spaces
 
 from tests.support.pictures import base64_of, colour_of, file_of, picture, shown, url_of
-from tokengym.environments import Environment, Opening, Reply, Step, ToolCall, ToolEnvironment, read_image, tool
-from tokengym.environments.core.images import MAX_IMAGE_BYTES, MAX_IMAGES, Image
+from tokengym.environments import (
+    Environment,
+    Opening,
+    Reply,
+    Step,
+    ToolCall,
+    ToolEnvironment,
+    read_image,
+    text_of,
+    tool,
+)
+from tokengym.environments.core.images import MAX_IMAGE_BYTES, MAX_IMAGES, Image, images_in
 from tokengym.errors import EnvError, UsageError
 
 
@@ -235,3 +247,68 @@ read_image(b"GIF89a")
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert "`images` extra" in ran.stderr.splitlines()[-1]
+
+
+async def test_wordles_feedback_is_only_in_its_picture(start):
+    async def results(target):
+        game = await start("wordle", {"custom_target": target}, board="picture", examples=True, hard_mode=True)
+        calls = [ToolCall("submit_guess", {"guess": "crane"}), ToolCall("get_game_state")]
+        calls.append(ToolCall("check_word_validity", {"word": "moist"}))
+        return game.opening.messages + (await game.session.step(Reply(calls=calls))).messages
+
+    first, second = await results("caper"), await results("chump")
+    assert [text_of(m["content"]) for m in first] == [text_of(m["content"]) for m in second]
+    *practice, guessed, state = images_in(first)
+    assert len(practice) == 2 and guessed == state != images_in(second)[-1]
+    tiles = [guessed.to_pil().getpixel((48 * column + 4, 4)) for column in range(5)]
+    marks = ["_" if red == green else "G" if green > red else "Y" for red, green, _ in tiles]
+    assert "".join(marks) == "GYY_Y"
+
+
+class Lamp(gymnasium.Env):
+    """Shows red, and blue after action 1."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 1}  # noqa: RUF012
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, render_mode=None):
+        self.observation_space, self.render_mode = space, render_mode
+
+    def reset(self, *, seed=None, options=None):
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.frame = np.array(picture("blue" if action else "red"))
+        return (
+            {spaces.Discrete: 3, spaces.Dict: {"goal": "go", "at": [0.5]}}.get(
+                type(self.observation_space), self.frame
+            ),
+            0,
+            False,
+            False,
+            {},
+        )
+
+    def render(self):
+        return self.frame
+
+
+@pytest.mark.parametrize(
+    ("space", "mode", "words"),
+    [
+        (spaces.Discrete(4), "rgb_array", "3"),
+        (spaces.Box(0, 1, (4,)), "rgb_array", ""),
+        (spaces.Dict(goal=spaces.Text(5), at=spaces.Box(0, 1, (1,))), "rgb_array", '{"goal": "go"}'),
+        (spaces.Box(0, 255, (32, 40, 3), np.uint8), None, ""),
+    ],
+)
+async def test_a_gymnasium_game_shows_its_frame_after_what_can_be_read(start, space, mode, words):
+    game = await start(Lamp(space, mode), {"seed": 0})
+    step = await game.session.step(Reply("1"))
+    assert [shown(game.opening.messages[-1]), shown(step.messages[0])] == [f"{words}[red]", f"{words}[blue]"]
+
+
+async def test_wordle_under_gymnasium_draws_its_board(start):
+    game = await start("gymnasium:Wordle-v0", {"seed": 0}, render_mode="rgb_array")
+    empty, played = images_in(game.opening.messages + (await game.session.step(Reply("crane"))).messages)
+    assert empty != played and (played.width, played.height) == (240, 288)

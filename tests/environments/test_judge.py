@@ -1,10 +1,13 @@
 """How a judge's verdict is read, and what a rubric keeps when its judge fails."""
 
+import json
+
 import pytest
 
+from tests.support.pictures import picture, shown
 from tokengym import sdk
-from tokengym.environments import Judge, Reply, Rubric, make_environment
-from tokengym.errors import EnvError, UsageError
+from tokengym.environments import Judge, Reply, Rubric, make_environment, read_image
+from tokengym.errors import EngineUnavailable, EnvError, Unsupported, UsageError
 from tokengym.testing import ScriptedEngine
 
 
@@ -116,3 +119,45 @@ async def test_a_rubric_scores_its_other_parts_when_one_fails(start):
     with pytest.raises(EnvError, match="'style' failed"):
         await game.session.finish([*game.opening.messages, Reply("Hello.").to_message()])
     assert game.session.progress.scores == {"before": 1, "after": 0.5}
+
+
+async def test_a_judge_sees_each_image_once_after_the_record():
+    red, blue = read_image(picture()).part(), read_image(picture("blue")).part()
+    transcript = [{"role": "user", "content": [red, blue, red]}, {"role": "assistant", "content": "Drawn."}]
+    await Judge(model := Scripted("Score: 1"), "It is right.")(transcript, picture("green"))
+    record, _, images = shown(model.asked[0][1]).partition("\n\n")
+    assert [part["number"] for part in json.loads(record)["conversation"][0]["content"]] == [1, 2, 1]
+    assert json.loads(record)["reference_answer"] == {"type": "image", "number": 3}
+    assert images == "Image 1 of the record:[red]\n\nImage 2 of the record:[blue]\n\nImage 3 of the record:[green]"
+
+
+async def test_a_verdict_is_held_to_a_schema_where_the_engine_can_and_else_asked_for_in_words():
+    class Plain(ScriptedEngine):
+        async def require(self, feature):
+            raise Unsupported("No schemas.")
+
+    transcript = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+    for engine, schemas in (
+        (ScriptedEngine('{"reasons": "Fine.", "score": 3}'), [True, True]),
+        (Plain("Score: 3"), [False, False]),
+        (ScriptedEngine("Score: 3"), [True, False, False]),  # as a router that drops the schema
+    ):
+        judge = Judge(engine.policy(), "It is right.", scale=4)
+        assert [(await judge(transcript))["score"] for _ in range(2)] == [0.75, 0.75]
+        assert [bool(sent.schema) for sent, _ in engine.log] == schemas
+        assert ("Score: N" in engine.tokenizer.decode(engine.log[-1].request.prompt_ids)) != schemas[-1]
+
+
+async def test_an_outage_does_not_change_how_a_judge_asks():
+    class Flaky(Scripted):
+        async def chat(self, messages, schema=None, **sampling):
+            self.asked.append(schema)
+            if len(self.asked) == 1:
+                raise EngineUnavailable("Down.")
+            return Reply('{"score": 2}')
+
+    judge, transcript = Judge(model := Flaky(), "It is right.", scale=2), [{"role": "user", "content": "Hi."}]
+    with pytest.raises(EnvError, match="Down"):
+        await judge(transcript)
+    assert (await judge(transcript))["score"] == 1
+    assert [schema["properties"]["score"]["enum"] for schema in model.asked] == [[0, 1, 2]] * 2

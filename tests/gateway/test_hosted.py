@@ -11,7 +11,7 @@ from tests.support.gateway import THOUGHT, listening
 from tests.support.processes import free_port
 from tests.support.scripted_engine import serving, wordle_script
 from tokengym import sdk
-from tokengym.errors import EngineUnavailable, UsageError
+from tokengym.errors import EngineUnavailable, Unsupported, UsageError
 
 TASKS = [{"custom_target": "chump"}]
 
@@ -161,3 +161,18 @@ def test_what_cannot_work_fails_before_the_first_episode():
     assert not log
     with pytest.raises(EngineUnavailable, match="No reply"):
         play(f"http://127.0.0.1:{free_port()}", model="big")
+
+
+async def test_a_schema_is_passed_on_and_a_host_that_refuses_or_ignores_it_is_found_out():
+    open_schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    closed, hello = open_schema | {"additionalProperties": False}, [{"role": "user", "content": "Hello."}]
+    obeys, ignores = {"content": '{"n": 1}'}, {"content": '{"n": "one"}'}
+    with host(obeys, obeys, ignores, failure(400, "This format is not known.")) as (url, log):
+        policy = sdk.Policy.openai(url)
+        for schema in closed, open_schema:
+            assert (await policy.chat(hello, schema=schema)).content == '{"n": 1}'
+            wanted = {"name": "reply", "schema": schema, "strict": schema is closed}
+            assert log[-1][1]["response_format"] == {"type": "json_schema", "json_schema": wanted}
+        for words in "did not hold its reply to the schema", "This format is not known":
+            with pytest.raises(Unsupported, match=words):
+                await policy.chat(hello, schema=closed)

@@ -256,3 +256,13 @@ def test_the_command_names_a_mistake(flags, status, named):
     engine = [] if "--engine" in flags else ["--url", f"http://127.0.0.1:{free_port()}"]
     done = tokengym("gateway", "--port", 0, *engine, *flags, timeout=600)
     assert done.returncode == status and named in done.stderr and "Traceback" not in done.stderr
+
+
+async def test_the_relay_passes_a_schema_on_and_asks_for_the_servers_own_logprobs():
+    format_ = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "integer"}}}
+    async with gateway(["7"]) as agent:
+        nvext = {"token_data": [5, 6, 7], "extra_fields": ["engine_data"]}
+        reply = (await agent.post([], nvext=nvext, response_format=format_)).json()
+    ((sent, sampled),) = agent.engine.log
+    assert (sent.schema, sent.needs_kept, reply["usage"]["prompt_tokens"]) == ({"type": "integer"}, False, 3)
+    assert reply["nvext"]["engine_data"]["completion_logprobs"] == sampled.logprobs

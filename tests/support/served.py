@@ -159,10 +159,10 @@ def client_of(app):
 
 
 @contextlib.contextmanager
-def served(app, port=0):
+def served(app, port=0, ws="none"):
     """The URL of an ASGI app under uvicorn, on a thread."""
     with socket.create_server(("127.0.0.1", port), backlog=4096) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws=ws))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         while not server.started and thread.is_alive():
