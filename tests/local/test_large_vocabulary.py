@@ -9,7 +9,7 @@ from tests.support.models import tiny_model
 from tokengym import sdk
 from tokengym.sdk.engines.local.sampling import sample
 from tokengym.sdk.records.trajectory import RunSettings, Segment
-from tokengym.training.grpo.logprobs import Predictions
+from tokengym.training import logprobs
 
 SIZE, DROP = 131_072, 17.0
 LOGITS = torch.tensor([5.0] + [5.0 - DROP] * (SIZE - 1))
@@ -21,12 +21,7 @@ def test_the_local_engine_counts_the_tail(processed):
     assert sample(LOGITS[None], [sdk.Sampling()], [0], [0], processed) == ([0], [pytest.approx(RIGHT, abs=2e-6)], {})
 
 
-def test_the_trainer_counts_the_tail():
-    predictions = Predictions(LOGITS[None], torch.tensor([0]), torch.tensor([0]))
-    assert predictions.logprobs().item() == pytest.approx(RIGHT, abs=2e-6)
-
-
-def test_verify_counts_the_tail():
+def test_verify_and_the_trainer_count_the_tail():
     model = tiny_model(SIZE)
     model.lm_head = torch.nn.Linear(32, SIZE)
     model.lm_head.weight.data.zero_()
@@ -35,3 +30,4 @@ def test_verify_counts_the_tail():
     segments = [Segment([1, 0], [0, 1], [0.0, RIGHT])]
     record = sdk.Trajectory(**names, stop_reason="done", on_policy=True, run=RunSettings(), segments=segments)
     assert sdk.verify(record, model).max_gap < 2e-6
+    assert logprobs(model, sdk.Batch([record]).to_torch())[0, 1].item() == pytest.approx(RIGHT, abs=2e-6)
