@@ -11,7 +11,7 @@ from tokengym.cli.flags import flags_of, with_flags
 from tokengym.cli.pairs import env_options
 from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
 from tokengym.cli.run_display import RunDisplay
-from tokengym.cli.tasks import Limit, Mix, Shuffle, chosen_tasks
+from tokengym.cli.tasks import Limit, Mix, Shuffle, chosen_tasks, count_all
 from tokengym.sdk import Command, UsageError, background
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import RolloutOptions, SamplingOptions
@@ -32,7 +32,9 @@ def rollout(
     command_timeout: Annotated[float, typer.Option(help="Seconds that the program may take.")] = 1800,
     sandbox: Annotated[bool, typer.Option(help="Without one, the model's commands run on this machine.")] = True,
     mount: Annotated[list[Path] | None, typer.Option(help="What the program may read there. Repeatable.")] = None,
-    tasks: Annotated[str, typer.Option(metavar="N_OR_FILE", help="How many tasks to make, or a task file.")] = "8",
+    tasks: Annotated[
+        str, typer.Option(metavar="N_OR_FILE", help="How many tasks to make, `all` of the split, or a task file.")
+    ] = "8",
     shuffle: Shuffle = False,
     limit: Limit = None,
     mix: Mix = None,
@@ -48,6 +50,8 @@ def rollout(
     if not keywords.get("resume"):
         keywords["out"] = keywords.get("out") or _new_file()
     options = read_options(RolloutOptions, keywords)
+    if tasks == "all":
+        tasks = str(count_all(env, keywords["env_options"] or {}, options.split, options.seed or 0))
     run = Run(env, flags.build(), chosen_tasks(tasks, shuffle, limit, mix), options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
     display = RunDisplay(run, str(options.out), show)

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import gzip
 import os
-import random
 import sys
 import tempfile
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -68,7 +67,7 @@ def tasks(
     prefix = f"{name_of(env)}."
     options = {name.removeprefix(prefix): value for name, value in env_options(env_option).items()}
     if which == "all":
-        which = str(_count_all(env, {name: value for name, value in options.items() if "." not in name}, split, seed))
+        which = str(count_all(env, options, split, seed))
 
     async def write() -> None:
         sources = Sources(env, RolloutOptions(env_options=options))
@@ -116,15 +115,19 @@ def _part(pair: str) -> tuple["Tasks", float]:
     return Tasks(file or None, env=env), share
 
 
-def _count_all(env: str, options: dict[str, Any], split: str, seed: int) -> int:
-    from tokengym.environments.registry import load
+def count_all(env: str | None, options: dict[str, Any], split: str, seed: int) -> int:
+    """Return how many tasks an environment's split has, for `--tasks all`."""
+    from tokengym.environments.integrations.schemes import split_scheme
+    from tokengym.environments.registry import load, name_of
+    from tokengym.sdk.runs.tasks import split_size
 
-    spec = load(env, options, has_agents=True)
-    next(spec.make_tasks(split, seed))  # refuses a wrong split, or a `tasks` that fails
-    whole = spec.cls.tasks(spec.options, split, random.Random(seed))
-    if not isinstance(whole, Sized):
+    if env is None or ("://" in env and not split_scheme(env)):
+        raise UsageError("Only an environment that is loaded here can say what `all` is. Give a number or a file.")
+    options = {name.removeprefix(f"{name_of(env)}."): value for name, value in options.items()}
+    spec = load(env, {name: value for name, value in options.items() if "." not in name}, has_agents=True)
+    if (size := split_size(spec, split, seed)) is None:
         raise UsageError(f"{spec.name} makes up its tasks as it goes, so there is no `all`. Give a number.")
-    return len(whole)
+    return size
 
 
 async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None) -> dict[str, Any]:

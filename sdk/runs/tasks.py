@@ -9,10 +9,13 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+import random
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from tokengym.environments.core.spec import SPLITS
+from tokengym.environments.core.messages import Task, as_text
+from tokengym.environments.core.spec import SPLITS, EnvSpec
 from tokengym.environments.tasks import TaskRow
 from tokengym.environments.tasks.reading import Source, all_rows, open_tasks
 from tokengym.environments.tasks.task_set import TaskSet
@@ -128,6 +131,8 @@ class TaskList:
             return await self._rows(found.limited(needed) if needed and found.kind == "once" else found, key)
         limits = [value for step, value in [("limit", tasks.source), *tasks.steps] if step == "limit" and value]
         count = min(limits, default=None)
+        if count and self._split == "validation" and not tasks.parts and needed is None:
+            count = await self._held_out_count(key, count, seed)
         needed = min(filter(None, (count, needed)), default=None)
         if needed is None and not self._lazily:
             raise UsageError("These tasks have no end. Give them a `limit`, or play them with stream().")
@@ -137,13 +142,27 @@ class TaskList:
         parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks.parts]
         return _Feed(count, lambda: _mixed(parts, count))
 
+    async def _held_out_count(self, key: str, count: int, seed: int) -> int:
+        """Return `count`, or the size of a smaller validation split. A repeated task would count twice in a mean."""
+        source = await self._sources.get(key)
+        size = split_size(spec, self._split, seed) if (spec := getattr(source, "spec", None)) else None
+        if size is None or size >= count:
+            return count
+        warnings.warn(
+            f"{source.name} has {size:,} validation tasks, not {count:,}, so each is played once. For more episodes of "
+            "each, raise `group_size`.",
+            stacklevel=2,
+        )
+        return size
+
     async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _Feed:
         source = await self._sources.get(key)
 
         async def assignments() -> AsyncIterator[Assignment]:
             for number in range(1) if count else itertools.count():
                 own_seed = derive_seed(seed, number) if number else seed
-                for task in await source.make_tasks(self._split, own_seed, count or at_once):
+                made = await source.make_tasks(self._split, own_seed, count or at_once)
+                for task in _warning_of_repeats(made, source.name) if count and self._split == "validation" else made:
                     yield self._sources.assignment(key, task)
 
         list(await source.make_tasks(self._split, seed, 1))  # an environment that makes no tasks says so now
@@ -169,6 +188,29 @@ class TaskList:
         begun = [itertools.chain(ahead, rest)]
         count = found.count if found.take else None
         return _Feed(count, lambda: assignments(begun.pop() if begun else found.scan(), _READ_AT_ONCE))
+
+
+def split_size(spec: EnvSpec, split: str, seed: int) -> int | None:
+    """Return how many tasks an environment's split has, or None if it yields them one by one."""
+    next(spec.make_tasks(split, seed))  # refuses a wrong split, or a `tasks` that fails
+    whole = spec.cls.tasks(spec.options, split, random.Random(seed))
+    return len(whole) if isinstance(whole, Sized) else None
+
+
+def _warning_of_repeats(tasks: Iterable[Task], env: str) -> Iterator[Task]:
+    """Pass the tasks on, and warn if they started again. A server or a generator does not say when it runs out."""
+    seen: set[int] = set()
+    count, before_a_repeat = 0, 0
+    for count, task in enumerate(tasks, 1):
+        seen.add(hash(as_text(task)))
+        before_a_repeat += len(seen) == count
+        yield task
+    if 1 < len(seen) == before_a_repeat < count:
+        warnings.warn(
+            f"{env} gave only {len(seen):,} different validation tasks among {count:,}, so some count more than once. "
+            f"Ask for {len(seen):,}.",
+            stacklevel=2,
+        )
 
 
 async def _each(assignments: list[Assignment]) -> AsyncIterator[Assignment]:
