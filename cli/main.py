@@ -29,6 +29,7 @@ COMMANDS = (
     "rescore",
     "train",
     "report",
+    "search",
     "view",
     "nemo-gym",
 )

@@ -7,7 +7,7 @@ import typer
 
 def report(
     file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
-    other: Annotated[Path | None, typer.Argument(help="A second one, to compare task by task.")] = None,
+    other: Annotated[Path | None, typer.Argument(help="A second one, to compare by task and by behaviour.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     win_metric: Annotated[
         str | None,

@@ -1,5 +1,6 @@
 """A report or a comparison as a person reads it, one column for each file."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
@@ -7,7 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tokengym.cli.terminal import printable
-from tokengym.environments.core.messages import as_text
+from tokengym.sdk.records.transcript import readable
+from tokengym.sdk.report.behaviour import Behaviour
 from tokengym.sdk.report.intervals import Estimate
 from tokengym.sdk.report.summary import Comparison, Difference, Report, TaskChange
 
@@ -29,6 +31,11 @@ def show(result: Report | Comparison, names: list[str]) -> None:
     if isinstance(result, Comparison):
         console.print(Text(f"\nSecond against first, on {result.shared_tasks:,} shared tasks", "bold underline"))
         _print(console, _changes(result))
+        if all(read := result.behaviour.episodes):
+            console.print(
+                Text(f"\nWhat changed in behaviour, in {read[0]:,} and {read[1]:,} episodes", "bold underline")
+            )
+            _print(console, _behaviour(result.behaviour))
     console.print(
         Text("\nBrackets hold 95% intervals over tasks, and allow errors any score. Means leave them out.", "dim")
     )
@@ -53,7 +60,7 @@ def _facts(report: Report, block: str) -> dict[str, str]:
         "model": ", ".join(report.models),
         "episodes": f"{report.episodes:,} in {report.groups:,} groups, on {report.tasks:,} tasks",
         "errors": "\n".join([f"{report.errors:,}", *causes]),
-        "reward": _mean(report.reward, ".3f"),
+        "reward": _mean(report.reward, _digits(report.reward.mean if report.reward else 0)),
         "win rate": _mean(report.win_rate, ".1%"),
         "pass@k": "\n".join(f"pass@{k:<3} {_mean(value, '.1%')}" for k, value in report.pass_at_k.items()),
         "guesses": "\n".join(
@@ -71,23 +78,48 @@ def _facts(report: Report, block: str) -> dict[str, str]:
         "cache hits": _share(tokens.cache_hit_rate, "of prompt tokens"),
         "prefix lost": f"in {report.prefixes_lost:,} turns: {', '.join(lost_at)}" if lost_at else "",
         "time, summed": f"engine {seconds.engine:,.2f} s, environment {seconds.environment:,.2f} s",
-        "mean metrics": "\n".join(f"{name} {value:.3f}" for name, value in report.metrics.items()),
+        "mean metrics": "\n".join(f"{name} {value:{_digits(value)}}" for name, value in report.metrics.items()),
     }
 
 
 def _changes(result: Comparison) -> Iterator[tuple[str, str]]:
-    yield "reward", _difference(result.reward, ".3f")
+    if result.reward is None:
+        yield "reward", "not paired, since they share no scored task. For that, use the same tasks, split and seed"
+        return
+    yield "reward", _difference(result.reward, _digits(result.reward.first, result.reward.second))
     if result.win_rate:
         yield "win rate", _difference(result.win_rate, ".1%")
     undecided = f", undecided for errors on {result.undecided:,}" if result.undecided else ""
     yield "tasks", f"better on {result.better:,}, worse on {result.worse:,}, tied on {result.tied:,}{undecided}"
-    for label, changes in (("largest losses", result.largest_losses), ("largest gains", result.largest_gains)):
+    for label, changes in (("worse", result.largest_losses), ("better", result.largest_gains)):
         if changes:
             yield label, "\n".join(map(_task_change, changes))
 
 
 def _task_change(change: TaskChange) -> str:
-    return f"{change.first:.3f} -> {change.second:.3f}  {change.task_id}  {as_text(change.task)[:60]}"
+    spec = _digits(change.first, change.second)
+    return f"{change.first:{spec}} -> {change.second:{spec}}  {change.task_id}  {readable(change.task)[:60]}"
+
+
+def _behaviour(behaviour: Behaviour) -> Iterator[tuple[str, ...]]:
+    if not behaviour.changes:
+        yield ("No tool, argument or phrase moved by more than the draw of tasks could explain.",)
+        return
+    yield "", "", "share of episodes", "reward with", "without", "advantage"
+    for change in behaviour.changes:
+        rewards = [(change.reward_with, ""), (change.reward_without, ""), (change.advantage, "+")]
+        yield (
+            change.within if change.kind == "phrase" else change.kind,
+            change.text.replace("\n", "\\n"),
+            f"{change.first:6.1%} -> {change.second:6.1%}",
+            *("-" if value is None else f"{value:{sign}{_digits(value)}}" for value, sign in rewards),
+        )
+
+
+def _digits(*values: float) -> str:
+    """Return a format with three decimals, or with more where the values would otherwise read as zero."""
+    largest = max(map(abs, values))
+    return f".{max(3, 1 - math.floor(math.log10(largest))) if 1e-9 < largest < 1 else 3}f"
 
 
 def _difference(change: Difference, spec: str) -> str:

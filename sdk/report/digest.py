@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tokengym.sdk.records.files import FilePath, scan
+from tokengym.sdk.records.stored_images import StoredImages
 from tokengym.sdk.records.trajectory import StopReason
 from tokengym.sdk.types import Span
 
@@ -86,10 +87,16 @@ class Digest(Struct, kw_only=True, gc=False):
     env_seconds: float = 0.0
 
 
-def digests(path: FilePath, lines: Iterable[bytes] | None = None, first: int = 1, offset: int = 0) -> Iterator[Digest]:
+def digests(
+    path: FilePath,
+    lines: Iterable[bytes] | None = None,
+    first: int = 1,
+    offset: int = 0,
+    images: StoredImages | None = None,
+) -> Iterator[Digest]:
     """Of the whole file, or of some of its `lines`, as `scan` takes them."""
     tasks: dict[str, dict[str, Any]] = {}
-    for _, place, line in scan(path, _Line, lines, first, offset):
+    for _, place, line in scan(path, _Line, lines, first, offset, images=images):
         known = tasks.setdefault(line.task_id, line.task)
         replies = [turn.messages[-1] for turn in line.turns if turn.messages]
         if not replies and (line.turns or not line.run):  # as `with_tree` reads an older record

@@ -4,15 +4,20 @@ An episode that ended in `error` enters no mean, but widens its interval. Interv
 """
 
 import math
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.records.files import FilePath
+from tokengym.sdk.records.files import FilePath, encode, read_lines, scan
+from tokengym.sdk.records.search import without_tokens
+from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.report.behaviour import Behaviour, compare_behaviour, sample_to_read
 from tokengym.sdk.report.digest import Digest, digests
 from tokengym.sdk.report.intervals import Estimate
 from tokengym.sdk.report.scores import Bounds, Scores, bounds_of, filled, mean_gain, mean_score, pass_at_k
@@ -22,6 +27,7 @@ WIN_METRICS = ("won", "success", "exact", "correct")
 _LISTED = 5
 
 Scorer = Callable[[Iterable[Digest]], Scores]
+Source = FilePath | Sequence[Trajectory]
 
 
 class Tokens(Struct):
@@ -107,7 +113,8 @@ class Comparison(Struct, kw_only=True):
     first: Report
     second: Report
     shared_tasks: int
-    reward: Difference
+    reward: Difference | None
+    """None if the two share no scored task, as two training steps may not."""
     win_rate: Difference | None
     better: int
     worse: int
@@ -116,23 +123,32 @@ class Comparison(Struct, kw_only=True):
     """These four count the shared tasks. One is undecided if its errors could have made it better or worse."""
     largest_gains: list[TaskChange]
     largest_losses: list[TaskChange]
-    """These two list five tasks each."""
+    """These two list every task that got better or worse, with the largest change first."""
+    behaviour: Behaviour = msgspec.field(default_factory=Behaviour)
+    """The tools, arguments and phrases whose share of episodes moved most."""
 
 
-def report(path: FilePath, *, win_metric: str | None = None) -> Report:
-    """An episode is won if its `win_metric` is at least 1. By default that is the first of WIN_METRICS in the file."""
+def report(path: Source, *, win_metric: str | None = None) -> Report:
+    """Report on a trajectory file, or on a batch.
+
+    An episode is won if its `win_metric` is at least 1. By default that is the first of WIN_METRICS that they have.
+    """
     return summarize(_read(path), win_metric)
 
 
-def compare(first: FilePath, second: FilePath, *, win_metric: str | None = None) -> Comparison:
-    """Pairs the files by task, so that one task's being harder than another adds no noise."""
-    return compare_episodes(_read(first), _read(second), win_metric)
+def compare(first: Source, second: Source, *, win_metric: str | None = None) -> Comparison:
+    """Compare two files or batches. Rewards are paired by task, so that one task's being harder adds no noise."""
+    before, after = _read(first), _read(second)
+    behaviour = compare_behaviour(_sample(first, before), _sample(second, after))
+    return compare_episodes(before, after, win_metric, behaviour)
 
 
-def compare_episodes(first: Sequence[Digest], second: Sequence[Digest], win_metric: str | None = None) -> Comparison:
+def compare_episodes(
+    first: Sequence[Digest], second: Sequence[Digest], win_metric: str | None = None, behaviour: Behaviour | None = None
+) -> Comparison:
     played = _by_shared_task(first, second)
     rewards = [(_rewards(ours), _rewards(theirs)) for ours, theirs in played]
-    if not (reward := _difference(rewards)):
+    if not (reward := _difference(rewards)) and not (behaviour and all(behaviour.episodes)):
         raise UsageError(
             "The two files share no scored task. Play both with the same environment, tasks, split and seed."
         )
@@ -156,8 +172,9 @@ def compare_episodes(first: Sequence[Digest], second: Sequence[Digest], win_metr
         worse=len(losses),
         tied=len(changes) - len(gains) - len(losses),
         undecided=len(played) - len(changes),
-        largest_gains=sorted(gains, key=lambda change: change.first - change.second)[:_LISTED],
-        largest_losses=sorted(losses, key=lambda change: change.second - change.first)[:_LISTED],
+        largest_gains=sorted(gains, key=lambda change: change.first - change.second),
+        largest_losses=sorted(losses, key=lambda change: change.second - change.first),
+        behaviour=behaviour or Behaviour(),
     )
 
 
@@ -238,10 +255,29 @@ def _by_group(episodes: Iterable[Digest]) -> list[list[Digest]]:
     return list(groups.values())
 
 
-def _read(path: FilePath) -> list[Digest]:
-    if episodes := list(digests(path)):
+def _read(source: Source) -> list[Digest]:
+    if not isinstance(source, str | os.PathLike | Sequence):
+        raise UsageError(f"A report is of a trajectory file or a batch, not of {type(source).__name__}.")
+    name, lines = (source, None) if isinstance(source, str | os.PathLike) else ("The batch", map(encode, source))
+    if episodes := list(digests(name, lines)):
         return episodes
-    raise UsageError(f"{path} holds no episodes.")
+    raise UsageError(f"{name} holds no episodes.")
+
+
+def _sample(source: Source, episodes: list[Digest]) -> Iterator[Trajectory]:
+    """Read the messages of the episodes whose behaviour is compared."""
+    numbers = sample_to_read(episodes)
+    if not isinstance(source, str | os.PathLike):
+        return (source[number] for number in numbers)
+    starts = {episodes[number].place.start for number in numbers}
+
+    def chosen_lines(path: FilePath) -> Iterator[bytes]:
+        offset = 0
+        for line in read_lines(path):
+            yield without_tokens(bytes(line)) if offset in starts else b"\n"
+            offset += len(line)
+
+    return (episode for _, _, episode in scan(source, Trajectory, chosen_lines(source)))
 
 
 def _by_task(groups: list[list[Digest]]) -> list[list[list[Digest]]]:

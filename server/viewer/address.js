@@ -1,8 +1,28 @@
 // The page's state, which lives in the address, so that every view has a link and Back and Forward move between them.
 
-export const NO_EPISODE = { run: "", group: "", sample: "", seat: "", copy: "", turn: "", episode: "" };
-export const WHOLE_LIST = { search: "", only: "", stop_reason: "", order: "episode", descending: "false", page: "0" };
-const DEFAULTS = { file: "", ...NO_EPISODE, view: "conversation", ...WHOLE_LIST };
+// `turn` chooses a branch, `at` is the turn that is being read, and `part` is a page of episodes side by side.
+export const NO_EPISODE = {
+  run: "",
+  group: "",
+  sample: "",
+  seat: "",
+  copy: "",
+  turn: "",
+  at: "",
+  part: "",
+  episode: "",
+};
+export const WHOLE_LIST = {
+  search: "",
+  within: "all",
+  only: "",
+  stop_reason: "",
+  order: "episode",
+  descending: "false",
+  start: "0",
+};
+// `against` is the run that `file` is compared with, and `task` one task of that comparison.
+const DEFAULTS = { file: "", against: "", task: "", ...NO_EPISODE, view: "conversation", ...WHOLE_LIST };
 
 export const state = {};
 let changed;

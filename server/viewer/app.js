@@ -2,25 +2,34 @@
 // Each part redraws only what has changed, so that nothing moves under the reader.
 
 import { NO_EPISODE, WHOLE_LIST, go, link, settle, state, watchAddress } from "./address.js";
-import { $, count, fill, fixed, h, pairs, percent, say } from "./dom.js";
+import { drawComparison, forgetComparison } from "./compare.js";
+import { $, count, fill, fixed, h, pairs, percent, say, titleOf } from "./dom.js";
 import "./keys.js";
-import { clearList, drawList } from "./list.js";
+import { clearList, drawList, isSearching } from "./list.js";
 import { clearOtherEpisode, drawEpisode } from "./pane.js";
-import { drawTraining } from "./training.js";
+import { drawTraining, isCounting } from "./training.js";
 
 const POLL_MILLISECONDS = 1000;
 const WHILE_LOADING_MILLISECONDS = 300;
+const WHILE_SEARCHING_MILLISECONDS = 20;
 
 let drawing, timer;
 let runs = [];
 let summary = {};
+let drawnPage;
+
+// How far each of the overview's pages was scrolled, so that Back returns to the same place.
+const scrolled = new Map();
+let scrollingPage;
+
+const page = () => JSON.stringify([state.file, state.against, state.task]);
 
 // A newer call cancels the older, so a slow reply never replaces a later one.
 async function update({ poll = false } = {}) {
   clearTimeout(timer);
   drawing?.abort();
   const { signal } = (drawing = new AbortController());
-  let busy = 0;
+  let [busy, isFailing] = [0, false];
   try {
     const started = performance.now();
     if (poll || !runs.some(({ name }) => name === state.file)) runs = await get(signal, "runs");
@@ -29,10 +38,16 @@ async function update({ poll = false } = {}) {
   } catch (error) {
     if (signal.aborted) return;
     say($("problem"), error.message);
-    if (summary.file !== state.file) clearRun();
+    if (drawnPage !== page()) clearRun();
     clearOtherEpisode();
+    isFailing = true;
   }
-  const pause = summary.loading ? WHILE_LOADING_MILLISECONDS : POLL_MILLISECONDS;
+  const isUnfinished = !isFailing && (document.body.matches(".overview") ? isCounting() : isSearching());
+  const pause = isUnfinished
+    ? WHILE_SEARCHING_MILLISECONDS
+    : summary.loading
+      ? WHILE_LOADING_MILLISECONDS
+      : POLL_MILLISECONDS;
   timer = setTimeout(update, Math.max(pause, 5 * busy), { poll: true });
 }
 
@@ -51,17 +66,19 @@ async function get(signal, path, query = {}) {
 async function draw(get, poll) {
   const run = chooseRun();
   drawRuns(run);
-  if (summary.file !== state.file) clearRun();
+  if (drawnPage !== page()) clearRun();
   if (!run && state.file) throw new Error(`The run “${state.file}” is gone, or was never in this folder.`);
   if (!run) return void fill($("overview"), h("p.empty", "There is no run here yet. The first will open by itself."));
   if (isTraining(run)) {
     if (run.problem) throw new Error(run.problem);
-    const training = await get("training");
-    summary = { file: state.file };
-    drawTraining(training);
-    return training.problem;
+    return restoringScroll(await drawTraining(get, stepsOf(run.name)));
   }
-  if (poll || !summary.version) summary = { file: state.file, ...(await get("summary")) };
+  if (state.against) {
+    const first = runs.find(({ name }) => name === state.against);
+    if (!first) throw new Error(`The run “${state.against}” is gone, or was never in this folder.`);
+    return restoringScroll(await drawComparison(get, first, run));
+  }
+  if (poll || !summary.version) summary = await get("summary");
   drawSummary(summary);
   await drawList(get, summary);
   await drawEpisode(get, summary, run, runs);
@@ -69,7 +86,18 @@ async function draw(get, poll) {
 }
 
 const isTraining = ({ name }) => name.endsWith("/");
-const titleOf = ({ name }) => (name === "./" ? "training run" : name);
+const stepsOf = (name) =>
+  runs.filter(({ training }) => training === name).sort((a, b) => a.step - b.step || a.phase.localeCompare(b.phase));
+
+// Passes on `problem`, once a page that was just drawn is scrolled as the reader left it.
+function restoringScroll(problem) {
+  if (scrollingPage === page()) return problem;
+  scrollingPage = page();
+  for (const scroller of [$("overview"), ...$("overview").querySelectorAll(".scroll")]) {
+    scroller.scrollTo(...(scrolled.get(scrollingPage + scroller.className) ?? [0, 0]));
+  }
+  return problem;
+}
 
 function chooseRun() {
   const run =
@@ -85,8 +113,7 @@ function drawRuns(run) {
   const option = (each, text) => h("option", { value: each.name }, text + (each.problem ? ` ⚠ ${each.problem}` : ""));
   const entry = (each) => {
     if (!isTraining(each)) return option(each, each.name);
-    const steps = runs.filter(({ training }) => training === each.name).sort((a, b) => a.step - b.step);
-    const options = steps.map((saved) => option(saved, `${titleOf(each)} step ${saved.step}`));
+    const options = stepsOf(each.name).map((saved) => option(saved, each.name.replace("./", "") + titleOf(saved)));
     return h("optgroup", { label: titleOf(each) }, option(each, `${titleOf(each)} curves`), options);
   };
   // By name, since runs that are being written take turns at being the newest.
@@ -99,20 +126,32 @@ function drawRuns(run) {
     listed.map(entry),
   );
   if ($("file").value !== state.file) $("file").value = state.file;
+  const others = run?.training ? stepsOf(run.training) : listed.filter((each) => !isTraining(each));
+  fill(
+    $("against"),
+    h("option", { value: "" }, state.against ? "Stop comparing" : "Compare with…"),
+    others.filter((each) => each !== run).map((each) => option(each, titleOf(each))),
+  );
+  if ($("against").value !== state.against) $("against").value = state.against;
+  $("against").hidden = !run || isTraining(run) || $("against").length < 2;
   $("curves").hidden = !run?.training;
-  $("curves").href = link({ file: run?.training ?? "" });
-  document.body.classList.toggle("overview", run ? isTraining(run) : !state.file);
+  $("curves").href = link({
+    file: run?.training ?? "",
+    search: state.within === "task" ? "" : state.search,
+    within: state.within.replace("task", "all"),
+  });
+  document.body.classList.toggle("overview", run ? isTraining(run) || state.against !== "" : !state.file);
   document.title = run ? `${titleOf(run)} – tokengym` : "tokengym";
 }
 
 function clearRun() {
-  summary = {};
+  [summary, drawnPage, scrollingPage] = [{}, page(), undefined];
   for (const id of ["summary", "overview"]) fill($(id));
   clearList();
   clearOtherEpisode();
 }
 
-function drawSummary({ loading, count: lines, further_seats, report }) {
+function drawSummary({ loading, count: lines, further_seats, report, step }) {
   const interval = (estimate, format) =>
     estimate && [
       format(estimate.mean),
@@ -125,14 +164,22 @@ function drawSummary({ loading, count: lines, further_seats, report }) {
     ...Object.entries(report.seats).map(([seat, { reward }]) => [`seat ${seat}`, interval(reward, fixed)]),
     ["win rate", interval(report.win_rate, percent)],
     ["errors", count(report.errors)],
-    ["model", report.models.map((name) => name.split("/").at(-1)).join(", ")],
+    // A step's records name the model that the run started from, which is not the one that played.
+    ["model", !step && report.models.map((name) => name.split("/").at(-1)).join(", ")],
   ];
-  fill(
-    $("summary"),
-    pairs([["episodes", count(lines - further_seats) + (loading && !report ? " so far…" : "")], ...(facts ?? [])]),
-  );
+  const episodes = lines - further_seats;
+  const remark = loading && !report ? " so far…" : step?.played > episodes ? `, a sample of ${count(step.played)}` : "";
+  const place = step && [step.phase === "train" ? "training step" : "validation at step", count(step.step)];
+  fill($("summary"), pairs([place ?? [], ["episodes", count(episodes) + remark], ...(facts ?? [])]));
 }
 
-$("file").onchange = () => go({ ...NO_EPISODE, page: WHOLE_LIST.page, file: $("file").value });
+$("file").onchange = () => go({ ...NO_EPISODE, start: WHOLE_LIST.start, file: $("file").value, against: "", task: "" });
+$("against").onchange = () => (forgetComparison(), go({ against: $("against").value, task: "", part: "" }));
+$("overview").addEventListener(
+  "scroll",
+  ({ target }) =>
+    scrollingPage && scrolled.set(scrollingPage + target.className, [target.scrollLeft, target.scrollTop]),
+  true,
+);
 watchAddress(update);
 update();

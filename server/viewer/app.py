@@ -1,8 +1,10 @@
 """The viewer's routes. They serve only the page and the runs found under the path that was given."""
 
+import base64
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,18 +14,25 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
 from tokengym.errors import UsageError
+from tokengym.sdk.records.search import Search, Within
+from tokengym.sdk.records.transcript import IMAGE_URL
+from tokengym.sdk.report.behaviour import compare_behaviour
+from tokengym.sdk.report.summary import compare_episodes
 from tokengym.server.common.running import is_loopback
-from tokengym.server.viewer.episode import describe
+from tokengym.server.viewer.episode import describe, images_of
 from tokengym.server.viewer.index import PAGE, Address, Index
 from tokengym.server.viewer.library import Library
-from tokengym.server.viewer.query import Only, Order, Selection
+from tokengym.server.viewer.query import Only, Order, Selection, label
+from tokengym.server.viewer.search import Scope, Shares
 from tokengym.server.viewer.tokens import TokenTexts
-from tokengym.server.viewer.training import describe_training, same_task
+from tokengym.server.viewer.training import describe_step, describe_training, same_task
 
 SIDE_BY_SIDE = 64
+_MARGIN = 30
+"""The rows that the list keeps below the reader's, which is more than a window shows."""
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
@@ -37,15 +46,15 @@ class _Episode(NamedTuple):
         """What is known of it without reading its line."""
         return {"row": self.file.row(self.number), "advantage": self.file.advantage(self.number)}
 
-    def whole(self, turn: int | None = None) -> dict[str, Any]:
-        return self.standing() | describe(self.file.trajectory(self.number), turn)
+    def whole(self, turn: int | None = None, search: Search | None = None) -> dict[str, Any]:
+        return {"file": self.file.name} | self.standing() | describe(self.file.trajectory(self.number), turn, search)
 
 
 def create_app(
     path: Path, *, tokenizer: Any = None, token: str | None = None, loopback_only: bool = True, wait: bool = False
 ) -> FastAPI:
     """Make the viewer's app. With `wait`, a folder that holds no run yet is no mistake."""
-    library, token_texts = Library(path), TokenTexts(tokenizer)
+    library, token_texts, shares = Library(path), TokenTexts(tokenizer), Shares()
     if not library.runs() and not wait:
         raise UsageError(f"{path} holds no trajectory file (*.jsonl or *.jsonl.gz).")
     assets = {asset.name: asset for asset in Path(__file__).parent.iterdir() if asset.suffix in _MEDIA_TYPES}
@@ -63,8 +72,12 @@ def create_app(
         response.headers.update(_HEADERS)
         return response
 
-    def saved_by(training: str) -> dict[int, Index]:
-        return {step: library.open(name) for step, name in library.steps(training).items()}
+    def validations(training: str) -> dict[int, Index]:
+        saved = library.steps(training).items()
+        return {file.step: library.open(name) for name, file in saved if file.phase == "validation"}
+
+    def marked(search: str = "", within: Scope = "all") -> Search | None:
+        return Search(search, within) if search and within != "task" else None
 
     def address(run: str = "", group: int = 0, sample: int = 0, seat: str = "", copy: int = 0) -> Address:
         return Address(run, group, sample, seat, copy)
@@ -87,28 +100,72 @@ def create_app(
 
     @app.get("/api/training")
     def training(file: str) -> Response:
-        return _json(describe_training(library.path(file), saved_by(file)))
+        return _json(describe_training(library.path(file), validations(file)))
+
+    @app.get("/api/training/search")
+    def training_search(file: str, search: str, within: Within = "all") -> Response:
+        return _json(shares.describe(library.steps(file), search, within))
+
+    @app.get("/api/compare")
+    def compare(file: str, against: str) -> Response:
+        """Compare `file` with the earlier run `against`, once both have been read."""
+        indexes = library.open(against), library.open(file)
+        if not all(index.is_caught_up for index in indexes):
+            return _json(None)
+        first, second = (index.episodes[:] for index in indexes)
+        behaviour = compare_behaviour(indexes[0].sample_of_messages(first), indexes[1].sample_of_messages(second))
+        result = compare_episodes(first, second, behaviour=behaviour)
+        for change in result.largest_gains + result.largest_losses:
+            change.task = {"label": label(change.task) or change.task_id}
+        return _json({"comparison": result, "problem": indexes[0].problem or indexes[1].problem})
+
+    @app.get("/api/compare/task")
+    def compare_task(file: str, against: str, task: str, part: int = 0) -> Response:
+        """Put one task's episodes of the two runs next to each other, by turns."""
+        sides = [
+            [
+                _Episode(index, number)
+                for number in index.matching(Selection())
+                if index.episodes[number].task_id == task and not index.episodes[number].seat
+            ]
+            for index in (library.open(against), library.open(file))
+        ]
+        return _side_by_side([each for pair in zip_longest(*sides) for each in pair if each], part)
 
     @app.get("/api/summary")
     def summary(file: str = "") -> Response:
         index = library.open(file)
         state = {name: getattr(index, name) for name in ("loading", "version", "problem", "further_seats")}
+        state["step"] = describe_step(library.path(index.name))
         return _json(state | {"count": len(index.episodes), "report": index.report()})
 
     @app.get("/api/episodes")
     def episodes(
+        kept: Annotated[Address, Depends(address)],
         file: str = "",
         search: str = "",
+        within: Scope = "all",
         stop_reason: str = "",
         only: Only = "",
         order: Order = "episode",
         descending: bool = False,
-        page: Annotated[int, fastapi.Query(ge=0)] = 0,
+        start: Annotated[int, fastapi.Query(ge=0)] = 0,
     ) -> Response:
+        """List a page of episodes from `start`, or from wherever keeps the episode at `kept` well inside the page."""
         index = library.open(file)
-        numbers = index.matching(Selection(search, stop_reason, only, order, descending))
-        rows = [index.row(number) for number in numbers[page * PAGE : (page + 1) * PAGE]]
-        return _json({"total": len(numbers), "page_size": PAGE, "rows": rows})
+        numbers = index.matching(Selection(stop_reason, only, order, descending))
+        if matches := index.search(search) if search else None:
+            numbers = [number for number in numbers if within in matches.scopes.get(number, ())]
+        if (own := index.find(kept)) is not None and own in numbers:
+            place, last_start = numbers.index(own), max(len(numbers) - PAGE, 0)
+            if place < start or (place >= start + PAGE - _MARGIN and start < last_start):
+                start = min(max(place - PAGE // 2, 0), last_start)
+        rows = [
+            index.row(number) | {"match": matches and matches.excerpt(number, within)}
+            for number in numbers[start : start + PAGE]
+        ]
+        found = matches and {"counts": dict(matches.counts), "is_done": matches.searched >= len(index.episodes)}
+        return _json({"total": len(numbers), "start": start, "page_size": PAGE, "rows": rows, "search": found})
 
     @app.get("/api/standing")
     def standing(at: Annotated[Address, Depends(address)], file: str = "") -> Response:
@@ -122,8 +179,19 @@ def create_app(
 
     @app.get("/api/episode")
     @app.get("/api/episodes/{number}")
-    def episode(own: Annotated[_Episode, Depends(chosen)], turn: int | None = None) -> Response:
-        return _json(own.whole(turn))
+    def episode(
+        own: Annotated[_Episode, Depends(chosen)],
+        search: Annotated[Search | None, Depends(marked)],
+        turn: int | None = None,
+    ) -> Response:
+        return _json(own.whole(turn, search))
+
+    @app.get("/api/episode/image")
+    def image(own: Annotated[_Episode, Depends(chosen)], image: int) -> Response:
+        urls = list(images_of(own.file.trajectory(own.number)))
+        if not (found := IMAGE_URL.fullmatch(urls[image]) if 0 <= image < len(urls) else None):
+            raise UsageError(f"This episode has no image {image} that a page can show.")
+        return Response(base64.b64decode(found[2] + "=="), media_type=found[1])
 
     @app.get("/api/episode/tokens")
     @app.get("/api/episodes/{number}/tokens")
@@ -132,17 +200,33 @@ def create_app(
 
     @app.get("/api/episode/group")
     @app.get("/api/episodes/{number}/group")
-    def group(own: Annotated[_Episode, Depends(chosen)]) -> Response:
-        return _side_by_side(own, [_Episode(own.file, number) for number in own.file.group_of(own.number)])
+    def group(
+        own: Annotated[_Episode, Depends(chosen)],
+        search: Annotated[Search | None, Depends(marked)],
+        part: int | None = None,
+    ) -> Response:
+        group = [_Episode(own.file, number) for number in own.file.group_of(own.number)]
+        return _side_by_side(group, part, own, search)
 
     @app.get("/api/episode/seats")
-    def seats(own: Annotated[_Episode, Depends(chosen)]) -> Response:
-        return _side_by_side(own, [_Episode(own.file, number) for number in own.file.seats_of(own.number)])
+    def seats(
+        own: Annotated[_Episode, Depends(chosen)],
+        search: Annotated[Search | None, Depends(marked)],
+        part: int | None = None,
+    ) -> Response:
+        seats = [_Episode(own.file, number) for number in own.file.seats_of(own.number)]
+        return _side_by_side(seats, part, own, search)
 
     @app.get("/api/episode/steps")
-    def steps(own: Annotated[_Episode, Depends(chosen)], training: str) -> Response:
-        alike = same_task(own.file.episodes[own.number], saved_by(training).values())
-        return _side_by_side(own, [own if index is own.file else _Episode(index, number) for index, number in alike])
+    def steps(
+        own: Annotated[_Episode, Depends(chosen)],
+        search: Annotated[Search | None, Depends(marked)],
+        training: str,
+        part: int | None = None,
+    ) -> Response:
+        alike = same_task(own.file.episodes[own.number], validations(training).values())
+        steps = [own if index is own.file else _Episode(index, number) for index, number in alike]
+        return _side_by_side(steps, part, own, search)
 
     @app.get("/")
     @app.get("/{name}")
@@ -176,10 +260,15 @@ def _digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def _side_by_side(own: _Episode, episodes: list[_Episode]) -> Response:
-    start = episodes.index(own) // SIDE_BY_SIDE * SIDE_BY_SIDE if own in episodes else 0
-    shown = [each.whole() | {"file": each.file.name} for each in episodes[start : start + SIDE_BY_SIDE]]
-    return _json({"size": len(episodes), "episodes": shown})
+def _side_by_side(
+    episodes: list[_Episode], part: int | None, own: _Episode | None = None, search: Search | None = None
+) -> Response:
+    """Describe as many of these episodes as a page shows. By default they are the part that holds `own`."""
+    if part is None:
+        part = episodes.index(own) // SIDE_BY_SIDE if own and own in episodes else 0
+    start = min(max(part, 0), max(len(episodes) - 1, 0) // SIDE_BY_SIDE) * SIDE_BY_SIDE
+    shown = [each.whole(search=search) for each in episodes[start : start + SIDE_BY_SIDE]]
+    return _json({"size": len(episodes), "start": start, "part": start // SIDE_BY_SIDE, "episodes": shown})
 
 
 def _json(value: object, status: int = 200) -> Response:

@@ -44,12 +44,22 @@ export function fill(parent, ...children) {
   if (focused) parent.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
 }
 
-// Makes a change, and scrolls so that the first of these elements that was in sight stays where it was.
-export function steadily(scroller, elements, change) {
+export function firstInSight(scroller, elements) {
   const frame = scroller.getBoundingClientRect();
   const inSight = ({ top, bottom, left, right }) =>
     bottom > frame.top && top < frame.bottom && right > frame.left && left < frame.right;
-  const anchor = elements.find((element) => element && inSight(element.getBoundingClientRect()));
+  return elements.find((element) => element && inSight(element.getBoundingClientRect()));
+}
+
+// Opens whatever an element is folded in, and scrolls to it.
+export function reveal(element, block) {
+  for (let fold = element; (fold = fold.parentElement.closest("details"));) fold.open = true;
+  element.scrollIntoView({ block, inline: "nearest" });
+}
+
+// Makes a change, and scrolls so that the first of these elements that was in sight stays where it was.
+export function steadily(scroller, elements, change) {
+  const anchor = firstInSight(scroller, elements);
   const before = anchor?.getBoundingClientRect();
   change();
   const after = anchor?.isConnected && anchor.getBoundingClientRect();
@@ -71,9 +81,22 @@ function spellControls(text) {
 export const count = (value) => value.toLocaleString("en-US");
 export const several = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 // Rounded first, so that what rounds to zero has no sign.
-export const fixed = (value, digits = 2) => (value === null ? "–" : (+value.toFixed(digits)).toFixed(digits));
+export const decimals = (value, digits) => (+value.toFixed(digits)).toFixed(digits);
+
+// Adds digits where a small value would lose its own, or a value would read as a whole number that it is not.
+export function fixed(value, digits = 2) {
+  if (value === null) return "–";
+  const offWhole = Math.abs(value - Math.round(value));
+  if (offWhole < 1e-9) return decimals(value, digits);
+  if (Math.abs(value) < 1e-4) return value.toExponential(1).replace(".0", "");
+  if (Math.abs(value) < 0.1) return String(+value.toPrecision(2)).padEnd(digits + 2 + (value < 0), "0");
+  return decimals(value, offWhole > 1e-6 ? Math.max(digits, Math.ceil(-Math.log10(2 * offWhole))) : digits);
+}
+
 export const signed = (value) => (+fixed(value) > 0 ? "+" : "") + fixed(value);
-export const percent = (value) => fixed(100 * value, 1) + "%";
+export const percent = (value) => (value > 0 && value < 0.0005 ? "<0.1" : decimals(100 * value, 1)) + "%";
+export const titleOf = ({ name, step, phase }) =>
+  phase ? `step ${step}${phase === "validation" ? " validation" : ""}` : name === "./" ? "training run" : name;
 export const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 // Terms and their values, without those whose value is missing.

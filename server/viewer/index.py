@@ -8,20 +8,25 @@ import secrets
 import threading
 import time
 from bisect import bisect_left, insort
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import msgspec
+import cachetools
 from msgspec import Struct
 
 from tokengym.errors import UsageError
+from tokengym.sdk.records.files import decode
+from tokengym.sdk.records.search import decode_messages
+from tokengym.sdk.records.stored_images import StoredImages
 from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.report.behaviour import sample_to_read
 from tokengym.sdk.report.digest import Digest, digests
 from tokengym.sdk.report.summary import Report, summarize
 from tokengym.server.viewer.growing import GrowingFile
-from tokengym.server.viewer.query import Search, Selection, label, won
+from tokengym.server.viewer.query import Selection, label, won
+from tokengym.server.viewer.search import Matches
 
 PAGE = 100
 _CHEAP_SECONDS = 0.1
@@ -43,7 +48,7 @@ class Index:
         self.name, self.file = name, GrowingFile(path, name)
         self.episodes: list[Digest] = []
         self.further_seats = 0
-        self.loading = self._caught_up = False
+        self.loading = self.is_caught_up = False
         self.problem: str | None = None
         """Why reading stopped early. The episodes before that place are still listed."""
         self.abandoned = False
@@ -51,7 +56,10 @@ class Index:
         self._runs: dict[str, int] = {}
         self._order: list[tuple[int, int, int, str, int]] = []
         """Run, group, sample, seat and number. A file holds episodes as they finished, and this keeps them together."""
-        self._search = Search(self.episodes)
+        self._images = StoredImages(path)
+        self._searches: cachetools.LRUCache[str, Matches] = cachetools.LRUCache(4)
+        self._last_opened: tuple[int, Trajectory] | None = None
+        """The page asks for each of an episode's images apart."""
         self._last_match: tuple[tuple[Selection, int], list[int]] | None = None
         self._report: Report | None = None
         self._reported, self._report_due = 0, 0.0
@@ -74,7 +82,7 @@ class Index:
     def report(self) -> Report | None:
         """A large file's may lag, so that making it again takes at most a tenth of the time."""
         count, started = len(self.episodes), time.monotonic()
-        if count != self._reported and self._caught_up and started >= self._report_due:
+        if count != self._reported and self.is_caught_up and started >= self._report_due:
             self._report_due = math.inf
             try:
                 self._report, self._reported = summarize(self.episodes[:count]), count
@@ -87,8 +95,15 @@ class Index:
         """The numbers of the episodes that `query` keeps, in its order."""
         key = query, len(self._order)
         if not (last := self._last_match) or last[0] != key:
-            last = self._last_match = key, self._search.run(query, self._numbers())
+            last = self._last_match = key, query.of(self.episodes, self._numbers())
         return last[1]
+
+    def search(self, text: str) -> Matches:
+        """Go on with the search for `text`, or begin it."""
+        with self._lock:
+            matches = self._searches.setdefault(text, Matches(text, self.file, self.episodes))
+        matches.advance()
+        return matches
 
     def find(self, address: Address) -> int | None:
         copies = self._numbers(self._runs.get(address.run, -1), address.group, address.sample, address.seat)
@@ -102,7 +117,7 @@ class Index:
         return {name: getattr(episode, name) for name in (*_ROW, "malformed_calls", "on_policy")} | {
             "number": number,
             "address": dict(zip(Address.__struct_fields__, address, strict=True)),
-            "task": label(episode),
+            "task": label(episode.task) or episode.task_id,
             "won": won(episode),
         }
 
@@ -123,20 +138,28 @@ class Index:
         return None if reward is None or not scored else sum(reward - other for other in scored) / len(scored)
 
     def trajectory(self, number: int) -> Trajectory:
+        if (last := self._last_opened) and last[0] == number:
+            return last[1]
         digest = self.episodes[number]
         try:
-            episode = msgspec.json.decode(self.file.read(digest.place).removeprefix(b"\xef\xbb\xbf"), type=Trajectory)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"Group {digest.group}, sample {digest.sample} cannot be read: {error}.") from None
+            episode = decode(self.file.read(digest.place), self._images)
+        except UsageError as error:
+            raise UsageError(f"Group {digest.group}, sample {digest.sample} cannot be read. {error}") from None
         if (episode.run_id, episode.group, episode.sample) != (digest.run_id, digest.group, digest.sample):
             raise UsageError(f"{self.name} was rewritten while it was being read.")
+        self._last_opened = number, episode
         return episode
+
+    def sample_of_messages(self, episodes: list[Digest]) -> Iterator[Trajectory]:
+        """Yield those of `episodes` whose behaviour is compared."""
+        return (decode_messages(self.file.read(episodes[number].place)) for number in sample_to_read(episodes))
 
     def _read(self, lines: Generator[bytes, None, None], has_page: threading.Event) -> None:
         problem = None
         try:
             with closing(lines):
-                for count, episode in enumerate(digests(self.name, lines, self.file.lines + 1, self.file.offset)):
+                found = digests(self.name, lines, self.file.lines + 1, self.file.offset, self._images)
+                for count, episode in enumerate(found):
                     if self.abandoned:
                         return
                     self._add(episode)
@@ -145,7 +168,7 @@ class Index:
         except UsageError as error:
             problem = str(error)
         finally:
-            self.problem, self._caught_up, self.loading = problem, True, False
+            self.problem, self.is_caught_up, self.loading = problem, True, False
             has_page.set()
 
     def _add(self, episode: Digest) -> None:

@@ -2,6 +2,7 @@
 
 import { $ } from "./dom.js";
 import { focusList, move, turnPage } from "./list.js";
+import { stepFault, stepMatch, stepTurn } from "./outline.js";
 
 function switchTheme() {
   const dark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "")) === "dark";
@@ -17,10 +18,14 @@ function scrollPage(direction) {
 
 function actionFor({ key, target, shiftKey }) {
   const scrolling = { PageDown: () => scrollPage(1), PageUp: () => scrollPage(-1) };
-  if (target.matches("select")) return key === "Escape" && focusList;
-  if (target.matches("input")) return { ...scrolling, Escape: focusList, Enter: focusList }[key];
+  const isOverview = document.body.matches(".overview");
+  const leave = isOverview ? () => target.blur() : focusList;
+  if (target.matches("select")) return key === "Escape" && leave;
+  if (target.matches("input")) {
+    return { ...scrolling, Escape: leave, Enter: !isOverview && (() => (focusList(), move(0))) }[key];
+  }
   const always = { ...scrolling, "?": () => $("help").showModal(), t: switchTheme };
-  if (document.body.matches(".overview")) return always[key];
+  if (isOverview) return { ...always, "/": () => $("overview").querySelector("input")?.select() }[key];
   const arrows = !target.closest("main");
   const step = $("view").firstChild?.step;
   const tabs = [...$("tabs").children].map((tab) => [
@@ -32,6 +37,12 @@ function actionFor({ key, target, shiftKey }) {
     ...Object.fromEntries(tabs),
     j: () => move(1),
     k: () => move(-1),
+    n: () => stepTurn(1),
+    p: () => stepTurn(-1),
+    f: () => stepFault(1),
+    F: () => stepFault(-1),
+    m: () => stepMatch(1),
+    M: () => stepMatch(-1),
     ArrowDown: arrows && (() => move(1)),
     ArrowUp: arrows && (() => move(-1)),
     ArrowRight: step && (() => step(1, shiftKey)),

@@ -4,7 +4,6 @@ A run that cannot be read is listed with the reason. Only JSON Lines of another 
 """
 
 import os
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -17,10 +16,13 @@ from msgspec.structs import replace
 
 from tokengym.errors import UsageError
 from tokengym.sdk.report.digest import digests
+from tokengym.sdk.report.steps import Phase, StepFile, step_file
 from tokengym.server.viewer.growing import GrowingFile, Rewritten, Version
 from tokengym.server.viewer.index import Index, main_run
 
 _EPISODES_KEPT = 200_000
+_STEPS_KEPT = 16
+"""Each open training step holds an unzipped copy of its file."""
 _TRAINING_FORMAT = 1
 
 
@@ -33,7 +35,8 @@ class ListedRun(Struct, frozen=True, omit_defaults=True):
     """Of a file's first episode, by which a link finds a file that was renamed."""
     training: str | None = None
     step: int | None = None
-    """These two place a file that a training run saved."""
+    phase: Phase | None = None
+    """These three place a file that a training run saved."""
 
     @property
     def is_training(self) -> bool:
@@ -73,10 +76,14 @@ class Library:
             raise UsageError(f"There is no run named {name!r} here.")
         return found[0]
 
-    def steps(self, training: str) -> dict[int, str]:
-        """The files that a training run has saved, by step."""
-        saved = [run for _, _, run in self._found.values() if run.training == training and not run.problem]
-        return dict(sorted((run.step, run.name) for run in saved if run.step is not None))
+    def steps(self, training: str) -> dict[str, StepFile]:
+        """Return the files that a training run has saved, by name, in the order of their steps."""
+        saved = [
+            (StepFile(run.step, run.phase, path), run.name)
+            for path, _, run in self._found.values()
+            if run.training == training and run.step is not None and run.phase and not run.problem
+        ]
+        return {name: file for file, name in sorted(saved)}
 
     def open(self, name: str) -> Index:
         """The file as it is now. An empty `name` means the newest."""
@@ -94,6 +101,9 @@ class Library:
     def _new_index(self, path: Path, name: str) -> Index:
         while sum(len(index.episodes) for index in self._open.values()) > _EPISODES_KEPT:
             self._open.pop(next(iter(self._open))).abandoned = True
+        steps = [each for each in self._open if each not in self._found or self._found[each][2].phase == "train"]
+        for old in steps[:-_STEPS_KEPT]:
+            self._open.pop(old).abandoned = True
         return Index(path, name)
 
     def _with_later_damage(self, run: ListedRun, version: Version) -> ListedRun:
@@ -103,18 +113,20 @@ class Library:
 
     def _look(self) -> Iterator[tuple[Path, Version, ListedRun]]:
         trainings: dict[Path, str] = {}
-        for place, inner, names in os.walk(self._root):
-            inner[:] = [name for name in inner if not name.startswith(".")]  # a training run keeps its drafts in one
-            folder = Path(place)
+        for folder, names in _walk(self._root):
             if "run.json" in names and (run := _training(folder, self._name(folder) + "/")):
                 trainings[folder] = run.name
                 yield folder, _version(folder / "metrics.jsonl") or _version(folder) or Version(0, 0, 0), run
                 names = [name for name in names if name != "metrics.jsonl"]
             for path in (folder / name for name in names if name.endswith((".jsonl", ".jsonl.gz"))):
-                if path.is_file() and (version := _version(path)) and (run := self._file(path, version)):
-                    step = re.fullmatch(r"step-([0-9]+)\.jsonl(\.gz)?", path.name)
-                    if step and folder.name == "samples" and folder.parent in trainings:
-                        run = replace(run, training=trainings[folder.parent], step=int(step[1]))
+                if not (path.is_file() and (version := _version(path))):
+                    continue
+                saved = step_file(path) if folder.parent in trainings else None
+                # A run may have thousands of training steps, so those are not read until one is opened.
+                run = ListedRun(self._name(path)) if saved and saved.phase == "train" else self._file(path, version)
+                if run and saved:
+                    run = replace(run, training=trainings[folder.parent], step=saved.step, phase=saved.phase)
+                if run:
                     yield path, version, run
 
     def _file(self, path: Path, version: Version) -> ListedRun | None:
@@ -131,6 +143,19 @@ class Library:
 
     def _name(self, path: Path) -> str:
         return _printable(path.relative_to(self._root).as_posix())
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder with the names of its files. Links are followed, but for one that leads back up."""
+    for place, inner, names in os.walk(root, followlinks=True):
+        folder = Path(place)
+        inner[:] = [name for name in inner if not name.startswith(".")]  # a training run keeps its drafts in one
+        inner[:] = [name for name in inner if not _leads_back(folder / name)]
+        yield folder, names
+
+
+def _leads_back(path: Path) -> bool:
+    return path.is_symlink() and any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
 
 
 def _by_first_line(path: Path, name: str) -> ListedRun | None:

@@ -4,6 +4,7 @@ import { NO_EPISODE, WHOLE_LIST, addressOf, go, keyOf, state } from "./address.j
 import { $, fill, h } from "./dom.js";
 import { columnsView, conversationView, heading } from "./episode.js";
 import { emptiness } from "./list.js";
+import { currentTurn, drawOutline, scrollToTurn, stepMatch } from "./outline.js";
 import { tokensView } from "./tokens.js";
 import { drawTree } from "./tree.js";
 
@@ -11,6 +12,7 @@ const ALWAYS = { conversation: 1, tokens: 1, group: 1 };
 
 // Which episode is on screen, what its view was drawn from, and how many episodes that view had.
 let shown = {};
+let branchEnd = new Map();
 
 const wanted = () => JSON.stringify([state.file, keyOf(state)]);
 
@@ -18,7 +20,7 @@ export async function drawEpisode(get, summary, run, runs) {
   if (state.episode) return close("This older link names a line of the file, which may hold another episode by now.");
   if (!state.run) return close(emptiness(summary));
   if (!state.group || !state.sample) return close("This link was cut short: it names no group or no sample.");
-  const ask = (path, query) => get(path, { ...addressOf(state), ...query });
+  const ask = (path, query) => get(path, { ...addressOf(state), search: state.search, within: state.within, ...query });
   $("view").ariaBusy = String(shown.episode !== wanted());
   const standing = await ask("standing");
   if (!standing.row && !standing.loading) {
@@ -29,23 +31,31 @@ export async function drawEpisode(get, summary, run, runs) {
   if (!standing.row) return shown.episode === wanted() ? undefined : close("Reading the file…");
 
   const steps = new Map(
-    runs.filter(({ training }) => training && training === run.training).map(({ name, step }) => [name, step]),
+    runs
+      .filter(({ training, phase }) => run.phase === "validation" && phase === run.phase && training === run.training)
+      .map(({ name, step }) => [name, step]),
   );
   const sizes = { ...ALWAYS, group: standing.group, seats: standing.seats, steps: steps.size };
   const view = sizes[state.view] > 0 ? state.view : "conversation";
-  const drawn = JSON.stringify([wanted(), standing.bytes, standing.row.reward, view, state.turn]);
+  const place = JSON.stringify([wanted(), view, state.turn, state.part]);
+  const marks = view === "tokens" ? [] : [state.search, state.within];
+  const drawn = JSON.stringify([place, standing.bytes, standing.row.reward, marks]);
   const frame = () => (fill($("heading"), heading(standing, run.step)), drawTabs(sizes, view));
   const isNew = shown.drawn !== drawn;
   if (isNew || shown.size !== sizes[view]) {
     $("view").ariaBusy = "true";
-    if (isNew) shown = {};
+    // Where only the marks of a search have changed, the reader stays where they were.
+    const before = shown.place === place && { ...shown, scroll: [$("view").scrollLeft, $("view").scrollTop] };
+    if (isNew) shown = before ? { ...before, drawn: undefined } : {};
     if (view === "tokens" && !$("view").querySelector(".tokens")) {
       frame();
       show(h("p.empty", "Loading the tokens…"));
     }
-    if (view === "conversation" || view === "tokens") await drawBranch(ask, view);
-    else drawColumns(await ask(`episode/${view}`, { training: run.training ?? "" }), view, steps, isNew);
-    shown = { episode: wanted(), drawn, size: sizes[view] };
+    if (view === "conversation" || view === "tokens") await drawBranch(ask, view, before);
+    else
+      drawColumns(await ask(`episode/${view}`, { training: run.training ?? "", part: state.part }), view, steps, isNew);
+    if (isNew && before) $("view").scrollTo(...before.scroll);
+    shown = { episode: wanted(), place, drawn, size: sizes[view] };
   }
   frame();
   $("view").ariaBusy = "false";
@@ -57,17 +67,23 @@ export function clearOtherEpisode() {
   $("view").ariaBusy = "false";
 }
 
-async function drawBranch(ask, view) {
+async function drawBranch(ask, view, before) {
+  // A search chooses the branch only of an episode that is being opened.
+  const through = state.turn ? state.turn - 1 : before || state.at ? branchEnd.get(wanted()) : undefined;
   const [episode, tokens] = await Promise.all([
-    ask("episode", state.turn && { turn: state.turn - 1 }),
+    ask("episode", { turn: through ?? "" }),
     view === "tokens" && ask("episode/tokens"),
   ]);
+  branchEnd = new Map([[wanted(), episode.line.at(-1)]]);
   drawTree(episode, wanted());
+  drawOutline(episode);
   show(tokens ? tokensView(tokens, episode) : conversationView(episode));
-  $("view").querySelector(`[data-turn="${+state.turn}"]`)?.scrollIntoView({ block: "start" });
+  if (before) return;
+  if (state.at || state.turn) scrollToTurn(+(state.at || state.turn));
+  else stepMatch(1, "nearest");
 }
 
-function drawColumns({ size, episodes }, view, steps, isNew) {
+function drawColumns(columns, view, steps, isNew) {
   const titles = {
     group: ({ row }) => `Sample ${row.sample}`,
     seats: ({ row }) => (row.seat ? `Seat ${row.seat}` : "Main seat"),
@@ -77,8 +93,9 @@ function drawColumns({ size, episodes }, view, steps, isNew) {
   const open = ({ file, row }) =>
     go({ ...NO_EPISODE, ...(file !== state.file && WHOLE_LIST), file, ...row.address, view: "conversation" });
   drawTree();
+  drawOutline();
   if (isNew) show(columnsView(titles[view], isCurrent, open));
-  $("view").firstChild.draw(size, episodes);
+  $("view").firstChild.draw(columns);
   if (!isNew) return;
   $("view").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   $("view").scrollTop = 0;
@@ -102,6 +119,7 @@ function close(reason) {
   fill($("heading"));
   drawTabs(ALWAYS, state.view);
   drawTree();
+  drawOutline();
   if ($("view").textContent !== reason) show(h("p.empty", reason));
   $("view").ariaBusy = "false";
 }
@@ -112,4 +130,6 @@ function gone() {
   return `This episode is gone: ${file} has no ${episode}. If that run plays it again, it will appear here.`;
 }
 
-for (const tab of $("tabs").children) tab.onclick = () => go({ view: tab.dataset.view });
+for (const tab of $("tabs").children) {
+  tab.onclick = () => go({ view: tab.dataset.view, part: "", at: (currentTurn() ?? state.at) || "" });
+}

@@ -1,16 +1,19 @@
-"""Which episodes the list shows, and in what order. A search matches what a task holds, never its fields' names."""
+"""Which episodes the list shows, in what order, and under what label."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokengym.environments.core.messages import as_text
+from tokengym.sdk.records.transcript import readable
 from tokengym.sdk.report.digest import Digest
 from tokengym.sdk.report.summary import WIN_METRICS
 
 _LABEL_LENGTH = 120
-_CHAT_WORDS = {"role": ("system", "developer", "user", "assistant", "tool"), "type": ("text", "input_text")}
+_CHAT_WORDS = {
+    "role": ("system", "developer", "user", "assistant", "tool"),
+    "type": ("text", "input_text", "image", "image_url", "input_image"),
+}
 """Every task in chat form has these values, so they count as field names do."""
 
 Only = Literal["", "won", "lost", "malformed", "gradient", "no_gradient"]
@@ -18,46 +21,31 @@ Order = Literal["episode", "reward", "turns", "sampled_tokens"]
 
 
 class Selection(Struct, frozen=True):
-    search: str = ""
     stop_reason: str = ""
     only: Only = ""
     order: Order = "episode"
     descending: bool = False
 
-
-class Search:
-    def __init__(self, episodes: Sequence[Digest]) -> None:
-        """`episodes` may grow."""
-        self._episodes = episodes
-        self._task_texts: dict[int, str] = {}
-
-    def run(self, query: Selection, numbers: list[int]) -> list[int]:
-        episodes = self._episodes
-        if query.only:
-            keeps = _test(query.only, [episodes[number] for number in numbers])
+    def of(self, episodes: Sequence[Digest], numbers: list[int]) -> list[int]:
+        """Return those of `numbers` that it keeps, in its order."""
+        if self.only:
+            keeps = _test(self.only, [episodes[number] for number in numbers])
             numbers = [number for number in numbers if keeps(episodes[number])]
-        if query.stop_reason:
-            numbers = [number for number in numbers if episodes[number].stop_reason == query.stop_reason]
-        for word in query.search.casefold().split():
-            numbers = [number for number in numbers if self._holds(episodes[number], word)]
-        if query.order == "episode":
-            return numbers[::-1] if query.descending else numbers
+        if self.stop_reason:
+            numbers = [number for number in numbers if episodes[number].stop_reason == self.stop_reason]
+        if self.order == "episode":
+            return numbers[::-1] if self.descending else numbers
 
         def rank(number: int) -> float:
-            value: float | None = getattr(episodes[number], query.order)
-            return float("inf") if value is None else -value if query.descending else value
+            value: float | None = getattr(episodes[number], self.order)
+            return float("inf") if value is None else -value if self.descending else value
 
         return sorted(numbers, key=rank)
 
-    def _holds(self, episode: Digest, word: str) -> bool:
-        if (text := self._task_texts.get(id(episode.task))) is None:
-            text = self._task_texts[id(episode.task)] = "\n".join(_values(episode.task)).casefold()
-        return (
-            word in text
-            or episode.task_id.casefold().startswith(word)
-            or word == episode.run_id.casefold()
-            or word in f"{episode.error or ''}\n{episode.group_label or ''}\n{episode.seat or ''}".casefold()
-        )
+
+def task_text(episode: Digest) -> str:
+    """Return all that a task holds, without its fields' names."""
+    return "\n".join(_values(episode.task))
 
 
 def won(episode: Digest) -> bool | None:
@@ -67,10 +55,10 @@ def won(episode: Digest) -> bool | None:
     return None
 
 
-def label(episode: Digest) -> str:
+def label(task: dict[str, Any]) -> str:
     """The task's question and plain values, which tell it from others better than its field names do."""
-    values = [as_text(value) for value in episode.task.values() if isinstance(value, str | int | float)]
-    return " · ".join(filter(None, [_question(episode.task), *values]))[:_LABEL_LENGTH] or episode.task_id
+    values = [readable(value) for value in task.values() if isinstance(value, str | int | float)]
+    return " · ".join(filter(None, [_question(task), *values]))[:_LABEL_LENGTH]
 
 
 def _question(task: dict[str, Any]) -> str:
@@ -103,4 +91,4 @@ def _values(task: object) -> Iterator[str]:
         elif isinstance(value, list):
             waiting += value
         elif value is not None:
-            yield as_text(value)
+            yield readable(value)

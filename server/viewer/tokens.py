@@ -11,6 +11,7 @@ from tokengym.errors import TokengymError
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.templates.codec import Codec
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
+from tokengym.server.viewer.episode import images_of
 
 # A byte-level vocabulary spells each byte that is not a visible character with the next one from U+0100 on.
 _UNSEEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
@@ -30,6 +31,10 @@ class _Vocabulary:
             decoder.decode(own, final=not b"\x80" <= following < b"\xc0")  # those bytes go on with a character
             for own, following in pairwise([*(spelt[id_] for id_ in ids), b""])
         ]
+
+    def pieces(self, ids: set[int]) -> dict[int, str]:
+        """Return each token as the vocabulary itself spells it."""
+        return {id_: self._tokenizer.convert_ids_to_tokens(id_) for id_ in ids if 0 <= id_ < self.codec.vocab_size}
 
     def _bytes(self, id_: int) -> bytes:
         if not 0 <= id_ < self.codec.vocab_size:
@@ -54,7 +59,12 @@ class TokenTexts:
             {name: list(getattr(segment, name)) for name in ("token_ids", "loss_mask", "logprobs")}
             for segment in episode.segments
         ]
-        described: dict[str, Any] = {"segments": segments, "texts": None, "controls": [], "problem": None}
+        numbers = images_of(episode)
+        images = [
+            [{"start": each.start, "end": each.end, "image": numbers.get(each.image.url)} for each in own]
+            for own in episode.images
+        ]
+        described: dict[str, Any] = {"segments": segments, "images": images, "texts": None, "problem": None}
         if not segments:
             return described
         vocabulary = self._override or self._named_in(episode)
@@ -65,6 +75,7 @@ class TokenTexts:
             described["problem"] = f"{unknown} of these IDs are not in the tokenizer. Is it the right one?"
         return described | {
             "texts": [vocabulary.texts(segment.token_ids) for segment in episode.segments],
+            "pieces": vocabulary.pieces(used),
             "controls": sorted(used & set(vocabulary.codec.ids.values())),
         }
 

@@ -1,113 +1,135 @@
-// A training run as a whole: curves by step, and each task across the steps whose episodes were saved.
+// A training run as a whole: curves by step, a search's share at each step, and each task across the validations.
 
-import { NO_EPISODE, WHOLE_LIST, go, link } from "./address.js";
-import { $, count, fill, fixed, h, pairs, percent } from "./dom.js";
+import { NO_EPISODE, WHOLE_LIST, go, link, state } from "./address.js";
+import { chart } from "./chart.js";
+import { forgetComparison } from "./compare.js";
+import { $, count, fill, fixed, h, pairs, percent, several, titleOf } from "./dom.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [440, 170, 48, 426, 10, 148];
+const PLACES = {
+  all: "Anywhere",
+  said: "Said",
+  thought: "Thought",
+  called: "Called",
+  returned: "Returned",
+  prompt: "Prompt",
+};
 
-export function drawTraining({ latest, curves, steps, tasks }) {
-  const last = Math.max(
-    1,
-    ...curves.flatMap(({ series }) => Object.values(series).map((points) => points.at(-1)?.[0] ?? 0)),
-  );
+let waiting = 0;
+let typedFor;
+
+export const isCounting = () => waiting > 0 && state.search !== "" && !state.against;
+
+const openWith =
+  (list) =>
+  ({ name }) =>
+    go({ ...NO_EPISODE, ...WHOLE_LIST, ...list, file: name });
+
+function compare(first, second) {
+  forgetComparison();
+  go({ ...NO_EPISODE, ...WHOLE_LIST, against: first.name, file: second.name });
+}
+
+// `saved` are the run's files of episodes, in order. It returns what is wrong with the run, if anything is.
+export async function drawTraining(get, saved) {
+  const [{ latest, curves, steps, tasks, problem }, found] = await Promise.all([
+    get("training"),
+    state.search && get("training/search", { search: state.search, within: state.within }),
+  ]);
+  waiting = found?.waiting ?? 0;
+  const lastOf = (some) =>
+    Math.max(1, ...some.flatMap(({ series }) => Object.values(series).map((points) => points.at(-1)?.[0] ?? 0)));
+  const [last, lastWarm] = [false, true].map((warm) => lastOf(curves.filter((curve) => curve.is_warm_start === warm)));
   const warming = latest?.phase === "warm_start";
   fill($("summary"), pairs([[warming ? "warm start, step" : "step", latest && count(latest.step)]]));
-  if (!curves.length) return fill($("overview"), h("p.empty", "Waiting for the first step."));
-  // The frame stays, and with it how far it is scrolled.
-  if (!$("overview").querySelector(".charts")) fill($("overview"), h(".charts"), h("h3"), h(".tasks.scroll"));
-  const [charts, title, table] = $("overview").children;
-  fill(
-    charts,
-    curves.map((curve) => chart(curve, last, steps)),
+  if (!curves.length) return (fill($("overview"), h("p.empty", "Waiting for the first step.")), problem);
+  // The frame stays, and with it what is typed and how far it is scrolled.
+  if (!$("overview").querySelector(".charts")) {
+    typedFor = undefined;
+    $("overview").replaceChildren(
+      h(".tools", searchForm(), compareForm()),
+      h(".found"),
+      h(".charts"),
+      h("h3"),
+      h(".tasks.scroll"),
+    );
+  }
+  const [tools, finding, charts, title, table] = $("overview").children;
+  drawTools(tools, saved);
+  fill(finding, found && findingOf(found));
+  const plain = { open: openWith({}), compare };
+  const drawn = curves.map((curve) =>
+    curve.is_warm_start ? chart(curve, lastWarm, [], {}) : chart(curve, last, saved, plain),
   );
-  fill(
-    title,
-    tasks.length > 0 &&
-      h("span", "Reward of each saved task ", h("span.dim", "A task opens its episodes across steps.")),
-  );
+  const listed = { search: state.search, within: state.within };
+  fill(charts, found && chart(shareCurve(found), last, saved, { open: openWith(listed), compare }), drawn);
+  const about = h("span.dim", "These are a sample. A task opens its episodes across steps.");
+  fill(title, tasks.length > 0 && h("span", "Reward of each saved validation task ", about));
   fill(table, tasks.length > 0 && taskTable(steps, tasks));
+  return problem ?? found?.problem;
 }
 
-function chart({ title, is_share, series }, last, steps) {
-  // A value that was not finite comes as null.
-  const lines = Object.entries(series)
-    .map(([name, all]) => [name, all.filter(([, value]) => value !== null)])
-    .filter(([, points]) => points.length);
-  const values = lines.flatMap(([, points]) => points.map(([, value]) => value));
-  const marks = is_share
-    ? [0, 0.5, 1]
-    : ticks(
-        values.reduce((a, b) => Math.min(a, b), values[0] ?? 0),
-        values.reduce((a, b) => Math.max(a, b), values[0] ?? 0),
-      );
-  const x = (step) => LEFT + (step / last) * (RIGHT - LEFT);
-  const y = (value) => BOTTOM - ((value - marks[0]) / (marks.at(-1) - marks[0])) * (BOTTOM - TOP);
-  const format = is_share ? percent : fixed;
-
-  const [cursor, readout] = [h("path.cursor"), h("output.dim")];
-  const plot = h(
-    "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${title}, by step` },
-    marks.flatMap((mark) => [
-      h("path.rule", { d: `M${LEFT} ${y(mark)}H${RIGHT}` }),
-      h("text", { x: LEFT - 8, y: y(mark) + 4, "text-anchor": "end" }, is_share ? `${100 * mark}%` : String(mark)),
-    ]),
-    ticks(0, last)
-      .filter((step) => Number.isInteger(step) && step <= last)
-      .map((step) => h("text", { x: x(step), y: HEIGHT - 4, "text-anchor": "middle" }, count(step))),
-    lines.map(([name, points]) =>
-      h(
-        `g.series.${name}`,
-        h("path", { d: "M" + points.map(([step, value]) => `${x(step)} ${y(value)}`).join("L") }),
-        (name === "train" && points.length > 1 ? [] : points).map(([step, value]) =>
-          h("circle", { cx: x(step), cy: y(value), r: 3, "data-step": step }),
-        ),
-      ),
-    ),
-    cursor,
-  );
-
-  const nearest = (items, stepOf, step) =>
-    items.reduce((a, b) => (Math.abs(stepOf(b) - step) < Math.abs(stepOf(a) - step) ? b : a), items[0]);
-  const stepAt = ({ clientX }) => {
-    const box = plot.getBoundingClientRect();
-    return ((((clientX - box.left) / box.width) * WIDTH - LEFT) / (RIGHT - LEFT)) * last;
-  };
-  const savedAt = (event) => nearest(steps, ({ step }) => step, stepAt(event));
-  plot.onpointermove = (event) => {
-    const closest = lines.map(([name, points]) => [name, ...nearest(points, ([step]) => step, stepAt(event))]);
-    const at = nearest(closest, ([, step]) => step, stepAt(event))?.[1];
-    if (at === undefined) return;
-    const facts = closest.filter(([, step]) => step === at).map(([name, , value]) => `${name} ${format(value)}`);
-    const saved = savedAt(event);
-    cursor.setAttribute("d", `M${x(at)} ${TOP}V${BOTTOM}`);
-    readout.textContent =
-      `Step ${at}: ${facts.join(", ")}.` +
-      (saved ? ` A click opens step ${saved.step}${saved.step === at ? "" : ", the nearest saved"}.` : "");
-  };
-  plot.onpointerleave = () => (cursor.removeAttribute("d"), readout.replaceChildren());
-  plot.onclick = (event) => steps.length && go({ ...NO_EPISODE, ...WHOLE_LIST, file: savedAt(event).file });
-  const legend = lines.map(([name]) => h(`span.key.series.${name}`, name));
-  return h(
-    "figure",
-    { "data-saved": steps.map(({ step }) => step) },
-    h("figcaption", h("h3", title), legend),
-    plot,
-    readout,
-  );
+function searchForm() {
+  const text = h("input", {
+    type: "search",
+    placeholder: "Search every step  ( / )",
+    "aria-label": "Search every step",
+  });
+  const places = Object.entries(PLACES).map(([value, name]) => h("option", { value }, name));
+  const within = h("select", { "aria-label": "Where to search" }, places);
+  const form = h("form", { role: "search" }, text, within, h("button", "Search"));
+  const search = () => go({ search: text.value, within: within.value });
+  form.onsubmit = (event) => (event.preventDefault(), search());
+  within.onchange = search;
+  text.oninput = () => text.value || search();
+  return form;
 }
 
-// Round numbers that take in the range.
-function ticks(least, most) {
-  const rough = (most - least || Math.abs(most) || 1) / 5;
-  const unit = [1, 2, 5, 10]
-    .map((factor) => factor * 10 ** Math.floor(Math.log10(rough)))
-    .find((each) => each >= rough);
-  const first = Math.floor(least / unit);
-  return Array.from(
-    { length: Math.max(Math.ceil(most / unit) - first, 1) + 1 },
-    (_, index) => +((first + index) * unit).toPrecision(12),
-  );
+function compareForm() {
+  const [first, second] = ["Earlier step", "Later step"].map((name) => h("select", { "aria-label": name }));
+  const form = h("form", { title: "Or drag across a curve" }, first, "→", second, h("button", "Compare"));
+  form.onsubmit = (event) => (event.preventDefault(), compare({ name: first.value }, { name: second.value }));
+  return form;
+}
+
+function drawTools(tools, saved) {
+  const [[text, within], [first, second]] = tools.children;
+  if (typedFor !== (typedFor = JSON.stringify([state.search, state.within]))) {
+    [text.value, within.value] = [state.search, state.within];
+  }
+  const trained = saved.filter(({ phase }) => phase === "train");
+  for (const [select, index] of [
+    [first, 0],
+    [second, -1],
+  ]) {
+    const isNew = select.length < 2;
+    fill(
+      select,
+      saved.map((each) => h("option", { value: each.name }, titleOf(each))),
+    );
+    if (isNew) select.value = (trained.length > 1 ? trained : saved).at(index)?.name;
+  }
+  tools.hidden = saved.length === 0;
+  first.form.hidden = saved.length < 2;
+}
+
+function shareCurve({ steps }) {
+  const points = (phase) =>
+    steps
+      .filter((each) => each.phase === phase && each.searched)
+      .map(({ step, found, searched }) => [step, found / searched]);
+  const series = { train: points("train"), validation: points("validation") };
+  return { title: "Share of episodes that match", is_share: true, fits: true, series };
+}
+
+function findingOf({ steps, waiting }) {
+  if (waiting) return h("p", `Searching… ${several(waiting, "step")} to go.`);
+  const first = steps.find(({ found }) => found > 0);
+  if (!first) return h("p", `“${state.search}” is in no saved episode.`);
+  const href = link({ file: first.file, search: state.search, within: state.within });
+  const share = `${count(first.found)} of ${several(first.searched, "episode")} (${percent(first.found / first.searched)})`;
+  const isEarliest = first === steps.find(({ phase }) => phase === first.phase);
+  const caveat = isEarliest ? " No earlier step is saved." : "";
+  return h("p", `“${state.search}” is first found at `, h("a", { href }, titleOf(first)), `, in ${share}.${caveat}`);
 }
 
 function taskTable(steps, tasks) {

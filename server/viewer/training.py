@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from tokengym.sdk.records.trajectory import StopReason
 from tokengym.sdk.report.digest import Digest
+from tokengym.sdk.report.steps import step_file
 from tokengym.sdk.report.summary import WIN_METRICS
 from tokengym.server.viewer.index import Index
 from tokengym.server.viewer.query import label
@@ -28,6 +30,12 @@ class _Line(Struct):
     win_rate: float | None = None
     sampled_tokens: float | None = None
     truncated: float | None = None
+    loss: float | None = None
+    validation_loss: float | None = None
+    kl: float | None = None
+    teacher_kl: float | None = None
+    entropy: float | None = None
+    logprob_gap: float | None = None
     episodes: int = 0
     errors: int = 0
 
@@ -47,9 +55,12 @@ class Curve(Struct):
     title: str
     is_share: bool
     series: dict[str, list[tuple[int, float]]]
+    is_warm_start: bool = False
+    """The warm start numbers its own steps, and saves no episodes."""
 
 
 def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
+    """`saved` are the episodes that each validation kept."""
     lines, problem = _metrics(folder / "metrics.jsonl")
 
     def curve(title: str, value: Callable[[_Line], float | None], is_share: bool = False) -> Curve:
@@ -58,6 +69,14 @@ def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
             if line.phase in series and (found := value(line)) is not None:
                 series[line.phase].append((line.step, found))
         return Curve(title, is_share, series)
+
+    def warm_start(title: str, is_share: bool = False, **fields: str) -> Curve:
+        own = [line for line in lines if line.phase == "warm_start"]
+        series = {
+            name: [(line.step, value) for line in own if (value := getattr(line, field)) is not None]
+            for name, field in fields.items()
+        }
+        return Curve(f"Warm start: {title}", is_share, series, is_warm_start=True)
 
     # A curve can rise only because its worst episodes failed, so the errors are drawn next to it.
     has_errors = any(line.errors for line in lines)
@@ -69,6 +88,14 @@ def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
         curve("Length in sampled tokens", lambda line: line.sampled_tokens),
         curve("Stopped by a limit or an error", lambda line: line.unfinished, is_share=True),
         _stop_reasons(saved),
+        curve("Loss", lambda line: line.loss),
+        curve("KL from the reference", lambda line: line.kl),
+        curve("KL from the teacher", lambda line: line.teacher_kl),
+        curve("Entropy", lambda line: line.entropy),
+        curve("Logprob gap between engine and trainer", lambda line: line.logprob_gap),
+        warm_start("loss", train="loss", validation="validation_loss"),
+        warm_start("reward", check="reward"),
+        warm_start("win rate", is_share=True, check="win_rate"),
     ]
     return {
         "problem": problem,
@@ -77,6 +104,14 @@ def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
         "steps": [{"step": step, "file": index.name} for step, index in saved.items()],
         "tasks": _tasks(saved),
     }
+
+
+def describe_step(path: Path) -> dict[str, Any] | None:
+    """Say which step a file holds, and how many episodes that step played. None if no training run saved the file."""
+    if not (file := step_file(path.absolute())):
+        return None
+    lines = [line for line in _metrics(file.folder / "metrics.jsonl")[0] if (line.step, line.phase) == file[:2]]
+    return {"step": file.step, "phase": file.phase, "played": lines[-1].episodes + lines[-1].errors if lines else None}
 
 
 def same_task(episode: Digest, saved: Iterable[Index]) -> Iterator[tuple[Index, int]]:
@@ -92,13 +127,18 @@ def same_task(episode: Digest, saved: Iterable[Index]) -> Iterator[tuple[Index, 
 
 
 def _metrics(path: Path) -> tuple[list[_Line], str | None]:
-    lines: list[_Line] = []
     try:
-        *whole, _being_written = path.read_bytes().split(b"\n")
+        return _parsed(path.read_bytes())
     except FileNotFoundError:
-        return lines, None
+        return [], None
     except OSError as error:
-        return lines, f"Cannot read {path.name}: {error.strerror}."
+        return [], f"Cannot read {path.name}: {error.strerror}."
+
+
+@lru_cache(2)
+def _parsed(content: bytes) -> tuple[list[_Line], str | None]:
+    lines: list[_Line] = []
+    *whole, _being_written = content.split(b"\n")
     for number, text in enumerate(whole, 1):
         try:
             if text.strip():
@@ -106,7 +146,7 @@ def _metrics(path: Path) -> tuple[list[_Line], str | None]:
                 win_rate = next((fields[name] for name in WIN_METRICS if name in fields), None)
                 lines.append(msgspec.convert(fields | {"win_rate": win_rate}, _Line))
         except (ValueError, TypeError, RecursionError) as error:
-            return lines, f"{path.name}, line {number} is damaged: {error}. The steps before it are shown."
+            return lines, f"metrics.jsonl, line {number} is damaged: {error}. The steps before it are shown."
     return lines, None
 
 
@@ -117,7 +157,7 @@ def _stop_reasons(saved: dict[int, Index]) -> Curve:
         for reason in get_args(StopReason)
         if any(seen[reason] for seen in counts.values())
     }
-    return Curve("Stop reasons of the saved episodes", True, series)
+    return Curve("Stop reasons of saved validation episodes", True, series)
 
 
 def _tasks(saved: dict[int, Index]) -> list[dict[str, Any]]:
@@ -128,7 +168,7 @@ def _tasks(saved: dict[int, Index]) -> list[dict[str, Any]]:
         for number, episode in enumerate(index.episodes):
             if not episode.seat and (episode.task_id in played or len(played) < _TASKS_SHOWN):
                 played.setdefault(episode.task_id, {}).setdefault(step, []).append(number)
-                labels[episode.task_id] = label(episode)
+                labels[episode.task_id] = label(episode.task) or episode.task_id
 
     def cell(index: Index, numbers: list[int]) -> dict[str, Any]:
         rewards = [reward for number in numbers if (reward := index.episodes[number].reward) is not None]

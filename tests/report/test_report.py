@@ -123,7 +123,11 @@ def test_the_command_prints_tables_and_json(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("", "no episodes"), ('{"custom_target": "chump"}\n', "line 1 is not a trajectory"), ('{"format": 2}\n', "newer")],
+    [
+        ("", "no episodes"),
+        ('{"custom_target": "chump"}\n', "line 1 is not a trajectory"),
+        ('{"format": 99}\n', "newer"),
+    ],
 )
 def test_other_files_are_refused(tmp_path, content, cause):
     (tmp_path / "a").write_text(content)

@@ -3,6 +3,7 @@ import gzip
 import random
 import time
 import warnings
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -32,10 +33,10 @@ def open_viewer(path, **options):
         ("only=gradient", [0, 1, 2]),
         ("only=no_gradient", [3, 4]),
         ("stop_reason=error", [2]),
-        ("search=ENGINE+down", [2]),
+        ("search=ENGINE+is+down", [2]),
         ("search=task1&descending=true", [4, 3]),
         ("order=reward&descending=true", [1, 3, 4, 0, 2]),
-        ("page=1", []),
+        ("start=3", [3, 4]),
     ],
 )
 def test_filters_and_orders(tmp_path, query, numbers):
@@ -74,8 +75,8 @@ def test_an_episode_its_group_and_its_tokens(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(write(tmp_path / "a", batch).read_bytes()))
     client = open_viewer(tmp_path / "a.gz")
     assert client.get("/api/episodes/0").json()["board"][:2] == [
-        {"guess": "crane", "marks": "G____", "error": None},
-        {"guess": "zzzzz", "marks": None, "error": "Not in the word list."},
+        {"guess": "crane", "marks": "G____", "error": None, "result": ANY},
+        {"guess": "zzzzz", "marks": None, "error": "Not in the word list.", "result": ANY},
     ]
     group = client.get("/api/episodes/5/group").json()["episodes"]
     assert [episode["advantage"] for episode in group] == pytest.approx(batch.advantages()[4:8])
@@ -226,8 +227,9 @@ def test_curves_survive_a_run_that_diverged_and_a_damaged_line(tmp_path):
     )
     write(tmp_path / "samples" / "step-1.jsonl", [record(0, 0, None), record(1, 0, 0, stop_reason="length")])
     training = open_viewer(tmp_path).get("/api/training?file=./").json()
-    reward, wins, errors, unfinished, reasons = (curve["series"] for curve in training["curves"])
+    reward, wins, errors, unfinished, reasons, warm = (curve["series"] for curve in training["curves"])
     assert (reward["train"], wins["train"], unfinished["train"]) == ([[1, 1], [2, None]], [[1, 0.5]], [[1, 5 / 8]])
+    assert warm == {"check": [[9, 0.1]]}
     assert errors["train"] == [[1, 2 / 8]] and training["curves"][1]["title"] == "Win rate, errors left out"
     assert [task["steps"]["1"]["errors"] for task in training["tasks"]] == [1, 0]
     assert reasons == {"length": [[1, 0.5]], "error": [[1, 0.5]]} and "line 4" in training["problem"]
@@ -238,7 +240,7 @@ def test_each_reply_is_shown_with_its_own_turn(tmp_path):
     client = open_viewer(write(tmp_path / "a", [episode]))
     for number, turn in enumerate(episode.turns):
         messages = client.get(f"/api/episodes/0?turn={number}").json()["messages"]
-        assert {each["turn"]: each["content"] for each in messages}[number] == turn.messages[-1]["content"]
+        assert {each["turn"]: each["parts"][0]["text"] for each in messages}[number] == turn.messages[-1]["content"]
     assert "no turn 25" in client.get("/api/episodes/0?turn=24").json()["error"]
 
 

@@ -1,11 +1,13 @@
 """A run that is still going, links into it, and what goes wrong."""
 
 import gzip
+import random
 import threading
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.report.records import append, record, write, write_rewards
+from tests.report.records import append, record, talk, write, write_rewards
 from tests.support.scripted_engine import ScriptedEngine, wordle_script
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
@@ -68,6 +70,59 @@ def test_new_episodes_and_runs_move_nothing_that_is_being_read(page, view, tmp_p
     expect(page.locator("#heading")).to_contain_text(f"advantage{batch.advantages()[0]:+.2f}")
     expect(chosen).to_be_focused()
     assert reading() == before and before[-1]
+
+
+def test_the_place_holds_while_hundreds_of_episodes_end_out_of_order(page, view, tmp_path):
+    waiting = [record(group, sample, 1) for group in range(80) for sample in range(8) if group != 60]
+    random.Random(0).shuffle(waiting)
+    path = write(tmp_path / "a.jsonl", [*(record(60, sample, 1) for sample in range(8)), *waiting[:60]])
+    view(path, "run=run&group=60&sample=2")
+    chosen = page.locator("#rows [aria-current=true]")
+    expect(chosen).to_be_in_viewport()
+    chosen.evaluate("row => row.scrollIntoView({block: 'center'})")
+    height = chosen.bounding_box()["y"]
+    for start in range(60, len(waiting), 143):
+        append(path, *waiting[start : start + 143])
+        expect(page.locator("#count")).to_contain_text(f"of {8 + start + 143}")
+        assert chosen.bounding_box()["y"] == pytest.approx(height, abs=1)
+    page.keyboard.press("j")
+    expect(page.locator("#heading")).to_contain_text("group60sample3")
+    page.reload()
+    expect(chosen).to_be_in_viewport()
+    page.locator("#rows tr").last.click()
+    group, sample = map(int, page.locator("#rows tr").last.locator("td").first.inner_text().split("/"))
+    page.keyboard.press("j")
+    expect(page.locator("#heading")).to_contain_text("group{}sample{}".format(*divmod(8 * group + sample + 1, 8)))
+
+
+def test_editing_or_clearing_a_search_keeps_the_episode_and_the_history(page, view, tmp_path):
+    view(write(tmp_path / "a.jsonl", [talk(n, 0, 1, "I give up." if n % 70 == 9 else "Done.") for n in range(300)]))
+    title = page.locator("#heading h2")
+    expect(title).to_have_text("0")
+    page.keyboard.type("/give up")
+    expect(page.locator("#rows tr")).to_have_count(5)
+    page.locator("#rows tr").nth(3).click()
+    expect(page.locator("#view mark")).to_have_text("give up")
+    page.fill("#search", "give upon")
+    expect(page.locator("#rows tr, #view mark")).to_have_count(0)
+    expect(title).to_have_text("219")
+    page.fill("#search", "")
+    expect(page.locator("#rows [aria-current=true]")).to_be_in_viewport()
+    expect(title).to_have_text("219")
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("give up")
+    expect(title).to_have_text("219")
+
+
+def test_a_linked_folder_is_listed_and_a_link_back_up_is_not(page, view, tmp_path):
+    for name in "runs", "elsewhere":
+        (tmp_path / name).mkdir()
+    write_rewards(tmp_path / "elsewhere" / "a.jsonl", [[1]])
+    (tmp_path / "runs" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "runs" / "up").symlink_to(tmp_path)
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "runs")
+    view(tmp_path / "runs")
+    expect(page.locator("#file option")).to_have_text(["linked/a.jsonl"])
 
 
 def test_a_group_grows_in_place(page, view, tmp_path):
@@ -141,7 +196,8 @@ def test_back_and_forward_move_between_views(page, view, tmp_path):
         (lambda: None, "0", "Conversation", 3),
         (lambda: page.keyboard.press("j"), "1", "Conversation", 3),
         (lambda: page.keyboard.press("3"), "1", "Group", 3),
-        (lambda: page.keyboard.type("/task2"), "2", "Group", 1),
+        (lambda: page.keyboard.type("/task2"), "1", "Group", 1),
+        (lambda: page.keyboard.press("Enter"), "2", "Group", 1),
         (lambda: page.fill("#search", "") or page.select_option("#file", "b.jsonl"), "7", "Group", 1),
     ]
 
@@ -154,8 +210,8 @@ def test_back_and_forward_move_between_views(page, view, tmp_path):
         move()
         shows(*seen)
     page.go_back()
-    shows("0", "Group", 3)  # the emptied search took the place of the one before
-    for _, *seen in reversed(moves[:3]):
+    shows("2", "Group", 3)  # the search was emptied, and its episode stayed open
+    for _, *seen in reversed(moves[:5]):
         page.go_back()
         shows(*seen)
     page.go_forward()
@@ -165,14 +221,14 @@ def test_back_and_forward_move_between_views(page, view, tmp_path):
 def test_a_folder_lists_damaged_and_newer_runs_with_the_reason(page, view, tmp_path):
     write_rewards(tmp_path / "good.jsonl", [[1]])
     (tmp_path / "damaged.jsonl").write_text('{"format": 1, "run_id": \n')
-    (tmp_path / "newer.jsonl").write_text('{"format": 2}\n')
+    (tmp_path / "newer.jsonl").write_text('{"format": 99}\n')
     view(tmp_path)
     expect(page.locator("#file option")).to_contain_text(
         ["line 1 is not a trajectory", "good.jsonl", "a newer tokengym"]
     )
     expect(page.locator("#file")).to_have_value("good.jsonl")
     page.select_option("#file", "newer.jsonl")
-    expect(page.locator("#problem")).to_contain_text("has format 2")
+    expect(page.locator("#problem")).to_contain_text("has format 99")
     expect(page.locator("#rows tr, #heading h2")).to_have_count(0)
     write_rewards(tmp_path / "newer.jsonl", [[1, 0]])
     expect(page.locator("#rows tr")).to_have_count(2)
@@ -199,7 +255,7 @@ def test_a_failed_load_leaves_no_other_episode_and_its_banner_clears(page, view,
 
 
 def test_a_page_past_the_end_says_so(page, view, tmp_path):
-    view(write_rewards(tmp_path / "a.jsonl", [[1]] * 150), "page=8")
+    view(write_rewards(tmp_path / "a.jsonl", [[1]] * 150), "start=800")
     expect(page.locator("#view")).to_have_text("This page is past the end of the list, which has 2 pages.")
     page.keyboard.press("[")
     expect(page.locator("#count")).to_contain_text("150 of 150")

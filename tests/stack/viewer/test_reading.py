@@ -31,15 +31,15 @@ def opened(page, url, view):
     expect(page.locator("#problem")).to_be_hidden()
 
 
-def test_the_list_by_keyboard_alone(page):
+def test_the_list_by_keyboard_alone(page, batch):
     expect(page.locator("#rows tr")).to_have_count(13)
     for key in ["j", "ArrowDown", "j", "j", "j", "k"]:
         page.keyboard.press(key)
     expect(page.locator("#heading h2")).to_have_text("moist")
-    page.keyboard.type("/stale")
+    page.keyboard.type(f"/{batch[8].task_id[:8]}")
     expect(page.locator("#rows tr")).to_have_count(4)
-    expect(page.locator("#heading h2")).to_have_text("stale")
     page.keyboard.press("Enter")
+    expect(page.locator("#heading h2")).to_have_text("stale")
     expect(page.locator("#rows tr").first).to_be_focused()
     page.keyboard.press("3")
     expect(page.locator("article")).to_have_count(4)
@@ -101,9 +101,9 @@ def test_a_single_line_has_no_tree_and_no_further_tabs(page):
     expect(page.locator("#tree")).to_be_hidden()
 
 
-def test_a_search_matches_values_and_the_start_of_a_task_id(page, batch):
+def test_a_search_matches_no_fields_name_and_only_the_start_of_a_task_id(page, batch):
     task_id = batch[4].task_id
-    for text, rows in ("target", 0), ("MOI", 4), ("get", 0), (task_id[:7], 4), (task_id[3:], 0):
+    for text, rows in ("custom_target", 0), (task_id[:7], 4), (task_id[3:], 0):
         page.fill("#search", text)
         expect(page.locator("#rows .task")).to_have_text(["moist"] * rows)
 
@@ -160,7 +160,7 @@ def test_a_large_number_is_not_rounded(page, view, tmp_path):
 
 
 def test_zero_has_no_sign(page, view, tmp_path):
-    view(write(tmp_path / "a.jsonl", [record(0, 0, -1e-5), record(0, 1, -0.0), record(0, 2, 1e-6)]), "view=group")
+    view(write(tmp_path / "a.jsonl", [record(0, 0, -1e-15), record(0, 1, -0.0), record(0, 2, 1e-16)]), "view=group")
     expect(page.locator("article")).to_have_count(3)
     assert set(re.findall(r"[-+]?0\.00\b", page.inner_text("body"))) == {"0.00"}
 

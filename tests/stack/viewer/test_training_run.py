@@ -1,5 +1,6 @@
 """The folder of a real `tokengym train` run."""
 
+import re
 import shutil
 
 import pytest
@@ -20,18 +21,23 @@ def run(tmp_path_factory):
 
 def test_a_click_on_a_curve_opens_that_steps_episodes(page, view, run):
     view(run)
-    expect(page.locator("figure h3")).to_contain_text(["Reward", "Length", "Stopped", "Stop reasons"])
+    expect(page.locator("figure h3")).to_contain_text(["Reward", "Length", "Stopped", "Loss", "Entropy", "Logprob gap"])
     rewards = {line["phase"]: line["reward"] for line in metrics(run) if line["step"] == 3}
     point = page.locator("figure").first.locator("[data-step='3']")
     point.hover(force=True)
-    told = f"Step 3: train {rewards['train']:.2f}, validation {rewards['validation']:.2f}. A click opens step 3."
-    expect(page.locator("figure output").first).to_have_text(told)
+    told = re.fullmatch(
+        r"Step 3: train (.+), validation (.+)\. A click opens step 3\.", page.inner_text("figure output")
+    )
+    assert list(map(float, told.groups())) == pytest.approx([rewards["train"], rewards["validation"]], abs=0.005)
     point.click(force=True)
     expect(page.locator("#heading")).to_contain_text("step3")
     saved = sdk.load(run / "samples" / "step-3.jsonl")
-    expect(page.locator("#rows td:nth-child(4)")).to_have_text([f"{episode.reward:.2f}" for episode in saved])
+    shown = page.locator("#rows td:nth-child(4)").all_inner_texts()
+    assert list(map(float, shown)) == pytest.approx([episode.reward for episode in saved], abs=0.005)
     page.go_back()
-    expect(page.locator("figure")).to_have_count(4)
+    page.select_option("#file", "episodes/step-2.jsonl.gz")
+    played = len(sdk.load(run / "episodes" / "step-2.jsonl.gz"))
+    expect(page.locator("#summary")).to_contain_text(f"training step2episodes{played}reward")
 
 
 def test_one_task_is_followed_across_steps(page, view, run):
@@ -44,7 +50,7 @@ def test_one_task_is_followed_across_steps(page, view, run):
     page.get_by_role("button", name="Step 6").click()
     expect(page.locator("#view aside")).to_contain_text(episodes[2].run_id)
     page.get_by_role("link", name="Curves").click()
-    expect(page.locator("figure")).to_have_count(4)
+    expect(page.locator("figure h3").first).to_have_text("Reward")
 
 
 def test_curves_grow_with_the_run(page, view, run, tmp_path):

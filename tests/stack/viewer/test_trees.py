@@ -35,7 +35,7 @@ def test_each_branch_shows_its_own_turns_and_the_tokens_that_it_trains(page, vie
         expect(page.locator("[data-role=assistant] .text")).to_have_text([t.messages[-1]["content"] for t in line])
 
         page.keyboard.press("2")
-        own = page.locator(".sampled:not(.elsewhere)")
+        own = page.locator(".sampled")
         expect(own.locator(".gutter b")).to_have_text(names)
         spans = [span for turn in line for span in turn.spans]
         expect(own.locator(".trained")).to_have_count(trained := sum(span.end - span.start for span in spans))
@@ -44,6 +44,22 @@ def test_each_branch_shows_its_own_turns_and_the_tokens_that_it_trains(page, vie
         expect(node(page, leaf)).to_be_focused()
     page.reload()
     expect(own.locator(".gutter b")).to_have_text(names)
+
+
+def test_the_tree_has_arrow_keys_and_a_clear_focus_ring(page, view, tmp_path, episode):
+    view(write(tmp_path / "a.jsonl", [episode]))
+    first, second, *_ = line_to(episode, episode.final)
+    sibling = next(number for number, turn in enumerate(episode.turns) if turn.parent == first and number != second)
+    node(page, first).focus()
+    for key, number in ("ArrowRight", second), ("ArrowDown", sibling), ("ArrowUp", second), ("ArrowLeft", first):
+        page.keyboard.press(key)
+        expect(page.locator(f".conversation [data-turn='{number + 1}']")).to_be_in_viewport()
+        expect(node(page, number)).to_be_focused()
+    expect(node(page, first)).to_have_css("outline-offset", "2px")
+    border, ring = node(page, first).evaluate(
+        "node => ['borderColor', 'outlineColor'].map(name => getComputedStyle(node)[name])"
+    )
+    assert border != ring
 
 
 def test_sub_agents_are_roots_of_their_own(page, view, tmp_path):
@@ -79,6 +95,7 @@ def test_notes_and_a_groups_label_are_shown(page, view, tmp_path):
     labelled = record(2**60 + 1, 0, 1, task={"n": 1}, group_label="fix-the-parser", notes={"judge": "It rhymes."})
     view(write(tmp_path / "a.jsonl", [record(0, 0, 1), labelled]))
     page.fill("#search", "parser")
+    page.keyboard.press("Enter")
     expect(page.locator("#rows td").first).to_have_text("fix-the-parser / 0")
     expect(page.locator("#heading")).to_contain_text("groupfix-the-parser")
     expect(page.locator(".notes")).to_contain_text("judgeIt rhymes.")

@@ -1,0 +1,134 @@
+"""Finds text in what an episode's model was shown, said, thought and called. It never looks inside an image.
+
+Decoding a line costs far more than looking at its bytes, so a search of a file decodes only the lines that may match.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, get_args
+
+import msgspec
+
+from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.records.files import FilePath, is_torn, read_lines, scan
+from tokengym.sdk.records.lines import with_tree
+from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.transcript import Part, Place, entries
+
+Within = Literal["all", "said", "thought", "called", "returned", "prompt"]
+
+_CONTEXT = 60
+_LITERAL_RUN = re.compile(r'[^\x00-\x20"\\/(),=]+')
+"""A line spells such a run as it is. JSON may escape the other characters, or a call's spellings may add them."""
+_SEGMENTS, _NEXT_SEGMENT = b',"segments":[{"token_ids":[', b'},{"token_ids":['
+
+
+class Match(NamedTuple):
+    """Where an episode holds the text, and what stands around it."""
+
+    place: Place
+    turn: int | None
+    before: str
+    text: str
+    after: str
+
+
+class Search:
+    """Looks for one piece of text, in any case, `within` one place of an episode or in all of them."""
+
+    def __init__(self, text: str, within: Within = "all") -> None:
+        if not isinstance(text, str) or not text:
+            raise UsageError(f"A search needs some text to look for, not {text!r:.40}.")
+        if within not in get_args(Within):
+            raise unknown_name("place to search", within, get_args(Within))
+        self._folded, self._within = text.casefold(), within
+        self._pattern = re.compile(re.escape(text), re.IGNORECASE)
+        runs = sorted(set(_LITERAL_RUN.findall(self._folded)), key=len, reverse=True)
+        self._runs = [run.encode(errors="replace") for run in runs]
+
+    def finds(self, episode: Trajectory) -> bool:
+        """Tell whether any branch of an episode holds the text."""
+        return any(self.matches(episode))
+
+    def matches(self, episode: Trajectory) -> Iterator[Match]:
+        """Yield a match for each part of a message that holds the text, in the order of the turns."""
+        for entry in entries(with_tree(episode)):
+            for part in entry.parts:
+                if text := self.spelling_in(part):
+                    # The pattern fails only where folding changes a length, as it does for ß.
+                    found, start = self._pattern.search(text), text.casefold().find(self._folded)
+                    start, end = found.span() if found else (start, start + len(self._folded))
+                    before, after = text[max(start - _CONTEXT, 0) : start], text[end : end + _CONTEXT]
+                    yield Match(part.place, entry.turn, before, text[start:end], after)
+
+    def spelling_in(self, part: Part) -> str | None:
+        """Return the part's text if it holds what is looked for. A call has several spellings, and any may hold it."""
+        if part.kind == "image" or self._within not in ("all", part.place):
+            return None
+        for text in _spellings(part) if part.kind == "call" else [part.text]:
+            if self._folded in text.casefold():
+                return text
+        return None
+
+    def candidate(self, line: bytes) -> bytes | None:
+        """Return a file's line without its tokens, or None if its bytes alone show that it cannot match."""
+        line = without_tokens(line)
+        folded = line.lower() if line.isascii() else line.decode(errors="replace").casefold().encode()
+        return line if all(run in folded for run in self._runs) or b"\\u" in line else None
+
+
+class FileSearch:
+    """Goes through a file, and yields each episode that matches, without its tokens, with its first match."""
+
+    def __init__(self, path: FilePath, search: Search) -> None:
+        self._path, self._search = path, search
+        self.searched = 0
+        """How many episodes it has looked at."""
+
+    def __iter__(self) -> Iterator[tuple[Trajectory, Match]]:
+        for _, _, episode in scan(self._path, Trajectory, map(self._kept, map(bytes, read_lines(self._path)))):
+            if match := next(self._search.matches(episode), None):
+                yield episode, match
+
+    def _kept(self, line: bytes) -> bytes:
+        """A line that is blanked still has a number. The first is always read, so a file of another kind is refused."""
+        if line.isspace() or is_torn(line):
+            return line
+        self.searched += 1
+        return line if self.searched == 1 else self._search.candidate(line) or b"\n"
+
+
+def without_tokens(line: bytes) -> bytes:
+    """Cut the segments, which are most of its bytes, out of a line that tokengym wrote. Any other line stays whole."""
+    if (start := line.rfind(_SEGMENTS)) < 0:
+        return line
+    end = line.find(b"}", start)
+    while line.startswith(_NEXT_SEGMENT, end):
+        end = line.find(b"}", end + 1)
+    return line[:start] + line[end + 2 :] if line.startswith(b"}]", end) else line
+
+
+def decode_messages(line: bytes) -> Trajectory:
+    """Return a line's record without its tokens and with only a name for each image, which is much quicker to read."""
+    try:
+        return msgspec.json.decode(without_tokens(line).removeprefix(b"\xef\xbb\xbf"), type=Trajectory)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"A line is not a trajectory: {error}") from None
+
+
+def _spellings(call: Part) -> Iterator[str]:
+    """Yield a call as it is shown, then as it would be written in code, and then its strings without their escapes."""
+    yield f"{call.tool} {call.text}"
+    arguments = call.arguments()
+    named = [f"{name}={value}" for name, value in arguments.items()]
+    for inside in ", ".join(arguments.values()), ", ".join(named), *named:
+        yield f"{call.tool}({inside})"
+    yield from (plain_value(value) for value in arguments.values() if "\\" in value)
+
+
+def plain_value(json: str) -> str:
+    """Return the text of an argument that is a string, and the JSON of any other."""
+    try:
+        return msgspec.json.decode(json, type=str)
+    except ValueError:
+        return json
