@@ -15,7 +15,7 @@ from tokengym.sdk.types import PromptImage, Vision
 
 def pixel_inputs(vision: Vision, rows: Sequence[Sequence[Image]]) -> dict[str, NDArray[Any]]:
     """Return the image processor's arrays, such as `pixel_values`, for rows that show these images in this order."""
-    processor = _image_processor(msgspec.json.encode(vision.image_processor))
+    processor = image_processor_of(vision)
     arrays = processor([[image.to_pil() for image in row] for row in rows], return_tensors="np")
     return {name: np.asarray(arrays[name]) for name in processor.model_input_names if name in arrays}
 
@@ -29,7 +29,7 @@ def mrope_positions(
     """
     if not (vision.token_types and vision.image_processor.get("image_processor_type", "").startswith("Qwen2VL")):
         return None
-    merge = _image_processor(msgspec.json.encode(vision.image_processor)).merge_size
+    merge = image_processor_of(vision).merge_size
     positions = np.tile(np.arange(len(ids), dtype=np.int64), (4, 1))
     for image, (frames, height, width) in zip(images, grids, strict=True):
         places = image.start + np.flatnonzero(ids[image.start : image.end] == vision.pixel_id)
@@ -39,6 +39,11 @@ def mrope_positions(
         positions[1:, places] = positions[1, places[0]] + cells
         positions[1:, places[-1] + 1 :] -= len(places) - max(height, width) // merge
     return positions
+
+
+def image_processor_of(vision: Vision) -> Any:
+    """Return transformers' image processor, with the settings that read a record's images."""
+    return _image_processor(msgspec.json.encode(vision.image_processor))
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,7 +1,7 @@
 """Checks records against a model: one plain forward pass over each segment must give every recorded logprob.
 
-The pass uses no cache and no batch, so it checks the local engine as much as any other. A source with no token to
-check is an error, never a pass.
+The pass is a trainer's, with each token's temperature, kept set and images. It uses no cache and no batch, so it checks
+the local engine as much as any other. A source with no token to check is an error, never a pass.
 """
 
 import math
@@ -10,19 +10,21 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokengym.errors import UsageError, require_extra
 from tokengym.sdk.engines.local.engine import check_model
 from tokengym.sdk.records.batch import load
-from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory
-from tokengym.sdk.types import Sampling
+from tokengym.sdk.records.layouts import tensors
+from tokengym.sdk.records.logprob_modes import mode_of, sampling_of
+from tokengym.sdk.records.rows import Rows
+from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Turn, held_segments
+from tokengym.sdk.types import LogprobMode, Sampling
 
 if TYPE_CHECKING:
     import torch
 
     from tokengym.sdk.engines.local.model import CausalLM
-
-_LOGITS_A_PASS = 1 << 28
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):
@@ -106,7 +108,7 @@ def verify(
     result = Verification(tolerance=tolerance)
     scorer, loaded = None, None
     for index, episode in enumerate(_episodes(source)):
-        if not (episode.on_policy and any(any(segment.loss_mask) for segment in episode.segments)):
+        if not (episode.on_policy and any(any(segment.loss_mask) for segment in held_segments(episode))):
             result.skipped += 1
             continue
         if (wanted := episode.run.model if model is None else model) is None:
@@ -115,13 +117,10 @@ def verify(
             scorer = None  # Frees the last model before the next one loads.
             scorer, loaded = _open(wanted, device, dtype), wanted
         result.episodes += 1
-        for number, segment in enumerate(episode.segments):
-            try:
-                recomputed = _recompute(scorer, segment, episode.run)
-            except UsageError as error:
-                raise UsageError(f"Episode {index}, segment {number}: {error}") from None
+        for number, recomputed in enumerate(_recompute(scorer, episode, index)):
+            recorded = held_segments(episode)[number].logprobs
             for position, logprob in recomputed.items():
-                gap = _gap(logprob, segment.logprobs[position])
+                gap = _gap(logprob, recorded[position])
                 result.tokens += 1
                 result.mean_gap += gap
                 result.max_gap = max(result.max_gap, gap)
@@ -153,33 +152,81 @@ def _open(model: Any, device: Any, dtype: Any) -> "CausalLM":
     return local_model.CausalLM(module)
 
 
-def _recompute(model: "CausalLM", segment: Segment, run: RunSettings) -> dict[int, float]:
-    """The logprob of each sampled position, in the run's mode; where that is unknown, in the mode that fits better."""
-    from tokengym.sdk.engines.local.sampling import log_softmax, warp
+def _recompute(model: "CausalLM", episode: Trajectory, index: int) -> Iterator[dict[int, float]]:
+    """Yield, for each segment, the model's logprob at each sampled position.
 
-    ids = segment.token_ids
-    if not len(ids) == len(segment.loss_mask) == len(segment.logprobs):
+    Where the record does not say whether its logprobs are raw or processed, take the kind that fits better.
+    """
+    is_unknown = any(mode_of(episode, turn) == "unknown" for turn in episode.turns)
+    modes: list[LogprobMode | None] = ["raw", "processed"] if is_unknown else [episode.run.logprob_mode]
+    place = f"Episode {index}"
+    try:
+        for number, segment in enumerate(held_segments(episode)):
+            place = f"Episode {index}, segment {number}"
+            recorded = _check_segment(model, segment)
+            candidates = [_forward(model, _segment_alone(episode, number, mode)) for mode in modes if recorded]
+            yield min(candidates, key=lambda found: sum(_gap(found[at], recorded[at]) for at in found), default={})
+    except UsageError as error:
+        raise UsageError(f"{place}: {str(error).replace('Episode 0', 'it')}") from None
+
+
+def _check_segment(model: "CausalLM", segment: Any) -> dict[int, float]:
+    """Refuse a segment that cannot be this model's. Return the recorded logprob of each sampled position."""
+    ids, mask, logprobs = segment.token_ids, segment.loss_mask, segment.logprobs
+    if not len(ids) == len(mask) == len(logprobs):
         raise UsageError("token_ids, loss_mask and logprobs differ in length.")
-    if not (positions := [position for position, trained in enumerate(segment.loss_mask) if trained]):
-        return {}
-    if positions[0] == 0:
-        raise UsageError("its first token is marked as sampled, but no prompt comes before it.")
-    if outside := [token for token in ids if not 0 <= token < model.vocab_size]:
+    recorded = {position: logprobs[position] for position, trained in enumerate(mask) if trained}
+    if recorded and (outside := [token for token in ids if not 0 <= token < model.vocab_size]):
         raise UsageError(f"token {outside[0]} is outside this model's vocabulary of {model.vocab_size}.")
-    if model.max_context and positions[-1] > model.max_context:
+    if model.max_context and max(recorded, default=0) > model.max_context:
         raise UsageError(f"its {len(ids)} tokens exceed this model's context of {model.max_context}.")
-    raw, processed = Sampling(), run.sampling or Sampling()
-    modes = {"raw": [raw], "processed": [processed]}.get(run.logprob_mode or "unknown", [raw, processed])
-    candidates: dict[Sampling, dict[int, float]] = {mode: {} for mode in modes}
-    rows = max(1, _LOGITS_A_PASS // model.vocab_size)
-    for first in range(0, len(positions), rows):
-        part = positions[first : first + rows]
-        with model.evaluating():
-            logits = model.logits(ids[: part[-1]], [position - 1 for position in part]).float()
-        for mode, found in candidates.items():
-            logprobs = log_softmax(warp(logits, mode))[range(len(part)), [ids[position] for position in part]]
-            found.update(zip(part, logprobs.tolist(), strict=True))
-    return min(candidates.values(), key=lambda found: sum(_gap(found[p], segment.logprobs[p]) for p in positions))
+    return recorded
+
+
+def _segment_alone(episode: Trajectory, number: int, mode: LogprobMode | None) -> Trajectory:
+    """Return a record of one segment that any trainer would take, and that says its logprobs are of this kind."""
+    segment = held_segments(episode)[number]
+    turns = [
+        Turn(
+            [replace(span, segment=0) for span in turn.spans],
+            kept=turn.kept,
+            sampling=sampling_of(episode, turn) if turn.kept or mode == "processed" else Sampling(),
+        )
+        for turn in episode.turns
+        if turn.spans and turn.spans[0].segment == number
+    ]
+    return replace(
+        episode,
+        reward=0.0,
+        run=RunSettings(logprob_mode="processed"),
+        turns=turns,
+        segments=[Segment(segment.token_ids, segment.loss_mask, [0.0] * len(segment.logprobs))],
+        images=episode.images[number : number + 1],
+    )
+
+
+def _forward(model: "CausalLM", alone: Trajectory) -> dict[int, float]:
+    from tokengym.sdk.engines.local.sampling import warp
+    from tokengym.sdk.records.forward import predict
+
+    # Where an engine did not say which tokens top-p and top-k kept, the model's own logits decide that.
+    without_sets = [
+        (turn, own) for turn in alone.turns if (own := sampling_of(alone, turn)).truncates and not turn.kept
+    ]
+
+    def truncated(logits: "torch.Tensor", positions: "torch.Tensor") -> "torch.Tensor":
+        for turn, sampling in without_sets:
+            rows = (turn.spans[0].start <= positions) & (positions < turn.spans[-1].end)
+            logits[rows] = logits[rows].masked_fill(warp(logits[rows], sampling).isinf(), -math.inf)
+        return logits
+
+    data = tensors(Rows([alone], logprob_mode="processed"), [0], "padded")
+    positions = data["loss_mask"][0].nonzero()[:, 0]
+    data["attention_mask"][0, positions[-1] :] = 0  # the model need not read these, and may have no room for them
+    data.pop("position_ids", None)  # so that the model works out its own, and checks the engine's
+    with model.evaluating():
+        found = predict(model.module, data, warp=truncated)["logprobs"].cpu()
+    return dict(zip(positions.tolist(), found[0, positions].tolist(), strict=True))
 
 
 def _gap(one: float, other: float) -> float:
@@ -187,7 +234,7 @@ def _gap(one: float, other: float) -> float:
 
 
 def _mismatch(index: int, episode: Trajectory, number: int, position: int, found: float, model: "CausalLM") -> Mismatch:
-    segment = episode.segments[number]
+    segment = held_segments(episode)[number]
     turns = (
         turn_index
         for turn_index, turn in enumerate(episode.turns)

@@ -51,22 +51,12 @@ def thinking_of(template_options: Mapping[str, Any] | None, name: str) -> bool |
     return thinking
 
 
-def check_sampling(record: Trajectory) -> None:
-    """A trainer has one temperature and top-p for all the tokens that it trains."""
-    if own := next((turn.sampling for turn in record.turns if turn.train and turn.sampling), None):
-        raise UsageError(
-            f"The agent sampled a trained turn with {own}, and the trainer would take it for one with "
-            f"{record.run.sampling}. Use `train=False`, or the trainer's values, which `episode.endpoint()` can force."
-        )
-
-
 def trained_segments(record: Trajectory) -> dict[int, Segment]:
     """By number, with the final turn's last. Each ends on its last sampled token. An error has none."""
     if record.reward is None or record.seat in record.run.seats:
         return {}
     if not record.on_policy:
         raise UsageError("A trainer needs exact tokens, which a solver or a hosted model does not give.")
-    check_sampling(record)
     final = {span.segment for span in record.turns[record.final].spans} if record.final is not None else set()
     found = {}
     for number, segment in sorted(enumerate(record.segments), key=lambda pair: pair[0] in final):

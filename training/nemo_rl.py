@@ -69,6 +69,13 @@ def _only_segment(episode: Trajectory, mask_errors: bool) -> Segment:
     segments = [segment for segment in episode.segments if any(segment.loss_mask)]
     if not (episode.on_policy and segments):
         raise UsageError(f"{_name(episode)} holds no exact sampled tokens, and NeMo RL trains on nothing else.")
+    if any(episode.images):
+        raise UsageError(f"{_name(episode)} has images, and this form would give NeMo RL only their tokens.")
+    if any(turn.kept for turn in episode.turns):
+        raise UsageError(
+            f"{_name(episode)} was sampled with top_p, top_k or a schema, and this form cannot tell NeMo RL which "
+            "tokens those kept. Sample without them."
+        )
     if len(segments) > 1:
         raise UsageError(
             f"{_name(episode)} has {len(segments)} segments, and NeMo RL needs each prompt to extend the last. "

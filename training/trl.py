@@ -22,6 +22,8 @@ from tokengym.sdk.engines.local import LocalEngine
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
+from tokengym.sdk.records.batch import Batch
+from tokengym.sdk.records.logprob_modes import modes_of
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
@@ -133,7 +135,7 @@ class TRLAdapter:
         everyones = _gather_scores(list(episodes.values()), whole_group, trainer.accelerator.process_index)
         self._report_errors([error_of(episode) for episode in everyones])
         columns = self._rows.columns(list(episodes.values()), whole_group)
-        if not _logprobs_are_comparable(main[0], trainer):
+        if not _logprobs_are_comparable(batch, trainer):
             columns["logprobs"] = None
         return columns | {"trajectory": list(main)}
 
@@ -222,7 +224,9 @@ def _gather_scores(episodes: list[list[Trajectory]], group_size: int, process: i
 
     def scores_of(record: Trajectory) -> Trajectory:
         turns = [Turn(reward=turn.reward) for turn in record.turns]
-        return replace(record, task={}, turns=turns, messages=[], tools=[], segments=[], notes={})
+        return replace(
+            record, task={}, turns=turns, messages=[], tools=[], segments=[], notes={}, images=[], replay=None
+        )
 
     everyones = gather_object([list(map(scores_of, records)) for records in episodes])
     for first in range(0, len(everyones), group_size):
@@ -233,17 +237,17 @@ def _gather_scores(episodes: list[list[Trajectory]], group_size: int, process: i
     return [records[0] for records in everyones]
 
 
-def _logprobs_are_comparable(episode: Trajectory, trainer: Any) -> bool:
-    """TRL compares the engine's logprobs with its own, which are taken after the temperature, over all tokens."""
-    args, mode = trainer.args, episode.run.logprob_mode
-    is_tempered, is_truncated = args.temperature != 1, args.top_p < 1 or (args.top_k or 0) > 0
-    if (mode == "processed" or not is_tempered) and (mode == "raw" or not is_truncated):
+def _logprobs_are_comparable(batch: Batch, trainer: Any) -> bool:
+    """TRL compares the engine's logprobs with the trainer's, which are from the distribution that sampled."""
+    args, mode = trainer.args, batch[0].run.logprob_mode
+    is_truncated = args.top_p < 1 or (args.top_k or 0) > 0  # then there are kept sets, or the batch was refused
+    trained = (record for record in batch if record.seat not in record.run.seats)
+    if (mode == "processed" or args.temperature == 1 or is_truncated) and modes_of(trained) <= {"processed"}:
         return True
     if args.use_vllm and args.vllm_importance_sampling_correction:
         raise UsageError(
-            "TRL's importance sampling needs logprobs taken after the temperature, and before top_p and top_k. "
-            f"These are {mode}. Set temperature=1 with raw logprobs, or leave top_p and top_k off and start vLLM "
-            "with --logprobs-mode processed_logprobs."
+            f"TRL's importance sampling needs logprobs taken after the temperature, and these are {mode}. Set "
+            "temperature=1, or start vLLM with --logprobs-mode processed_logprobs."
         )
     return False
 

@@ -4,6 +4,9 @@ A row holds all the episode's trained segments, end to end. The model only ever 
 own, and the loss sees each seat as one completion, with an advantage from that seat's own baseline. A batch in which
 every episode is one sequence goes through TRL untouched.
 
+TRL knows one temperature, and takes neither kept sets nor images from a rollout. So for a batch that has any of those,
+the logprobs are ours, from `sdk/records/forward.py`.
+
 Any other's rows begin with a negative token ID, the key to their layout, which stays with a row through TRL's
 shuffling. No model takes such an ID, so a TRL that went round these methods would fail, and not train on it.
 """
@@ -15,10 +18,17 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
+from msgspec.structs import replace
 from torch.nn.utils.rnn import pad_sequence
 
+from tokengym.environments.core.images import images_in
+from tokengym.errors import UsageError
+from tokengym.sdk.records.forward import Extra, predict
+from tokengym.sdk.records.layouts import tensors
+from tokengym.sdk.records.logprob_modes import sampling_of
+from tokengym.sdk.records.rows import Rows
 from tokengym.sdk.records.segment import Segment
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.training.adapting import trained_segments
 
 _STD_FLOOR = 1e-4
@@ -34,12 +44,16 @@ class _Piece(NamedTuple):
     start: int
     first_trained: int
     end: int
+    number: int
+    """That of the same segment among the layout's `rows`."""
 
 
 class _Layout(NamedTuple):
     pieces: list[_Piece]
     advantages: list[float]
     """Of the other seats. It is equally long on all processes, since TRL gathers a value for each completion."""
+    rows: Rows | None
+    """The training rows of the whole batch, where TRL's own logprobs would be wrong for it."""
 
 
 class TrainerRows:
@@ -55,8 +69,11 @@ class TrainerRows:
     def columns(self, episodes: Sequence[Sequence[Trajectory]], group_size: int) -> dict[str, Any]:
         """Each episode is the records to train, the main seat's first. All processes call this together."""
         advantages = _other_seats_advantages(episodes, group_size, self._trainer)
-        segments = list(map(_trained_segments, episodes))
-        is_plain = not advantages[0] and all(len(each) <= 1 for each in segments)
+        segments, rows = (
+            _trained_segments(episodes),
+            _rows_if_needed([each for records in episodes for each in records]),
+        )
+        is_plain = rows is None and not advantages[0] and all(len(each) <= 1 for each in segments)
         layouts = self._layouts[self._trainer.model.training] = {}
         columns: dict[str, Any] = {"prompt_ids": [], "completion_ids": [], "logprobs": [], "env_mask": []}
         for trained, others in zip(segments, advantages, strict=True):
@@ -67,7 +84,7 @@ class TrainerRows:
             prompt = ids[:start]
             if not is_plain:
                 prompt.insert(0, next(_keys))
-                layouts[prompt[0]] = _Layout(pieces, others)
+                layouts[prompt[0]] = _Layout(pieces, others, rows)
             row = prompt, ids[start:], logprobs[start:], mask[start:]
             for column, values in zip(columns.values(), row, strict=True):
                 column.append(values)
@@ -127,41 +144,102 @@ class TrainerRows:
         lengths = (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).tolist()
         starts = (mask[:, -kept:].argmax(1) + mask.shape[1] - kept).tolist()
         live = [
-            (row, origin + piece.start, origin + piece.first_trained, origin + piece.end)
+            (row, origin, piece)
             for row, (origin, layout) in enumerate(found)
             for piece in layout.pieces
             if starts[row] < origin + piece.end <= lengths[row]
         ]
-        sequences = [ids[row, start:end] for row, start, _, end in live] or [ids.new_zeros(2)]
-        padded = pad_sequence(sequences, batch_first=True)
-        attended = pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)
-        skipped = min((trained - start for _, start, trained, _ in live), default=1)
-        logprobs, entropies, aux_loss = self._plain_logprobs(model, padded, attended, padded.shape[1] - skipped, **more)
+        if (rows := found[0][1].rows) is not None:
+            skipped = 0
+            logprobs, entropies, aux_loss = self._our_logprobs(model, rows, [piece.number for *_, piece in live], more)
+        else:
+            sequences = [ids[row, origin + piece.start : origin + piece.end] for row, origin, piece in live]
+            padded = pad_sequence(sequences or [ids.new_zeros(2)], batch_first=True)
+            attended = pad_sequence([*map(torch.ones_like, sequences)] or [ids.new_ones(2)], batch_first=True)
+            skipped = min((piece.first_trained - piece.start for *_, piece in live), default=1)
+            width = padded.shape[1] - skipped
+            logprobs, entropies, aux_loss = self._plain_logprobs(model, padded, attended, width, **more)
 
         scored = torch.zeros_like(logprobs, dtype=torch.bool)
         wanted = torch.zeros_like(ids, dtype=torch.bool)
-        for number, (row, start, trained, end) in enumerate(live):
-            scored[number, trained - start - skipped : end - start - skipped] = wanted[row, trained:end] = True
+        for number, (row, origin, piece) in enumerate(live):
+            shift = piece.start + skipped
+            scored[number, piece.first_trained - shift : piece.end - shift] = True
+            wanted[row, origin + piece.first_trained : origin + piece.end] = True
 
         def in_rows(values: torch.Tensor) -> torch.Tensor:
             return values.new_zeros(len(ids), kept).masked_scatter(wanted[:, -kept:], values[scored])
 
         return in_rows(logprobs), None if entropies is None else in_rows(entropies), aux_loss
 
+    def _our_logprobs(self, model: Any, rows: Rows, numbers: list[int], more: dict[str, Any]) -> tuple[Any, Any, Any]:
+        """Return the logprobs, entropies and router's loss of some rows, where TRL's options `more` ask for them."""
+        nothing = dict.fromkeys(("input_ids", "loss_mask"), torch.zeros(1, 2, dtype=torch.int64))
+        extras: list[Extra] = ["entropy", "aux_loss"]
+        with self._trainer.accelerator.autocast():
+            data = tensors(rows, numbers, "padded") if numbers else nothing
+            found = predict(model, data, *(name for name in extras if more.get(f"compute_{name}")))
+        return found["logprobs"], found.get("entropy"), found.get("aux_loss")
 
-def _trained_segments(records: Sequence[Trajectory]) -> list[tuple[int, Segment]]:
-    """A seat's stay together, and the main seat's final turn comes last: by that TRL tells if it was cut off."""
-    seats = reversed(list(enumerate(records)))
-    return [(seat, segment) for seat, record in seats for segment in trained_segments(record).values()]
+
+class _Trained(NamedTuple):
+    seat: int
+    segment: Segment
+    number: int
 
 
-def _joined(segments: list[tuple[int, Segment]]) -> tuple[list[int], list[int], list[float], list[_Piece]]:
+def _trained_segments(episodes: Sequence[Sequence[Trajectory]]) -> list[list[_Trained]]:
+    """Return each episode's segments, numbered as `Rows` numbers them.
+
+    A seat's stay together, and the main seat's final turn comes last: by that TRL tells if it was cut off.
+    """
+    found, first = [], 0
+    for records in episodes:
+        own: list[_Trained] = []
+        for seat, record in enumerate(records):
+            own[:0] = [_Trained(seat, segment, first + n) for n, segment in trained_segments(record).items()]
+            first += 0 if record.reward is None else len(held_segments(record))
+        found.append(own)
+    return found
+
+
+def _rows_if_needed(records: list[Trajectory]) -> Rows | None:
+    """Return the records' training rows, unless TRL's own logprobs are right for those of every process."""
+    refusal, rows, turns = None, None, [(record, turn) for record in records for turn in record.turns if turn.spans]
+    is_needed = any(
+        turn.kept or turn.sampling or any(record.images) or sampling_of(record, turn).truncates
+        for record, turn in turns
+    )
+    if any(any(r.images) and t.parent is not None and images_in(t.messages) for r in records for t in r.turns):
+        refusal = (
+            "An episode was shown an image after its first turn, and TRL has no way to take one. Put the images in "
+            "the opening messages, or train with `tokengym train` or verl."
+        )
+    if not any(gather_object([is_needed or bool(refusal)])):
+        return None
+    try:
+        rows = Rows(list(map(_as_trl_reads_it, records)))
+    except UsageError as error:
+        refusal = refusal or str(error).partition(" If your trainer")[0]
+    if refusal := next(filter(None, gather_object([refusal])), None):  # so that all processes stop together
+        raise UsageError(refusal)
+    return rows
+
+
+def _as_trl_reads_it(record: Trajectory) -> Trajectory:
+    """TRL needs no teacher, and takes its gradient at the sampler's temperature, whatever the engine reported."""
+    turns = [replace(turn, teacher=None) for turn in record.turns]
+    return replace(record, turns=turns, run=replace(record.run, logprob_mode="processed"))
+
+
+def _joined(segments: list[_Trained]) -> tuple[list[int], list[int], list[float], list[_Piece]]:
     ids: list[int] = []
     mask: list[int] = []
     logprobs: list[float] = []
     pieces = []
-    for seat, segment in segments:
-        pieces.append(_Piece(seat, len(ids), len(ids) + segment.loss_mask.index(1), len(ids) + len(segment.token_ids)))
+    for seat, segment, number in segments:
+        start = len(ids)
+        pieces.append(_Piece(seat, start, start + segment.loss_mask.index(1), start + len(segment.token_ids), number))
         ids += segment.token_ids
         mask += segment.loss_mask
         logprobs += segment.logprobs

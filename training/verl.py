@@ -19,7 +19,15 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
 from tokengym import sdk
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, EnvError, TokengymError, UsageError
+from tokengym.errors import (
+    ContextOverflow,
+    EngineError,
+    EngineUnavailable,
+    EnvError,
+    TokengymError,
+    Unsupported,
+    UsageError,
+)
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.policy import completer_of
@@ -53,6 +61,7 @@ _SET_ELSEWHERE = {
     "group_size": "`rollout.n`",
     "score_group": "a reward for each episode alone",
     "split": "dataset(split=...)",
+    "processor_options": "`data.mm_processor_kwargs`",
     "routed_experts": "`rollout.enable_rollout_routing_replay`",
 }
 _NEEDS_V1 = "verl takes that only with `trainer.use_v1=true`."
@@ -102,6 +111,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         self._policy_options: dict[str, Any] = {
             "thinking": thinking_of(self.apply_chat_template_kwargs, "data.apply_chat_template_kwargs"),
             "routed_experts": bool(self.rollout_config.get("enable_rollout_routing_replay")),
+            "processor_options": _plain(self.mm_processor_kwargs) or None,
             "timeout": None,  # verl holds requests for as long as it trains
         } | {name: options.pop(name) for name in POLICY_OPTIONS & options.keys()}
         self._env, self._options = _plain(env), {"max_tokens": self.rollout_config.response_length} | options
@@ -116,6 +126,12 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             raise
 
     async def _run(self, sampling_params: dict[str, Any], row: dict[str, Any]) -> Any:
+        config = self.rollout_config
+        if config.temperature and (config.top_p < 1 or config.top_k > 0) and not self.config.trainer.get("val_only"):
+            raise UsageError(
+                "verl trains over the whole vocabulary, so sampling with top_p or top_k would bias its gradient. Set "
+                "`rollout.top_p=1` and `rollout.top_k=-1`. Those in `rollout.val_kwargs` may stay."
+            )
         worker, is_v1 = _workers.setdefault(self.server_manager, _Worker()), "session_id" in row
         with worker.playing(row["uid"] if is_v1 else object()) as group:
             batch = await sdk.arollout(
@@ -157,12 +173,18 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         return await asyncio.shield(making)
 
     async def _new_policy(self) -> sdk.Policy:
-        engine = _Servers(self.server_manager, self.rollout_config)
-        policy = sdk.Policy(engine, **{"tokenizer": self.tokenizer} | self._policy_options)
+        image_options = None if self.processor is None else self._policy_options["processor_options"] or {}
+        engine = _Servers(self.server_manager, self.rollout_config, image_options)
+        policy = sdk.Policy(engine, **{"tokenizer": self.processor or self.tokenizer} | self._policy_options)
         async with completer_of(policy).running(sdk.RunSettings()):
             return policy
 
     def _outputs(self, episode: sdk.Trajectory, with_logprobs: bool, now: int) -> list[Any]:
+        if own := next((turn.sampling for turn in episode.turns if turn.train and turn.sampling), None):
+            raise UsageError(
+                f"The agent sampled a trained turn with {own}, and verl would take it for one with "
+                f"{episode.run.sampling}. Use `train=False`, or verl's values, which `episode.endpoint()` can force."
+            )
         versions = [span.weight_version or "" for turn in episode.turns for span in turn.spans]
         steps = [int(step) for version in versions for step in version.split("..") if step]
         experts = experts_of(episode, 0) if episode.run.routed_experts else []
@@ -172,12 +194,14 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         for number, segment in (trained_segments(episode) or {-1: filler}).items():
             ids, mask = segment.token_ids, segment.loss_mask
             start = min(mask.index(1) if any(mask) else 1, self.rollout_config.prompt_length)
+            images = episode.images[number] if episode.images and number >= 0 else []
             output = AgentLoopOutput(
                 prompt_ids=ids[:start],
                 response_ids=ids[start:],
                 response_mask=mask[start:],
                 response_logprobs=segment.logprobs[start:] if with_logprobs else None,
                 routed_experts=experts[number][: len(ids) - 1] if experts else None,
+                multi_modal_data={"images": [shown.image.to_pil() for shown in images]} if images else None,
                 reward_score=episode.reward,
                 num_turns=len(episode.messages),
                 metrics=AgentLoopMetrics(
@@ -266,10 +290,17 @@ class _Servers(sdk.Engine):
 
     name = "verl"
 
-    def __init__(self, client: Any, config: Any) -> None:
-        self._client, self._config = client, config
+    def __init__(self, client: Any, config: Any, image_options: dict[str, Any] | None) -> None:
+        """`image_options` are those of verl's processor, and None if it has no processor."""
+        self._client, self._config, self._image_options = client, config, image_options
         self._shortest: dict[str, int] = {}
         """Of each episode's prompts. No response of that episode begins before it."""
+
+    async def require(self, feature: str) -> None:
+        if feature != "images":
+            raise Unsupported(f"The agent loop cannot ask verl's servers for {feature}.")
+        if self._image_options is None:
+            raise Unsupported("The model was sent an image, but verl has no processor for it, and would train blind.")
 
     async def generate(self, request: sdk.Request) -> sdk.Generation:
         config, length, sampling = self._config, len(request.prompt_ids), request.sampling
@@ -277,9 +308,15 @@ class _Servers(sdk.Engine):
         limit = min(start + config.response_length, config.get("max_model_len") or 2**32)
         if (max_tokens := min(request.max_tokens, limit - length)) < 1:
             raise ContextOverflow(f"The prompt has {length} tokens, and verl's lengths leave this episode {limit}.")
+        prompt_ids, media = list(request.prompt_ids), {}
+        if vision := request.vision:
+            for shown in reversed(request.images):  # the server expands each placeholder by itself
+                prompt_ids[shown.start : shown.end] = [vision.placeholder_id]
+            pictures = [shown.image.to_pil() for shown in request.images]
+            media = {"image_data": pictures, "mm_processor_kwargs": self._image_options}
         output = await self._client.generate(
             request_id=request.session or secrets.token_hex(16),
-            prompt_ids=list(request.prompt_ids),
+            prompt_ids=prompt_ids,
             sampling_params={
                 "max_tokens": max_tokens,
                 "temperature": sampling.temperature,
@@ -289,6 +326,7 @@ class _Servers(sdk.Engine):
                 "stop_token_ids": list(request.stop_token_ids),
                 "logprobs": True,
             },
+            **media,
         )
         if output.stop_reason not in ("completed", "stop", "length", None):
             raise EngineUnavailable(f"verl's server did not finish the generation: {output.stop_reason!r}.")

@@ -21,7 +21,7 @@ from tokengym.sdk.records.attention import TreeMask, can_share_prefixes, check_s
 from tokengym.sdk.records.packing_check import check_packing
 
 Data = Mapping[str, Tensor]
-Extra = Literal["entropy", "raw_logprobs", "raw_top_logprobs"]
+Extra = Literal["entropy", "raw_logprobs", "raw_top_logprobs", "aux_loss"]
 Warp = Callable[[Tensor, Tensor], Tensor]
 """Takes logits, [token, vocabulary], with the column of each one's token, and returns other logits."""
 
@@ -32,7 +32,7 @@ _LINEAR, _SATURATED = 2.0**-20, 2.0**60
 """Logits at which a cap does nothing, and at which it does all."""
 
 
-class _Finish(NamedTuple):
+class _ScaleAndCap(NamedTuple):
     """What a model does to the logits of its output layer: it multiplies them, and may then cap them with a tanh."""
 
     scale: float
@@ -44,7 +44,7 @@ class _Finish(NamedTuple):
         return logits if self.scale == 1 else logits * self.scale
 
 
-_finishes: weakref.WeakKeyDictionary[torch.nn.Module, _Finish | None] = weakref.WeakKeyDictionary()
+_scales_and_caps: weakref.WeakKeyDictionary[torch.nn.Module, _ScaleAndCap | None] = weakref.WeakKeyDictionary()
 _keep_rows_apart: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
@@ -52,28 +52,34 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
     """Return the model's `logprobs`, and any `extras`, each shaped like `data["input_ids"]` and 0 outside the mask.
 
     `entropy` is that of the distribution that sampled, and has no gradient. `raw_logprobs` are at temperature 1 over
-    the whole vocabulary, and so are `raw_top_logprobs`, which are those of `data["teacher_top_ids"]`.
+    the whole vocabulary, and so are `raw_top_logprobs`, which are those of `data["teacher_top_ids"]`. `aux_loss`
+    is one number: the load-balancing loss of a mixture of experts.
     """
     for name in set(extras) - set(get_args(Extra)):
         raise unknown_name("value", name, get_args(Extra))
     core = core_of(model)
     _check_data(core, data, extras)
     device = core.get_input_embeddings().weight.device
-    finish = _finish_of(model, core, device)
+    adjust = _scale_and_cap_of(model, core, device)
     trained = data["loss_mask"].to(device).nonzero(as_tuple=True)
     inputs, sources = _inputs(model, core, data, trained, device)
+    if "aux_loss" in extras:
+        inputs["output_router_logits"] = True
+        if "attention_mask" in data:  # so that the padding counts for no expert
+            inputs["attention_mask"] = data["attention_mask"][:, : inputs["input_ids"].shape[1]].to(device)
     tokens, width = _Tokens(data, trained, extras, warp), inputs["input_ids"].shape[1]
 
     def predicting(states: Tensor) -> Tensor:
         # Prompt tuning puts tokens of its own in front, so positions count from the end.
         return states[:, -width:].flatten(0, 1).index_select(0, sources.to(states.device))
 
-    if finish is None:
-        logits = predicting(model(**inputs, use_cache=False).logits)
+    if adjust is None:
+        output = model(**inputs, use_cache=False)
+        logits = predicting(output.logits)
         values = tokens.in_chunks(logits, lambda chunk: chunk, max(_CHUNK_LOGITS // logits.shape[1], 1))
     else:
-        values = _through_output_layer(model, inputs, tokens, predicting, finish)
-    found = {}
+        output, values = _through_output_layer(model, inputs, tokens, predicting, adjust)
+    found = {"aux_loss": output.aux_loss} if "aux_loss" in extras else {}
     for name, part in zip(tokens.names, values.to(device).split(tokens.widths, dim=1), strict=True):
         part = part if name == "raw_top_logprobs" else part[:, 0]
         whole = part.new_zeros(data["loss_mask"].shape + part.shape[1:]).index_put(trained, part)
@@ -82,23 +88,28 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
 
 
 def _through_output_layer(
-    model: Any, inputs: dict[str, Tensor], tokens: "_Tokens", predicting: Callable[[Tensor], Tensor], finish: _Finish
-) -> Tensor:
+    model: Any,
+    inputs: dict[str, Tensor],
+    tokens: "_Tokens",
+    predicting: Callable[[Tensor], Tensor],
+    adjust: _ScaleAndCap,
+) -> tuple[Any, Tensor]:
+    """Call the model, and return its output with what `tokens` makes of the logits."""
     core, results = core_of(model), []
 
     def reduce(layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         # Each chunk makes a gradient as large as the layer's weights, so much smaller chunks would only be slower.
         for_width = min(hidden.shape[-1], _MOST_TOKENS_FOR_WIDTH)
         size = max(_CHUNK_LOGITS // core.get_input_embeddings().num_embeddings, for_width)
-        values = tokens.in_chunks(predicting(hidden), lambda chunk: finish(layer(chunk).float()), size)
+        values = tokens.in_chunks(predicting(hidden), lambda chunk: adjust(layer(chunk).float()), size)
         # The model gets one zero for its logits, and we add that to the result. The backward pass thus goes through
         # the model's output before it reaches the chunks, and that is where FSDP gathers the weights again.
         results.append(torch.cat([values, values.new_zeros(1, values.shape[1])]))
         return results[0][None, -1:, :1]
 
     with _replaced(core.get_output_embeddings(), reduce):
-        zero: Tensor = model(**inputs, use_cache=False).logits.sum()
-    return results[0][:-1] + zero.to(results[0].device)
+        output = model(**inputs, use_cache=False)
+    return output, results[0][:-1] + output.logits.sum().to(results[0].device)
 
 
 class _Tokens:
@@ -116,7 +127,7 @@ class _Tokens:
             if (slices > ranges.shape[1]).any():
                 raise UsageError('data["kept_ranges"] has been cut short. It has no token dimension to slice.')
             self._ranges, self._each["kept_slices"] = ranges.flatten(0, 1), slices + rows[:, None] * ranges.shape[1]
-        self.names = ["logprobs", *dict.fromkeys(extras)]
+        self.names = ["logprobs", *(name for name in dict.fromkeys(extras) if name != "aux_loss")]
         self.widths = [data["teacher_top_ids"].shape[-1] if name == "raw_top_logprobs" else 1 for name in self.names]
 
     def in_chunks(self, states: Tensor, logits_of: Callable[[Tensor], Tensor], size: int) -> Tensor:
@@ -203,7 +214,7 @@ def _check_data(core: Any, data: Data, extras: tuple[Extra, ...]) -> None:
 
 def _inputs(
     model: Any, core: Any, data: Data, trained: tuple[Tensor, ...], device: torch.device
-) -> tuple[dict[str, Tensor], Tensor]:
+) -> tuple[dict[str, Any], Tensor]:
     """Return the model's arguments, and the place among their tokens that predicts each trained token."""
     accepted = inspect.signature(type(core).forward).parameters.keys() - {"labels"}
     inputs = {name: data[name].to(device) for name in data if name in accepted or name in _PER_TOKEN}
@@ -247,11 +258,11 @@ def _without_padding(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return inputs | {name: inputs[name][..., :width] for name in _PER_TOKEN if name in inputs}
 
 
-def _finish_of(model: Any, core: Any, device: torch.device) -> _Finish | None:
+def _scale_and_cap_of(model: Any, core: Any, device: torch.device) -> _ScaleAndCap | None:
     """Find out what a model does after its output layer, by giving it known logits. None if it is something else."""
-    if model in _finishes:
-        return _finishes[model]
-    layer, finish = core.get_output_embeddings(), None
+    if model in _scales_and_caps:
+        return _scales_and_caps[model]
+    layer, adjust = core.get_output_embeddings(), None
     if layer is None:
         raise UsageError(f"{type(core).__name__} has no output layer. Load it with AutoModelForCausalLM.")
     known = torch.linspace(-50, 50, core.get_input_embeddings().num_embeddings, device=device)
@@ -261,10 +272,10 @@ def _finish_of(model: Any, core: Any, device: torch.device) -> _Finish | None:
     if found.shape == (1, 1, len(known)):
         found = found[0, 0].to(known)
         scale, largest = found[0].item() / _LINEAR, found[1].item()
-        finish = _Finish(scale, largest if 0 < largest < scale * _SATURATED / 2 else None)
-        finish = finish if torch.allclose(finish(known), found, rtol=0.01) else None  # it may round to 16 bits
-    _finishes[model] = finish
-    return finish
+        adjust = _ScaleAndCap(scale, largest if 0 < largest < scale * _SATURATED / 2 else None)
+        adjust = adjust if torch.allclose(adjust(known), found, rtol=0.01) else None  # it may round to 16 bits
+    _scales_and_caps[model] = adjust
+    return adjust
 
 
 @contextlib.contextmanager

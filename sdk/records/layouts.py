@@ -56,7 +56,7 @@ def tensors(rows: Rows, numbers: Sequence[int], layout: Layout, pad_token_id: in
     import torch
 
     chosen = [rows[number] for number in numbers]
-    if rows and not chosen:
+    if not chosen and rows:
         chosen = [Row(-1, 0.0, {name: _padding(name, (2,), like) for name, like in rows[0].columns.items()})]
     if layout == "padded":
         arrays = _padded(chosen, rows, pad_token_id)

@@ -5,11 +5,12 @@ import pytest
 from tests.support.nemo_rl import REASONING, assert_trains_on_the_log, play_wordle
 from tests.support.scripted_engine import GUESSES, call_text, wordle_script
 from tests.support.tokenizers import hazard_tokenizer
+from tokengym.environments.core.images import Image
 from tokengym.environments.core.responses_api import chat_messages
 from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.api import rollout
 from tokengym.sdk.policy import Policy
-from tokengym.sdk.types import Span
+from tokengym.sdk.types import KeptSets, PromptImage, Span
 from tokengym.training.nemo_rl import to_gym_rollout
 
 
@@ -38,6 +39,16 @@ def test_a_turn_that_two_weight_versions_sampled_is_one_generation():
     (span,) = episode.turns[0].spans
     episode.turns[0].spans = [Span(0, span.start, span.start + 2, "1"), Span(0, span.start + 2, span.end, "2")]
     assert_trains_on_the_log(to_gym_rollout(episode), episode, log)
+
+
+def test_images_and_kept_sets_are_refused_since_the_form_has_no_place_for_them():
+    episode, _ = play_wordle(hazard_tokenizer())
+    episode.turns[0].kept = KeptSets.of([[1]])
+    with pytest.raises(UsageError, match="which tokens those kept"):
+        to_gym_rollout(episode)
+    episode.images = [[PromptImage(Image("data:", "0", 1, 1), 1, 2)]]
+    with pytest.raises(UsageError, match="has images"):
+        to_gym_rollout(episode)
 
 
 def test_an_error_is_refused_or_masked_in_both_places():

@@ -14,11 +14,14 @@ from transformers import AutoModelForCausalLM
 from tests.support.chat_env import Chat
 from tests.support.models import tiny_model
 from tests.support.scripted_engine import ScriptedEngine, wordle_script
+from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_vlm
 from tests.support.tokenizers import hazard_tokenizer
 from tests.support.trl_runs import asks, expected_step, train_with_trl, tree_agent, trees
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.engines.local.model import load
 from tokengym.sdk.policy import Policy
+from tokengym.sdk.templates.tokenizer.processor import load_processor
 from tokengym.training import trl as trl_adapter
 from tokengym.training.trl import TRLAdapter
 
@@ -179,14 +182,47 @@ def test_score_group_gets_each_whole_group_even_where_two_have_one_task(train):
         adapter.rollout_func([json.dumps({"number": 1})] * 2, trainer)
 
 
-def test_a_trained_turn_with_sampling_values_of_its_own_is_refused(train):
-    async def agent(episode):
-        await episode.sample(episode.open([asks("Hello")]), train=episode.task["train"], temperature=0.2)
-        return 1
+def assert_trl_has_the_engines_logprobs(trainer):
+    (batch,) = trainer.seen
+    assert (batch["sampling_per_token_logps"] - batch["own"])[batch["trained"]].abs().max() < 1e-4
+    assert trainer.state.log_history[0]["grad_norm"] > 0 and trainer.state.log_history[0]["entropy"] > 0
 
-    train(TRLAdapter(None, agent=agent), tasks=[{"train": False}] * 2)
-    with pytest.raises(UsageError, match=r"temperature=0\.2"):
-        train(TRLAdapter(None, agent=agent), tasks=[{"train": True}] * 2)
+
+@pytest.mark.parametrize("own", [{"temperature": 0.2}, {"top_k": 3}, {"schema": {"enum": ["red", "blue"]}}])
+def test_a_turn_with_sampling_values_of_its_own_is_trained_under_those(train, own):
+    async def agent(episode):
+        turn = await episode.sample(context := episode.open([asks("Hello")]))
+        await episode.sample(turn.then(asks("Again")), **own)
+        await episode.sample(context, **own)
+        rival = episode.seat("rival")
+        await rival.sample(rival.open([asks("And you?")]), **own)
+        rival.score(episode.seed % 3)
+        return episode.seed % 5
+
+    assert_trl_has_the_engines_logprobs(train(TRLAdapter(None, agent=agent), tasks=[{}] * 2))
+
+
+def test_a_mixture_of_experts_keeps_its_routers_loss_with_kept_sets(train):
+    model = tiny_model(hazard_tokenizer(), "mixtral", num_local_experts=4)
+    assert train(TRLAdapter(Chat), model=model, top_k=3).state.log_history[0]["aux_loss"] > 0
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_opening_image_is_trained_on_and_a_later_one_is_refused(train, architecture, tmp_path):
+    async def agent(episode):
+        shown = asks([{"type": "image", "image": picture(episode.task["picture"])}])
+        turn = await episode.sample(episode.open([shown if episode.task["picture"] else asks("Hello")]))
+        await episode.sample(turn.then(shown if episode.task["later"] else asks("Again")))
+        return episode.seed % 5
+
+    def run(later):
+        tasks = [{"picture": number, "later": later} for number in range(2)]
+        return train(TRLAdapter(None, agent=agent), model=load(folder), tokenizer=load_processor(folder), tasks=tasks)
+
+    folder = save_tiny_vlm(tmp_path / "model", architecture)
+    assert_trl_has_the_engines_logprobs(run(later=False))
+    with pytest.raises(UsageError, match="image after its first turn"):
+        run(later=True)
 
 
 class Remote(sdk.Engine, sdk.Worker):
@@ -274,25 +310,19 @@ def test_an_episode_that_was_cut_off_ranks_last_in_trls_group_though_it_was_play
 
 
 def test_the_trainers_temperature_is_used_and_raw_logprobs_are_not_passed_off_as_scaled(train):
-    (batch,) = train(TRLAdapter(Chat), temperature=0.5).seen
+    (batch,) = train(TRLAdapter(Chat, logprob_mode="raw"), temperature=0.5).seen
     assert batch["episodes"][0].run.sampling.temperature == 0.5 and "sampling_per_token_logps" not in batch
 
 
-@pytest.mark.filterwarnings("ignore:With top_p")
-@pytest.mark.parametrize(
-    ("mode", "sampling", "passed_on"),
-    [
-        ("processed", {"temperature": 0.5}, True),
-        ("processed", {"top_p": 0.5}, False),
-        ("processed", {"top_k": 3, "temperature": 0.5}, False),
-        ("raw", {"top_k": 3}, True),
-    ],
-)
-def test_trl_gets_only_logprobs_that_equal_its_own(train, mode, sampling, passed_on):
-    (batch,) = train(TRLAdapter(Chat, logprob_mode=mode), **sampling).seen
-    assert ("sampling_per_token_logps" in batch) == passed_on
-    if passed_on:
-        assert (batch["sampling_per_token_logps"] - batch["own"])[batch["trained"]].abs().max() < 1e-3
+@pytest.mark.parametrize("sampling", [{"temperature": 0.5}, {"top_p": 0.5}, {"top_k": 3, "temperature": 0.5}])
+def test_trl_trains_under_the_distribution_that_sampled(train, sampling):
+    (batch,) = train(TRLAdapter(Chat), **sampling).seen
+    assert (batch["sampling_per_token_logps"] - batch["own"])[batch["trained"]].abs().max() < 1e-4
+
+
+def test_top_k_with_no_kept_sets_is_refused(train):
+    with pytest.raises(UsageError, match="--return-sampling-mask"):
+        train(TRLAdapter(Chat, logprob_mode="raw"), top_k=3)
 
 
 def test_part_of_a_group_and_evaluation_get_one_fresh_episode_for_each_entry(train):

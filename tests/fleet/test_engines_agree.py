@@ -78,8 +78,9 @@ def test_the_batch_says_how_a_trainer_gets_its_logprobs_and_refuses_the_other_wa
     logits = model(ids).logits[:, :-1] / tensors["temperature"][:, 1:, None]
     own = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
     torch.testing.assert_close(own[trained], tensors["logprobs"][:, 1:][trained], atol=1e-4, rtol=0)
-    with pytest.warns(UserWarning, match=f"logprobs are {mode}"):
-        batch.to_torch()
+    if mode == "raw":
+        with pytest.raises(sdk.UsageError, match="logprobs are raw"):
+            batch.to_torch()
     with pytest.raises(sdk.UsageError, match=f"cannot be taken as {other}"):
         batch.to_torch(logprob_mode=other)
 

@@ -141,7 +141,7 @@ def test_every_layout_gives_the_gradient_of_plain_passes(architecture):
 def test_models_that_scale_or_cap_their_logits(architecture, settings):
     model, batch = tiny_model(VOCABULARY, architecture, **settings), random_batch(2)
     assert_same_gradient(model, batch, [batch.to_torch()], batch.to_packed(90))
-    assert forward._finishes[model] not in (None, (1, None))
+    assert forward._scales_and_caps[model] not in (None, (1, None))
 
 
 def test_a_model_that_does_something_else_to_its_logits_is_still_right():

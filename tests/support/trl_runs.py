@@ -27,7 +27,7 @@ class Watched(GRPOTrainer):
 
 
 def train_with_trl(out, adapter, *, model=None, tasks=4, eval_tasks=None, rewards=(), peft_config=None, **config):
-    tokenizer = copy.deepcopy(hazard_tokenizer())
+    tokenizer = config.pop("tokenizer", None) or copy.deepcopy(hazard_tokenizer())
     sizes = {"max_steps": 1, "num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 5}
     quiet = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
     trainer = Watched(

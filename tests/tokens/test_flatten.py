@@ -1,3 +1,7 @@
+import itertools
+import json
+
+import datasets
 import msgspec
 import pytest
 
@@ -98,3 +102,37 @@ def test_a_record_that_the_first_release_taught_our_syntax_is_flattened_in_it():
     expected = sdk.flatten(episode, tokenizer).segments
     episode.run = msgspec.structs.replace(episode.run, tool_format="nemotron_json")
     assert sdk.flatten(episode, tokenizer).segments == expected
+
+
+def test_a_plain_conversation_is_flattened_as_a_record_of_it_is():
+    tokenizer = tokenizer_for("qwen3")
+    expected = sdk.flatten(record(MESSAGES), tokenizer).segments
+    as_dict = {"messages": MESSAGES, "tools": TOOLS}
+    assert sdk.flatten(as_dict, tokenizer).segments == expected
+    assert sdk.flatten(MESSAGES, tokenizer).segments == sdk.flatten([MESSAGES], tokenizer)[0].segments != expected
+    table = datasets.Dataset.from_list([{"messages": MESSAGES, "tools": json.dumps(TOOLS)}])
+    batch = sdk.flatten(itertools.chain(table, [record(MESSAGES), as_dict]), tokenizer)
+    assert [episode.segments for episode in batch] == [expected] * 3
+    assert batch.to_torch(off_policy=True)["input_ids"].tolist() == [expected[0].token_ids] * 3
+
+
+def test_a_greeting_and_a_message_of_weight_0_are_context():
+    said = [{"role": "assistant", "content": text} for text in ("HELLO", "ONE", "TWO")]
+    messages = [said[0], user("Go."), said[1] | {"weight": 0}, user("More."), said[2] | {"weight": 1}]
+    (segment,) = sdk.flatten(messages, tokenizer := tokenizer_for("smollm2")).segments
+    assert tokenizer.decode(list(itertools.compress(segment.token_ids, segment.loss_mask))) == "TWO<|im_end|>"
+    assert "HELLO" in tokenizer.decode(segment.token_ids) and messages[2]["weight"] == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("chats.jsonl", "takes episodes, or conversations"),
+        ([MESSAGES, {"prompt": "Hi"}], "Conversation 1 must be a list of messages"),
+        ([user("Hi")], "no assistant message"),
+        ({"messages": MESSAGES, "tools": "["}, "`tools`"),
+    ],
+)
+def test_what_is_no_conversation_is_refused(given, cause):
+    with pytest.raises(UsageError, match=cause):
+        sdk.flatten(given, hazard_tokenizer())

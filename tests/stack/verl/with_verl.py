@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transfer_queue
+import transformers
 import verl
 import yaml
 from hydra import compose, initialize_config_dir
@@ -28,8 +29,10 @@ from verl.workers.rollout.replica import TokenOutput
 
 from tests.support.models import forward_logprobs, save_tiny_model, tiny_model
 from tests.support.scripted_engine import wordle_script
+from tests.support.tiny_vlms import picture, save_tiny_vlm
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.templates.tokenizer.processor import load_processor
 from tokengym.training.verl import dataset
 
 CHAT = {"env": "tests.support.chat_env:Chat", "on_length": "continue", "max_tokens": 4}
@@ -95,14 +98,14 @@ def play(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer_queue, "async_kv_put", put_status)
     monkeypatch.setattr(transfer_queue, "async_kv_batch_put", put_rows)
 
-    async def play(server, entry, tasks, *overrides, v1=True):
+    async def play(server, entry, tasks, *overrides, v1=True, model=model_folder):
         loops, rows = tmp_path / "loops.yaml", tmp_path / "rows.parquet"
         loops.write_text(yaml.safe_dump([{"name": "tokengym", "_target_": "tokengym.training.verl.AgentLoop"} | entry]))
         dataset(entry.get("env"), tasks).to_parquet(rows)
         rollout = ["name=vllm", "n=4", f"agent.agent_loop_config_path={loops}", "prompt_length=2048", *overrides]
         with initialize_config_dir(os.path.join(verl.__path__[0], "trainer", "config"), version_base=None):
             settings = [
-                f"actor_rollout_ref.model.path={model_folder}",
+                f"actor_rollout_ref.model.path={model}",
                 "+data.apply_chat_template_kwargs.enable_thinking=false",
             ]
             config = compose("ppo_trainer", settings + [f"actor_rollout_ref.rollout.{each}" for each in rollout])
@@ -257,3 +260,72 @@ async def test_what_verl_cannot_take_is_refused(play, entry, task, reward, error
     with_verl.agent.rewards = iter([reward] * 4)
     with pytest.raises(error, match=cause):
         await play(Server(), entry, [task], v1=False)
+
+
+@pytest.mark.parametrize("setting", ["top_p=0.9", "top_k=20"])
+async def test_sampling_that_would_bias_verls_gradient_is_refused(play, setting):
+    with pytest.raises(UsageError, match="whole vocabulary"):
+        await play(Server(), CHAT, 1, setting, v1=False)
+
+
+async def cooler(episode):
+    await episode.sample(episode.open([{"role": "user", "content": "Hello"}]), temperature=0.2)
+    return 1
+
+
+async def test_an_agents_own_temperature_is_refused(play):
+    with pytest.raises(UsageError, match=r"temperature=0\.2"):
+        await play(Server(["Hi"]), {"agent": "tests.stack.verl.with_verl:cooler"}, [{}], v1=False)
+
+
+class SeeingServer(Server):
+    """Expands each placeholder with the model's processor, as vLLM does, and samples from a tiny Qwen3-VL."""
+
+    def __init__(self, folder, processor):
+        super().__init__()
+        self.model, self.processor = transformers.AutoModelForImageTextToText.from_pretrained(folder), processor
+
+    @torch.no_grad()
+    def _next(self, ids, pixels):
+        ids = torch.tensor([ids])
+        types = (ids == self.processor.image_token_id).int()
+        return self.model(input_ids=ids, mm_token_type_ids=types, **pixels).logits[0, -1].log_softmax(-1)
+
+    async def _generate(self, prompt_ids, sampling_params, request_id, image_data=None, video_data=None):
+        pad, pixels = self.processor.image_token_id, self.processor.image_processor(image_data, return_tensors="pt")
+        counts = iter((pixels["image_grid_thw"].prod(1) // 4).tolist())
+        ids = [each for token in prompt_ids for each in [token] * (next(counts) if token == pad else 1)]
+        logprobs = [self._next(ids + [40] * n, pixels)[40].item() for n in range(2)]
+        return TokenOutput(token_ids=[40, 40], log_probs=logprobs, stop_reason="completed")
+
+
+async def looking(episode):
+    def shows(seed):
+        return {"role": "user", "content": [{"type": "image", "image": picture(seed, (32 * seed, 32))}]}
+
+    turn = await episode.sample(episode.open([shows(1)]))
+    await episode.sample(turn.then(shows(2)))
+    return 1
+
+
+LOOKING = {"agent": "tests.stack.verl.with_verl:looking", "max_tokens": 2}
+
+
+async def test_verl_builds_tensors_that_give_the_logprobs_of_an_episode_with_images(play, tmp_path, monkeypatch):
+    folder = save_tiny_vlm(tmp_path / "model", "qwen3_vl")
+    server = SeeingServer(folder, processor := load_processor(folder))
+    # AutoProcessor would also load a video processor, which needs torchvision.
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: processor)
+    rows = await play(server, LOOKING, [{}], model=folder)
+    assert len(rows) == 4
+    for row in rows.values():
+        ids, mask, logprobs = map(torch.tensor, whole(row))
+        pixels = {name: row["multi_modal_inputs"].data[name] for name in ("pixel_values", "image_grid_thw")}
+        logits = server.model(input_ids=ids[None], position_ids=row["position_ids"][:, None], **pixels).logits[0]
+        found = logits[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0] * mask[1:]
+        assert mask.sum() == 4 and len(pixels["image_grid_thw"]) == 2 and (found - logprobs[1:]).abs().max() < 1e-4
+
+
+async def test_an_image_is_refused_where_verl_has_no_processor(play, tmp_path):
+    with pytest.raises(TokengymError, match="verl has no processor"):
+        await play(Server(), LOOKING, [{}], v1=False, model=save_tiny_vlm(tmp_path / "model", "idefics3"))
