@@ -24,7 +24,7 @@ def train(
         bool, typer.Option("--dry-run", help="Check the config, reward, template, engine and memory, and stop.")
     ] = False,
 ) -> None:
-    """Train a model on an environment with GRPO."""
+    """Train a model with GRPO or a related objective, from a teacher, or on conversations."""
     require_extra("train", "torch", "accelerate", "peft", "tensorboard", "matplotlib")
     from tokengym.training.grpo.config import load_config
     from tokengym.training.grpo.games import Games

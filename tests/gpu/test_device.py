@@ -12,7 +12,8 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import Letters, metrics, toy_config
 from tokengym import sdk
 from tokengym.sdk.engines.local.model import load
-from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.experience import Experience
+from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.models import save_merged, save_trained
 from tokengym.training.grpo.sharding import shard
@@ -69,24 +70,32 @@ def test_an_update_in_the_middle_of_a_stream_reaches_the_next_episode(folder):
 
 def test_published_weights_are_bfloat16_and_sample_as_the_trainer_computes(folder, tmp_path):
     learner = Learner.load(folder, config_for(folder), Accelerator(cpu=DEVICE == "cpu"))
-    learner.grpo_step(Experience.from_batch(play(folder)), 0.05)
+    learner.grpo_step(Experience.from_batch(play(folder), learner.config), 0.05)
     save_merged(learner.model, hazard_tokenizer(), tmp_path, learner.dtype)
     assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
     served = play(tmp_path, dtype="bfloat16")
-    assert learner.grpo_step(Experience.from_batch(served), 0)["logprob_gap"] < ROUNDING < gap(served, folder) / 3
+    assert (
+        learner.grpo_step(Experience.from_batch(served, learner.config), 0)["logprob_gap"]
+        < ROUNDING
+        < gap(served, folder) / 3
+    )
 
 
 def test_a_saved_adapter_samples_as_the_trainer_computes(folder, tmp_path):
     learner = Learner.load(folder, config_for(folder, "lora.rank=8"), Accelerator(cpu=DEVICE == "cpu"))
-    learner.grpo_step(Experience.from_batch(play(folder)), 0.05)
+    learner.grpo_step(Experience.from_batch(play(folder), learner.config), 0.05)
     save_trained(learner.model, tmp_path)
     served = play(tmp_path, dtype="bfloat16")
-    assert learner.grpo_step(Experience.from_batch(served), 0)["logprob_gap"] < ROUNDING < gap(served, folder) / 3
+    assert (
+        learner.grpo_step(Experience.from_batch(served, learner.config), 0)["logprob_gap"]
+        < ROUNDING
+        < gap(served, folder) / 3
+    )
 
 
 def test_fsdp_takes_the_step_that_a_whole_model_takes(folder):
     accelerator, config = Accelerator(cpu=DEVICE == "cpu"), config_for(folder, "kl_coefficient=0")
-    experience = Experience.from_batch(play(folder))
+    experience = Experience.from_batch(play(folder), config)
     expected = Learner.load(folder, config, accelerator).grpo_step(experience, 0.01)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -25,9 +25,9 @@ from tests.support.scripted_fleet import Controls, PausableVllm
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
+from tokengym.training import logprobs as logprobs_of
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.loop import train
-from tokengym.training.grpo.packing import pack
 
 DEVICE = os.environ.get("DEVICE", "cuda")
 STEPS = 3
@@ -105,9 +105,10 @@ def train_and_probe(out, *overrides):
     save = Learner.save
 
     def probe_and_save(learner, checkpoint):
-        (batch,), _ = pack([PROBE], [[0] + [1] * (len(PROBE) - 1)], len(PROBE), share_prefixes=False)
-        with torch.no_grad():
-            logprobs = learner._predict(learner.model, batch).logprobs().tolist()
+        data = {"input_ids": torch.tensor([PROBE]), "loss_mask": torch.tensor([[0] + [1] * (len(PROBE) - 1)])}
+        autocast = torch.autocast(learner.accelerator.device.type, torch.bfloat16, learner.dtype == torch.bfloat16)
+        with torch.no_grad(), autocast:
+            logprobs = logprobs_of(learner.model, data)[0, 1:].tolist()
         found = {"logprobs": logprobs, "sharded": learner._is_sharded, "device": learner.accelerator.device.type}
         Path(out).with_name(f"rank-{learner.accelerator.process_index}.json").write_text(json.dumps(found))
         save(learner, checkpoint)

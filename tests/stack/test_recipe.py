@@ -59,7 +59,7 @@ def player():
             tiny_model(tokenizer, **HYBRID_FOR_VLLM, initializer_range=0.02), config, Accelerator(cpu=True)
         )
         for step in range(180):
-            learner.imitation_step(shown[step % 60].segments, 0.01 * (1 - step / 180))
+            learner.imitation_step([shown[step % 60]], 0.01 * (1 - step / 180))
         # On a CPU vLLM rounds the 131,072 tokens' tail away, which costs it 1e-4 unless the tail is this thin.
         learner.model.get_output_embeddings().weight.data *= 1.5
         save_merged(learner.model, tokenizer, folder)

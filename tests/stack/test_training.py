@@ -18,7 +18,7 @@ from tests.training.toy import CONFIG, largest_difference, metrics, toy_config, 
 from tokengym import sdk
 from tokengym.environments.wordle import Wordle
 from tokengym.training.grpo.config import load_config
-from tokengym.training.grpo.learner import Experience
+from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.logprob_gap import engine_is_float32
 from tokengym.training.grpo.loop import train
 
@@ -62,7 +62,7 @@ def test_a_run_that_plays_while_it_learns_trains_on_tokens_that_each_steps_weigh
 ):
     common, url = served
     batches, from_batch = [], Experience.from_batch
-    monkeypatch.setattr(Experience, "from_batch", lambda batch: batches.append(batch) or from_batch(batch))
+    monkeypatch.setattr(Experience, "from_batch", lambda *args: batches.append(args[0]) or from_batch(*args))
     every_step = ["steps=6", "checkpoint_every=1", "keep_checkpoints=6", "max_steps=1"]
     train(config := toy_config(*common, f"url={url}", "max_staleness=2", *every_step), tmp_path)
     lines = metrics(tmp_path, "train")

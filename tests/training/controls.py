@@ -15,7 +15,7 @@ from tokengym.environments.core.importing import import_named
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.rules import feedback
 from tokengym.training.grpo.config import load_config
-from tokengym.training.grpo.learner import Experience
+from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.monitor import summarize
 
@@ -61,7 +61,9 @@ def shuffle_within_groups(batch, rng):
 def shuffled_rewards(recipe, out, *overrides):
     config = load_config(EXAMPLES / f"{recipe}_tiny.yaml", overrides)
     rng, honest = random.Random(config.seed), Experience.from_batch
-    with mock.patch.object(Experience, "from_batch", lambda batch: honest(shuffle_within_groups(batch, rng))):
+    with mock.patch.object(
+        Experience, "from_batch", lambda batch, _: honest(shuffle_within_groups(batch, rng), config)
+    ):
         train(config, Path(out))
 
 

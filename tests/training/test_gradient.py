@@ -11,12 +11,13 @@ from accelerate import Accelerator
 from tests.support.models import forward_logprobs, tiny_model
 from tokengym import sdk
 from tokengym.errors import TokengymError
-from tokengym.sdk.records.trajectory import RunSettings, Segment
+from tokengym.sdk.records.attention import can_share_prefixes
+from tokengym.sdk.records.trajectory import RunSettings, Segment, Turn
+from tokengym.sdk.types import Span
 from tokengym.training.grpo.config import Config, Lora
-from tokengym.training.grpo.learner import Experience, Learner
-from tokengym.training.grpo.logprobs import can_share_prefixes, predict
+from tokengym.training.grpo.experience import Experience
+from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.models import add_lora
-from tokengym.training.grpo.packing import pack
 
 VOCABULARY = 11
 
@@ -57,9 +58,12 @@ def random_episodes(model, seed=0):
     ]
 
 
+def config_for(**settings):
+    return Config(**{"env": "e", "model": "m", "precision": "float32", "max_grad_norm": 1e9} | settings)
+
+
 def learner_for(model, reference=None, **settings):
-    config = Config(**{"env": "e", "model": "m", "precision": "float32", "max_grad_norm": 1e9} | settings)
-    return Learner(model, config, Accelerator(cpu=True), reference)
+    return Learner(model, config_for(**settings), Accelerator(cpu=True), reference)
 
 
 def step(model, episodes, reference=None, **settings):
@@ -68,7 +72,9 @@ def step(model, episodes, reference=None, **settings):
     learner.optimizer.register_step_pre_hook(
         lambda *_: seen.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters]))
     )
-    return learner.grpo_step(Experience.from_batch(sdk.Batch(episodes)), 1e-3), seen[0] if seen else None
+    return learner.grpo_step(Experience.from_batch(sdk.Batch(episodes), learner.config), 1e-3), seen[
+        0
+    ] if seen else None
 
 
 def plain_gradient(model, episodes, temperature=1.0):
@@ -108,8 +114,8 @@ def test_loss_and_advantages_equal_a_case_worked_by_hand():
     ]
     # Rewards 4, 1, 1 less the mean of the others are 3, -1.5, -1.5, and their standard deviation is the root of 3.
     good, bad = 3 / 3**0.5, -1.5 / 3**0.5
-    experience = Experience.from_batch(sdk.Batch(episodes))
-    assert experience.advantages[:, 1].tolist() == pytest.approx([good, good, bad, bad], abs=1e-5)
+    experience = Experience.from_batch(sdk.Batch(episodes), config_for())
+    assert [row.columns["advantages"][1] for row in experience.rows] == pytest.approx([good, good, bad, bad], abs=1e-5)
     assert experience.no_gradient_groups == 0.5
 
     gain = good * (1 + 1.2 + 0.5) + bad * (2 + 0.8 + 1)
@@ -170,8 +176,9 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing():
     episodes = random_episodes(model)
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     _, expected = step(model, episodes)
+    passes = len(calls)
     _, gradient = step(model, episodes, gradient_checkpointing=True)
-    assert len(calls) == 3
+    assert len(calls) == 2 * passes + 1
     torch.testing.assert_close(gradient, expected)
 
 
@@ -194,10 +201,11 @@ def test_errors_and_equal_groups_cost_no_compute():
     useless = [episode(0, None, row), episode(7, 0.3, row), episode(7, 0.3, row), episode(8, 1.0, row)]
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
     assert torch.equal(step(model, useful)[1], step(model, useful + useless)[1])
-    assert computed[0] == computed[1]
+    passes = len(computed)
+    assert computed[: passes // 2] == computed[passes // 2 :]
 
     figures, gradient = step(model, useless)
-    assert (gradient, figures["trained_tokens"], len(computed)) == (None, 0, 2)
+    assert (gradient, figures["trained_tokens"], len(computed)) == (None, 0, passes)
 
 
 @pytest.mark.parametrize("mode", ["raw", "processed"])
@@ -207,19 +215,23 @@ def test_raw_and_processed_logprobs_give_the_gradient_of_what_was_sampled(mode):
     if mode == "processed":
         engine.lm_head.weight.data /= 0.5
     episodes = random_episodes(engine)
-    episodes[0].run = RunSettings(logprob_mode=mode)
-    figures, gradient = step(model, episodes, temperature=0.5)
+    for record in episodes:
+        masks = enumerate(segment.loss_mask for segment in record.segments)
+        record.turns = [Turn([Span(n, at, at + 1) for at, on in enumerate(mask) if on]) for n, mask in masks]
+        record.run = RunSettings(logprob_mode=mode, sampling=sdk.Sampling(temperature=0.5))
+    figures, gradient = step(model, episodes)
     assert figures["max_logprob_gap"] < 1e-4
     torch.testing.assert_close(gradient, plain_gradient(model, episodes, temperature=0.5), atol=1e-4, rtol=1e-3)
 
-    episodes[0].run = RunSettings(logprob_mode="raw" if mode == "processed" else "processed")
-    assert step(model, episodes, temperature=0.5)[0]["logprob_gap"] > 0.1
+    for record in episodes:
+        record.run = RunSettings(
+            logprob_mode="raw" if mode == "processed" else "processed", sampling=record.run.sampling
+        )
+    assert step(model, episodes)[0]["logprob_gap"] > 0.1
 
-
-def test_top_p_renormalises_over_the_nucleus():
-    (batch,), _ = pack([[0, 0, 1]], [[0, 1, 1]], 100, share_prefixes=True)
-    logprobs = predict(constant_model([0.5, 0.3, 0.15, 0.05]), batch).logprobs(top_p=0.7)
-    assert logprobs.exp().tolist() == pytest.approx([0.5 / 0.8, 0.3 / 0.8])
+    episodes[0].run = RunSettings(logprob_mode=mode, sampling=sdk.Sampling(top_p=0.9))
+    with pytest.raises(sdk.UsageError, match="--return-sampling-mask"):
+        step(model, episodes)
 
 
 def test_further_updates_stop_at_the_clip():
@@ -227,7 +239,7 @@ def test_further_updates_stop_at_the_clip():
     episodes = [episode(0, float(token), sampled_by(model, [0, token], [0, 1])) for token in (0, 1)]
     model.requires_grad_(False).lm_head.bias.requires_grad_(True)
     learner_for(model, updates_per_step=60, betas=(0.0, 0.0)).grpo_step(
-        Experience.from_batch(sdk.Batch(episodes)), 0.01
+        Experience.from_batch(sdk.Batch(episodes), config_for()), 0.01
     )
     assert model.lm_head.bias.softmax(0)[1].item() == pytest.approx(0.5 * 1.2, abs=0.01)
 
@@ -266,25 +278,9 @@ def test_a_gradient_that_is_not_finite_stops_the_run():
         step(model, episodes)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_packing_keeps_every_trained_token_once_after_its_own_prefix(seed):
-    rng = random.Random(seed)
-    rows = [[rng.randrange(2) for _ in range(rng.randrange(1, 10))] for _ in range(30)]
-    masks = [[0, *(rng.randrange(2) for _ in row[1:])] for row in rows]
-    budget, found = rng.choice([8, 20, 200]), []
-    for batch in pack(rows, masks, budget, share_prefixes=True)[0]:
-        assert batch.input_ids.numel() <= budget
-        width = batch.input_ids.shape[1]
-        for source, target, row, column in torch.stack([batch.sources, batch.targets, *batch.origin], 1).tolist():
-            line, place = divmod(source, width)
-            seen = [j for j in range(place + 1) if batch.subtree_ends is None or batch.subtree_ends[line, j] > place]
-            assert [*batch.input_ids[line, seen].tolist(), target] == rows[row][: column + 1]
-            assert batch.position_ids[line, seen].tolist() == list(range(column))
-            found.append((row, column))
-    assert sorted(found) == [(row, column) for row, mask in enumerate(masks) for column, on in enumerate(mask) if on]
-
-
 def test_a_group_pays_for_its_prompt_once():
-    rows = [[*range(100), 200 + sample, 1, 2] for sample in range(8)]
-    (batch,), _ = pack(rows, [[0] * 100 + [1] * 3] * 8, 4096, share_prefixes=True)
-    assert batch.input_ids.numel() == 100 + 8 * 2
+    model, computed = tiny_model(VOCABULARY), []
+    rows = [sampled_by(model, [1] * 100 + [sample, 1, 2], [0] * 100 + [1] * 3) for sample in range(8)]
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
+    step(model, [episode(0, float(sample), row) for sample, row in enumerate(rows)])
+    assert computed[-1] == 100 + 8 * 3

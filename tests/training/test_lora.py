@@ -14,7 +14,8 @@ from tests.training.toy import toy_config
 from tokengym import sdk
 from tokengym.training.grpo.config import Config, Lora
 from tokengym.training.grpo.dry_run import rehearse
-from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.experience import Experience
+from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.models import add_lora, save_merged, save_trained
 from tokengym.training.grpo.sharding import shard
 
@@ -105,7 +106,7 @@ def test_modules_that_a_server_cannot_follow_are_refused_before_training(archite
 def test_fsdp_with_lora_and_kl_in_bfloat16_takes_the_steps_of_a_whole_model(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     config, accelerator = Config(env="e", model="m", precision="bfloat16", kl_coefficient=0.1), Accelerator(cpu=True)
-    experience = Experience.from_batch(sdk.Batch(random_episodes(trained(tiny_model(VOCABULARY)))))
+    experience = Experience.from_batch(sdk.Batch(random_episodes(trained(tiny_model(VOCABULARY)))), config)
 
     def two_steps(model):
         learner = Learner(model, config, accelerator)

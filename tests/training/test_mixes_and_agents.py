@@ -80,9 +80,16 @@ def test_an_agent_with_no_environment_trains_both_seats_and_reports_the_main_one
     assert sdk.verify(samples, str(out / "model")).ok
 
 
-def test_an_agent_that_samples_at_a_temperature_of_its_own_is_not_trained_as_if_at_the_runs(tmp_path):
-    greedy = "agent=tests.training.toy:greedy"
-    with pytest.raises(UsageError, match="sampled a trained turn with"):
-        run(tmp_path / "run", greedy, TOKENIZER)
-    findings = rehearse(toy_config(greedy, TOKENIZER), tmp_path / "dry", resume=False)
-    assert any("sampled a trained turn with" in str(finding) for finding in findings)
+@pytest.mark.parametrize("settings", [["agent=tests.training.toy:varied"], ["temperature=0.7", "top_p=0.9", "top_k=5"]])
+def test_each_token_is_trained_under_the_sampler_that_drew_it(tmp_path, settings):
+    lines = metrics(run(tmp_path, TOKENIZER, *settings, "steps=2"), "train")
+    assert all(line["trained_tokens"] and line["max_logprob_gap"] < 1e-4 for line in lines)
+    assert any(turn.kept for episode in sdk.load(tmp_path / "episodes" / "step-2.jsonl.gz") for turn in episode.turns)
+
+
+def test_sampling_that_the_engine_cannot_account_for_is_refused(tmp_path):
+    settings = (TOKENIZER, "top_p=0.9", "policy.logprob_mode=raw")
+    with pytest.raises(UsageError, match="did not say which tokens it kept"):
+        run(tmp_path / "run", *settings)
+    findings = rehearse(toy_config(*settings), tmp_path / "dry", resume=False)
+    assert any("did not say which tokens it kept" in str(finding) for finding in findings)

@@ -8,7 +8,8 @@ import pytest
 from tests.training.toy import TOKENIZER, Letters, metrics, run
 from tokengym import sdk
 from tokengym.errors import UsageError
-from tokengym.training.grpo.learner import Experience, Learner
+from tokengym.training.grpo.experience import Experience
+from tokengym.training.grpo.learner import Learner
 
 LETTERS = "env=tests.training.toy:Letters"
 
@@ -17,7 +18,7 @@ LETTERS = "env=tests.training.toy:Letters"
 def trained(monkeypatch):
     """The batch of each step."""
     batches, from_batch = [], Experience.from_batch
-    monkeypatch.setattr(Experience, "from_batch", lambda batch: batches.append(batch) or from_batch(batch))
+    monkeypatch.setattr(Experience, "from_batch", lambda *args: batches.append(args[0]) or from_batch(*args))
     return batches
 
 

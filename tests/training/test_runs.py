@@ -16,8 +16,8 @@ from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
 from tokengym.training.grpo.config import load_config
 from tokengym.training.grpo.games import Games
-from tokengym.training.grpo.learner import Learner
-from tokengym.training.grpo.loop import learning_rate_at, train
+from tokengym.training.grpo.learner import Learner, learning_rate_at
+from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.run_folder import RunFolder
 
 RELEASED_RUN = ROOT / "tests" / "fixtures" / "training_run_format_1"
@@ -70,7 +70,7 @@ def test_a_learning_rate_of_zero_changes_nothing(tmp_path):
 
 def test_the_learning_rate_climbs_holds_and_falls():
     config = toy_config("steps=8", "learning_rate=12", "warmup_steps=2", "decay_share=0.375")
-    assert [learning_rate_at(config, step) for step in range(1, 9)] == pytest.approx([4, 8, 12, 12, 12, 9, 6, 3])
+    assert [learning_rate_at(config, step, 8) for step in range(1, 9)] == pytest.approx([4, 8, 12, 12, 12, 9, 6, 3])
 
 
 def test_a_run_that_is_killed_and_resumed_matches_an_undisturbed_one(tmp_path):

@@ -19,7 +19,8 @@ from tests.training.toy import CONFIG, TOKENIZER, Letters, largest_difference, m
 from tokengym import sdk
 from tokengym.cli.main import main
 from tokengym.errors import EngineUnavailable, TokengymError
-from tokengym.training.grpo import loop
+from tokengym.sdk.runs.streams import Stream
+from tokengym.training.grpo import loop, steps
 from tokengym.training.grpo.games import Games
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.logprob_gap import GapLimit, engine_is_float32
@@ -123,7 +124,7 @@ def test_an_outage_saves_the_last_complete_step(command, tmp_path, undisturbed, 
 
 def test_groups_that_an_interrupted_step_had_taken_are_played_again(command, tmp_path, monkeypatch):
     # The fifth group is the second of step 2.
-    before_call(monkeypatch, loop.Stream, "send", 5, sending(signal.SIGINT))
+    before_call(monkeypatch, Stream, "send", 5, sending(signal.SIGINT))
     assert command("max_staleness=1")[0] == 130
     place = json.loads((tmp_path / "checkpoints" / "step-1" / "stream.json").read_text())
     assert place["drawn"] - len(place["pending"]) == 3 and place["weight_step"] == 1
@@ -338,7 +339,7 @@ def test_a_run_that_plays_while_it_learns_finds_other_weights_at_its_next_valida
 ):
     monkeypatch.setattr(loop, "make_policy", lambda *_: sdk.Policy.local(undisturbed / "start"))
     # No batch after the first is fresh, as when the engine is the slower side.
-    monkeypatch.setattr(loop, "staleness", lambda _, updates: {"max_staleness": min(updates, 1)})
+    monkeypatch.setattr(steps, "staleness", lambda _, updates: {"max_staleness": min(updates, 1)})
     with pytest.raises(TokengymError, match=r"At step 3 the engine's logprobs"):
         run(tmp_path, *QUICK, "max_staleness=2", "checkpoint_every=1")
     assert RunFolder(tmp_path).checkpoint_steps() == [1, 2]

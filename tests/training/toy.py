@@ -50,6 +50,19 @@ class Shouted(Letters):
         return self.options.bonus
 
 
+class Uneven(Letters):
+    """Only the tasks whose number divides by four are paid, so the other groups are flat."""
+
+    @classmethod
+    def tasks(cls, options, split, rng):
+        return rng.sample([{"topic": number} for number in range(8)], 8)
+
+    def step(self, reply):
+        step = super().step(reply)
+        step.reward *= self.task["topic"] % 4 == 0
+        return step
+
+
 async def duel(episode):
     """Two seats write, and the one with more letters wins. It needs no environment."""
     seats, ask = [episode, episode.seat("rival")], [{"role": "user", "content": episode.task.get("prompt", "Write.")}]
@@ -58,8 +71,11 @@ async def duel(episode):
     seats[1].score(-10 + (theirs > mine))
 
 
-async def greedy(episode):
-    turn = await episode.sample(episode.open((await episode.env.start()).messages), temperature=0)
+async def varied(episode):
+    """Samples one turn in a way of its own, and the next under a schema."""
+    turn = await episode.sample(episode.open((await episode.env.start()).messages), temperature=0.5, top_k=9)
+    context = turn.then(*(await episode.env.step(turn.reply)).messages)
+    turn = await episode.sample(context, schema={"enum": ["a", "b", "1"]})
     await episode.env.step(turn.reply)
 
 

@@ -14,6 +14,7 @@ from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.engines.routers import RouterConfig
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.policy import TokenOptions
+from tokengym.training.grpo.objectives import find_objective
 
 Count = Annotated[int, Meta(ge=1)]
 CountOrZero = Annotated[int, Meta(ge=0)]
@@ -21,8 +22,9 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
+EngineName = Literal["local", "vllm", "sglang", "dynamo"]
 
-_SET_BY_THE_LOOP = ("tasks", "split", "out", "resume", "overwrite", "top_k", "device", "dtype")
+_SET_BY_THE_LOOP = ("tasks", "split", "out", "resume", "overwrite", "device", "dtype")
 _USUAL_IMPORTANCE_CAP = 2.0
 
 
@@ -33,13 +35,23 @@ class Lora(Struct, kw_only=True):
 
 
 class WarmStart(Struct, kw_only=True):
-    """Imitation of the environment's solver, before GRPO."""
+    """Supervised training on `data`, or else on the episodes of the environment's solver."""
 
+    data: str | None = None
+    """A file of conversations or of saved episodes, or a folder of Parquet files or of a run's episodes."""
+    validation_data: str | None = None
+    """More of the same, on which each check measures the loss."""
+    min_reward: float | None = None
+    """Only episodes with at least this reward are imitated."""
     steps: Count = 100
+    epochs: Positive | None = None
+    """In place of `steps`: how many times to go through the data."""
     episodes: Count = 1000
     """How many demonstrations the solver plays."""
     batch_size: Count = 32
     learning_rate: Amount = 1e-4
+    warmup_steps: CountOrZero = 0
+    decay_share: Share = 0.0
     until: dict[str, float] = {}
     """Stop early once these means, such as `won` or `reward`, are reached on training tasks."""
     check_every: Count = 50
@@ -49,9 +61,27 @@ class WarmStart(Struct, kw_only=True):
 class Validation(Struct, kw_only=True):
     every: Count = 10
     tasks: Count | str = 128
-    """A count, or a task file. Every validation plays the same tasks, once each."""
+    """A count, or a task file. Every validation plays the same tasks."""
+    group_size: Count | None = None
+    """Episodes for each task. By default it is 1, or the run's own if a `score_group` compares episodes."""
     split: Literal["train", "validation"] = "validation"
     temperature: Amount | None = None
+
+
+class Teacher(Struct, kw_only=True):
+    """A model that scores each sampled token. The student's tokens are pulled towards those that it prefers."""
+
+    model: str | None = None
+    engine: EngineName = "local"
+    url: str | None = None
+    policy: dict[str, Any] = {}
+    weight: Positive = 1.0
+    reward_weight: Amount = 0.0
+    """How much of the reward's advantage is added to the teacher's."""
+
+    def __post_init__(self) -> None:
+        if (self.engine == "local") == bool(self.url) or not (self.url or self.model):
+            raise ValueError("A teacher needs a `model`, or else a `url` with `engine: vllm`, `sglang` or `dynamo`")
 
 
 class Part(Struct, kw_only=True):
@@ -86,8 +116,9 @@ class Config(Struct, kw_only=True):
     tokenizer: str | None = None
     lora: Lora | None = None
     warm_start: WarmStart | None = None
+    teacher: Teacher | None = None
 
-    engine: Literal["local", "vllm", "sglang", "dynamo"] = "local"
+    engine: EngineName = "local"
     url: str | None = None
     router: RouterConfig | None = None
     """In place of `url`: a router to start before these workers."""
@@ -97,12 +128,15 @@ class Config(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     steps: CountOrZero = 100
     tasks_per_step: Count = 16
-    group_size: Annotated[int, Meta(ge=2)] = 8
+    group_size: Count = 8
+    curriculum: bool = False
+    """Whether to skip for a while the tasks that are always or never solved."""
     max_steps: Count = 30
     max_tokens: Count | None = None
     max_context: Count | None = None
     temperature: Positive = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: CountOrZero = 0
     rollout: dict[str, Any] = {}
     """Further options of `sdk.rollout`, such as `concurrency` and `env_api_key`."""
     max_staleness: CountOrZero = 0
@@ -115,9 +149,25 @@ class Config(Struct, kw_only=True):
     betas: tuple[Beta, Beta] = (0.9, 0.99)
     weight_decay: Amount = 0.0
     max_grad_norm: Positive = 1.0
-    clip: Positive = 0.2
-    kl_coefficient: Amount = 0.0
     updates_per_step: Count = 1
+    kl_coefficient: Amount = 0.0
+
+    objective: str = "default"
+    """A name in `OBJECTIVES`, or a function as `file.py:name`. It fills in the settings below that are None."""
+    clip: Positive | None = None
+    clip_high: Positive | None = None
+    """The upper clip, where it is not `clip`."""
+    baseline: Literal["leave_one_out", "mean"] | None = None
+    normalize: bool | None = None
+    """Whether advantages are divided by the standard deviation of their group's rewards."""
+    credit: Literal["episode", "turn"] = "episode"
+    average: Literal["tokens", "episodes", "constant"] | None = None
+    drop_flat_groups: bool | None = None
+    """Whether a group of equal rewards is left out of the average, and of the KL term."""
+    refill: Amount | None = None
+    """How many further groups a step may play in place of flat ones, as a multiple of `tasks_per_step`."""
+    overlong_share: Share | None = None
+    """The last share of `max_tokens`, over which a turn's length costs its episode from 0 to 1."""
     importance_cap: Annotated[float, Meta(ge=1, le=1e9)] | None = None
     """Where importance weights are truncated. By default they are used only under `max_staleness`."""
     logprob_gap_limit: Positive | None = None
@@ -131,6 +181,8 @@ class Config(Struct, kw_only=True):
     validation: Validation = msgspec.field(default_factory=Validation)
     checkpoint_every: Count = 50
     keep_checkpoints: Count = 2
+    episodes_gb: Amount = 10.0
+    """How much disk the training episodes may take. The oldest steps make room for new ones."""
     wandb: Wandb | None = None
 
     def parts(self) -> dict[str, Part]:
@@ -148,11 +200,32 @@ class Config(Struct, kw_only=True):
     def weight_cap(self) -> float | None:
         return self.importance_cap or (_USUAL_IMPORTANCE_CAP if self.max_staleness else None)
 
+    @property
+    def plays(self) -> bool:
+        """Whether the run has episodes to play. If not, supervised training is its whole job."""
+        return bool(self.env or self.agent)
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        """Where the tokenizer is loaded from, or None if it is to be made. A new student takes its teacher's."""
+        return self.tokenizer or self.model or (self.teacher.model if self.teacher else None)
+
     def __post_init__(self) -> None:
-        if not (self.env or self.agent):
-            raise ValueError("Set `env`, which in a mix may be any of its environments, or an `agent` that needs none")
-        if not self.env and (self.warm_start or not (self.model or self.tokenizer)):
-            raise ValueError("`warm_start`, and `untrained` without a `tokenizer`, need an `env` with a solver")
+        for name, value in find_objective(self.objective)[1].items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        warm_start = self.warm_start
+        if not self.plays and not (warm_start and warm_start.data and self.steps == 0 and not warm_start.until):
+            raise ValueError(
+                "Set `env`, which in a mix may be any of its environments, or an `agent` that needs none. For "
+                "supervised training alone, set `warm_start.data` and `steps: 0`, with no `warm_start.until`"
+            )
+        if not self.env and ((warm_start and not warm_start.data) or not self.tokenizer_source):
+            raise ValueError(
+                "`warm_start` without `data`, and `untrained` without a `tokenizer`, need an `env` with a solver"
+            )
+        if self.group_size == 1 and (not self.teacher or self.teacher.reward_weight or self.curriculum):
+            raise ValueError("Rewards are compared within a group, so `group_size` must be at least 2")
         if self.mix and self.task_file:
             raise ValueError("Under `mix`, a part has its own `task_file`; `task_file=null` removes this one")
         parts = [part for part in self.parts().values() if part.weight]
@@ -245,9 +318,9 @@ def _apply(settings: dict[str, Any], override: str) -> None:
 
 
 def _check_keys(settings: Any, declared: msgspec.inspect.Type, prefix: str = "") -> None:
-    if isinstance(declared, msgspec.inspect.LiteralType) and settings not in declared.values:
-        raise unknown_name(prefix.removesuffix("."), settings, map(str, declared.values))
     for kind in getattr(declared, "types", [declared]):
+        if isinstance(kind, msgspec.inspect.LiteralType) and isinstance(settings, str) and settings not in kind.values:
+            raise unknown_name(prefix.removesuffix("."), settings, map(str, kind.values))
         if isinstance(kind, msgspec.inspect.DictType) and isinstance(settings, dict):
             for key, value in settings.items():
                 _check_keys(value, kind.value_type, f"{prefix}{key}.")

@@ -4,6 +4,7 @@ It reads no weights unless the engine is local. It leaves no file, and leaves a 
 """
 
 import importlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -14,7 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from msgspec.structs import replace
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
@@ -27,19 +34,19 @@ from tokengym.sdk.runs.watches import UNTRAINED, is_untrained
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.tokenizer.loading import load_template, load_tokenizer
 from tokengym.training.grpo.config import Config
+from tokengym.training.grpo.experience import Experience, teacher_error
 from tokengym.training.grpo.games import Games, make_policy
-from tokengym.training.grpo.learner import Experience
 from tokengym.training.grpo.memory import estimate
 from tokengym.training.grpo.models import add_lora, check_servable, choose_dtype, recompute_activations
 from tokengym.training.grpo.processes import shard_count
 from tokengym.training.grpo.publishing import MERGING
 from tokengym.training.grpo.reward_check import examine_rewards
 from tokengym.training.grpo.run_folder import RunFolder
-from tokengym.training.grpo.start import demonstrations
+from tokengym.training.grpo.start import examples_of, flatten_for
 from tokengym.training.grpo.untrained import make_model, make_tokenizer
 
 _TIGHT = 0.85
-_DEMONSTRATIONS = 32
+_EXAMPLES = 32
 _FORMAT_OPTIONS = ("tool_format", "history", "thinking", "thinking_budget")
 
 
@@ -50,13 +57,16 @@ def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
     disk = next(filter(Path.exists, (out, *folder.path.absolute().parents)))
     if not (disk.is_dir() and os.access(disk, os.W_OK)):
         raise UsageError(f"Cannot use {out} as a run's folder: {disk} is read-only, or is no folder.")
-    if config.warm_start:
-        demonstrations(games, config.warm_start, min(config.warm_start.episodes, _DEMONSTRATIONS))
-    source = config.tokenizer or config.model
+    source = config.tokenizer_source
     tokenizer = load_tokenizer(source) if source else make_tokenizer(partial(games.play, purpose="tokenizer"))
     model = _without_weights(config, tokenizer)
-    yield Finding("ok", "config", f"{config.steps} steps of {config.tasks_per_step} groups of {config.group_size}")
-    yield from examine_rewards(config)
+    if config.warm_start:
+        few = replace(config.warm_start, episodes=min(config.warm_start.episodes, _EXAMPLES))
+        records = flatten_for(model, tokenizer, config, itertools.islice(examples_of(few, games), _EXAMPLES))
+        yield Finding("ok", "warm start", f"its first {len(records)} examples can be trained on")
+    if config.plays:
+        yield Finding("ok", "config", f"{config.steps} steps of {config.tasks_per_step} groups of {config.group_size}")
+        yield from examine_rewards(config)
 
     options = {name: config.policy[name] for name in _FORMAT_OPTIONS if name in config.policy}
     template = load_template(config.policy.get("chat_template"))
@@ -65,7 +75,7 @@ def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = choose_dtype(config.precision, device)
-    if chat_format:
+    if chat_format and config.plays:
         with ExitStack() as stack:
             topic, url = "engine", config.url
             try:
@@ -75,7 +85,7 @@ def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
                 policy = make_policy(config, live, tokenizer, url)
                 if url:
                     yield from background.run(_server(config, policy, chat_format))
-                yield _episodes(games, policy)
+                yield _episodes(config, games, policy)
                 topic = "weight route"
                 if url:
                     scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=disk))
@@ -91,8 +101,11 @@ def _without_weights(config: Config, tokenizer: Any) -> Any:
         shape = config.model and AutoConfig.from_pretrained(os.path.expanduser(config.model), trust_remote_code=False)
     except Exception as error:  # the Hub and transformers each have errors of their own
         raise UsageError(f"Cannot load the model {config.model!r}: {error}") from error
+    kind: Any = (
+        AutoModelForImageTextToText if type(shape) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(shape) if shape else make_model(config.untrained or {}, tokenizer)
+        model = kind.from_config(shape) if shape else make_model(config.untrained or {}, tokenizer)
         if config.gradient_checkpointing:
             recompute_activations(model)
         if config.lora:
@@ -112,15 +125,17 @@ async def _server(config: Config, policy: sdk.Policy, chat_format: ChatFormat) -
         return findings + [finding async for finding in examine_server(sampler, info, chat_format)]
 
 
-def _episodes(games: Games, policy: sdk.Policy) -> Finding:
-    batch = games.play(policy, "train", 1, group_size=2)
+def _episodes(config: Config, games: Games, policy: sdk.Policy) -> Finding:
+    batch = games.play(policy, "train", 1, group_size=2, teacher=games.teacher)
     if failed := next((episode for episode in batch if episode.reward is None), None):
         return Finding("fault", "episodes", f"One failed: {failed.error}")
+    if error := next(filter(None, map(teacher_error, batch)), None):
+        return Finding("fault", "episodes", f"The teacher did not score one: {error}")
     if all(map(is_untrained, batch)):
         return Finding("fault", "episodes", UNTRAINED)
     if any(episode.stop_reason == "context" and not episode.turns for episode in batch):
         return Finding("fault", "episodes", "The first prompt does not fit in the context. Raise max_context.")
-    Experience.from_batch(batch)  # refuses what the first step would
+    Experience.from_batch(batch, replace(config, drop_flat_groups=False, refill=0))  # refuses what the first step would
     endings = ", ".join(f"{e.stop_reason} after {sum(len(s.token_ids) for s in e.segments)} tokens" for e in batch)
     if all(episode.stop_reason == "context" for episode in batch):
         return Finding("warning", "episodes", f"Both ran out of context: {endings}. Check max_context.")

@@ -11,7 +11,7 @@ _TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template*"),
 )
 _MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "adapter_config.json", *_TOKENIZER_FILES)
-_TASK_SETTINGS = re.compile(r"(mix\..+\.)?task_file|validation\.tasks")
+_TASK_SETTINGS = re.compile(r"(mix\..+\.)?task_file|validation\.tasks|warm_start\.(validation_)?data")
 _BLOCKS, _BLOCK_BYTES = 4096, 4096
 
 
@@ -25,13 +25,13 @@ def fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _files_of(key: str, path: str) -> list[Path]:
     """Return only the files that are loaded, since a model card or a log may change beside them."""
-    if key == "model":
+    if key in ("model", "teacher.model"):
         return _matching(path, _MODEL_FILES)
     if key == "tokenizer":
         return _matching(os.path.dirname(path) if os.path.isfile(path) else path, _TOKENIZER_FILES)
     if key == "policy.chat_template" or _TASK_SETTINGS.fullmatch(key):
         if os.path.isdir(path):
-            return _matching(path, ["[!_]*.parquet"])
+            return _matching(path, ["[!_]*.parquet", "step-*.jsonl.gz"])
         file = path if os.path.exists(path) else path.partition("#")[0]  # a workbook's sheet is `tasks.xlsx#name`
         return [Path(file)] if os.path.isfile(file) else []
     return []

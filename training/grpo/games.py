@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -12,18 +12,22 @@ from typing import Any
 from tokengym import sdk
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.core.messages import Task
+from tokengym.environments.tasks.reading import iter_tasks
 from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import GroupScorer, RolloutOptions
+from tokengym.sdk.policies.teacher import teaching
+from tokengym.sdk.policy import completer_of
 from tokengym.sdk.records.unscored import costs_of, rank_unscored_last
+from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.runs.streams import Stream
 from tokengym.sdk.runs.tasks import TaskList
 from tokengym.sdk.seeds import derive_seed
-from tokengym.training.grpo.config import Config, Part
+from tokengym.training.grpo.config import Config, Part, Teacher
 
-_SHARED = ("agent", "env_options", "max_steps", "max_tokens", "max_context", "temperature", "top_p")
+_SHARED = ("agent", "env_options", "max_steps", "max_tokens", "max_context", "temperature", "top_p", "top_k")
 
 
 @dataclass
@@ -52,6 +56,7 @@ class Games:
         self._options: dict[str, Any] = config.rollout | {name: getattr(config, name) for name in _SHARED}
         # Making a policy checks its options, and neither loads nor connects.
         make_policy(config, "model", None, config.router.workers[0] if config.router else config.url)
+        self.teacher = _make_teacher(config.teacher) if config.teacher else None
         if config.agent and not (":" in config.agent and callable(import_named(config.agent))):
             raise UsageError(f"`agent` must name a function, as module:name or file.py:name, not {config.agent!r}.")
         if score_group := self._options.get("score_group"):
@@ -70,7 +75,26 @@ class Games:
         seed = derive_seed(self._config.seed, purpose, first)
         return sdk.rollout(self._config.env, policy, _together(chosen), seed=seed, **self._options_for(keys) | options)
 
-    def stream(self, policy: sdk.Policy, state: dict[str, Any] | None) -> Stream:
+    def play_groups(
+        self, policy: sdk.Policy, count: int, first: int, curriculum: Curriculum | None = None
+    ) -> tuple[sdk.Batch, int]:
+        """Play `count` groups to train on. Return them, and how many tasks the run has then drawn."""
+        options: dict[str, Any] = {"group_size": self._config.group_size, "teacher": self.teacher}
+        if curriculum is None:
+            return self.play(policy, "train", count, first, **options), first + count
+        chosen, drawn = background.run(self._choose(count, first, curriculum))
+        counted = [(sdk.Tasks([row.task for row in rows], env=supply.part.env), len(rows)) for supply, rows in chosen]
+        keys = {supply.key for supply, _ in chosen} | {row.env for _, rows in chosen for row in rows}
+        options |= self._options_for(keys) | {"seed": derive_seed(self._config.seed, "train", first)}
+        return sdk.rollout(self._config.env, policy, _together(counted), **options), drawn
+
+    def stream(
+        self,
+        policy: sdk.Policy,
+        state: dict[str, Any] | None,
+        keep: Callable[[sdk.Batch], bool],
+        curriculum: Curriculum | None,
+    ) -> Stream:
         """Groups of training tasks without end, played while the trainer learns."""
         config, supplies = self._config, [supply for supply in self._supplies if supply.part.weight]
         keys = {supply.key for supply in supplies} | {row.env for supply in supplies for row in supply.rows}
@@ -84,11 +108,14 @@ class Games:
             groups_per_update=config.tasks_per_step,
             look_ahead=(config.max_staleness + 1) * config.tasks_per_step,
             state=state,
+            keep=keep,
+            curriculum=curriculum,
+            teacher=self.teacher,
             **self._options_for(keys),
         )
 
     def validate(self, policy: sdk.Policy) -> sdk.Batch:
-        """Play each validation task once, or as a whole group if `score_group` has to compare its episodes."""
+        """Play each validation task. By default that is once, or as a whole group if `score_group` compares them."""
         validation = self._config.validation
         if isinstance(validation.tasks, str):
             tasks, keys = sdk.Tasks(validation.tasks), self._validation_keys
@@ -98,16 +125,27 @@ class Games:
             keys = {supply.key for supply, _ in shares}
         temperature: dict[str, Any] = {} if validation.temperature is None else {"temperature": validation.temperature}
         seed, options = derive_seed(self._config.seed, "validation"), self._options_for(keys) | temperature
-        options["group_size"] = self._config.group_size if options.get("score_group") else 1
+        usual_size = self._config.group_size if options.get("score_group") else 1
+        options |= {"group_size": validation.group_size or usual_size, "teacher": self.teacher}
         batch = sdk.rollout(self._config.env, policy, tasks, split=validation.split, seed=seed, **options)
         # An episode that was cut off has no group to rank below, and its 0 would raise the mean where others pay costs.
         for env in {episode.env for episode in batch if costs_of(episode)}:
             rank_unscored_last([episode for episode in batch if episode.env == env])
         return batch
 
+    def check_teacher(self, tokenizer: Any) -> None:
+        """Refuse a teacher that cannot score the tokens of this tokenizer."""
+
+        async def check(policy: sdk.Policy) -> None:
+            async with teaching(completer_of(policy), top_k=0) as teacher:
+                teacher.check_vocabulary(tokenizer)
+
+        if self.teacher:
+            background.run(check(self.teacher))
+
     async def _read_tasks(self) -> None:
         config, validation = self._config, self._config.validation
-        sources = Sources(config.env, read_options(RolloutOptions, self._options))
+        self._sources = sources = Sources(config.env, read_options(RolloutOptions, self._options))
 
         async def read(tasks: int | str, env: str | None, split: str) -> list[Assignment]:
             """A task file's tasks. With a count, it only proves that the environment can make them."""
@@ -128,6 +166,24 @@ class Games:
         trained = (row.env for supply in self._supplies for row in supply.rows)
         self._other_keys = {*keys.values(), *trained, *self._validation_keys} - {""}
 
+    async def _choose(
+        self, count: int, first: int, curriculum: Curriculum
+    ) -> tuple[list[tuple[_Supply, list[Assignment]]], int]:
+        """Draw tasks until the curriculum has let `count` through. Return them by part, and the next task's number."""
+        chosen: list[tuple[_Supply, list[Assignment]]] = [(supply, []) for supply in self._supplies]
+        while missing := count - sum(len(rows) for _, rows in chosen):
+            for supply, numbers in self._shares(first, missing):
+                if supply.rows:
+                    drawn = [supply.row(number) for number in numbers]
+                else:
+                    source, seed = await self._sources.get(supply.key), derive_seed(supply.seed, "made", first)
+                    made = await source.make_tasks("train", seed, len(numbers))
+                    drawn = await self._sources.assign(list(iter_tasks(made)), supply.key)
+                own = next(rows for owner, rows in chosen if owner is supply)
+                own += [row for row in drawn if curriculum.should_play(row.task)]
+            first += missing
+        return [(supply, rows) for supply, rows in chosen if rows], first
+
     def _shares(self, first: int, count: int) -> list[tuple[_Supply, range]]:
         """Which of each part's own tasks are among these of the run. A light part has none in some steps."""
         weights = [supply.part.weight for supply in self._supplies]
@@ -144,12 +200,17 @@ def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> 
     """`url` is the engine's, or that of the router before it."""
     options = config.policy | {"tokenizer": tokenizer}
     if config.engine == "local":
-        if config.max_staleness and not config.temperature == config.top_p == 1:
-            options.setdefault("logprob_mode", "processed")  # an importance weight needs the odds that were sampled
         return sdk.Policy.local(model, **options)
     if config.router and config.engine == "vllm":
         options["workers"] = config.router.workers
     policy: sdk.Policy = getattr(sdk.Policy, config.engine)(url, **options)
+    return policy
+
+
+def _make_teacher(teacher: Teacher) -> sdk.Policy:
+    if teacher.engine == "local":
+        return sdk.Policy.local(teacher.model, **teacher.policy)
+    policy: sdk.Policy = getattr(sdk.Policy, teacher.engine)(teacher.url, **{"model": teacher.model} | teacher.policy)
     return policy
 
 

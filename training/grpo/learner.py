@@ -1,60 +1,49 @@
-"""A model with its optimizer, and the two updates that it takes: GRPO and imitation.
+"""A model with its optimizer, and the two updates that it takes: a policy gradient and imitation.
 
-A loss is a sum over trained tokens, divided by their number in the whole batch. So the gradient does not depend on how
-the batch is cut into micro-batches, processes or segments.
+A loss is a weighted sum over trained tokens, with weights that are worked out for the whole batch. So the gradient does
+not depend on how the batch is cut into micro-batches or processes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 
 from tokengym import sdk
-from tokengym.errors import TokengymError
+from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.engines.local.model import load
-from tokengym.sdk.records.trajectory import Segment
-from tokengym.training.adapting import check_sampling
-from tokengym.training.grpo.config import Config
-from tokengym.training.grpo.logprobs import Predictions, can_share_prefixes, predict
-from tokengym.training.grpo.loss import clipped_loss, k3_divergence
+from tokengym.sdk.records.attention import can_share_prefixes
+from tokengym.sdk.records.forward import predict
+from tokengym.sdk.records.layouts import plan, tensors
+from tokengym.sdk.records.rows import Rows
+from tokengym.training.grpo.config import Config, WarmStart
+from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.models import add_lora, check_servable, choose_dtype, recompute_activations, save_trained
-from tokengym.training.grpo.packing import MicroBatch, pack
+from tokengym.training.grpo.objectives import Tokens, find_objective, k3_divergence
 from tokengym.training.grpo.processes import shard_count
 from tokengym.training.grpo.sharding import is_sharded, shard, sharded_like, whole
 
 _OPTIMIZER = "optimizer.pt"
 
 
-@dataclass
-class Experience:
-    """The rows of `Batch.to_torch()` that GRPO can learn from."""
+class _MicroBatch:
+    """Some rows as tensors. What it gives has one value for each trained token, on the model's device."""
 
-    input_ids: torch.Tensor
-    loss_mask: torch.Tensor
-    logprobs: torch.Tensor
-    advantages: torch.Tensor
-    logprob_mode: str
-    no_gradient_groups: float
-    """The share of groups that were left out, because their rewards are equal or their episodes failed."""
+    def __init__(self, data: dict[str, torch.Tensor], device: torch.device) -> None:
+        self.data, self._device = data, device
+        self._trained = data["loss_mask"].bool().to(device)
 
-    @classmethod
-    def from_batch(cls, batch: sdk.Batch) -> "Experience":
-        for episode in batch:
-            check_sampling(episode)
-        mode: Literal["raw", "processed"] = "processed" if batch[0].run.logprob_mode == "processed" else "raw"
-        tensors = batch.to_torch(normalize=True, logprob_mode=mode)
-        numbers: dict[tuple[str, int], int] = {}  # each seat has a run ID, and so a baseline, of its own
-        keys = [numbers.setdefault((episode.run_id, episode.group), len(numbers)) for episode in batch]
-        groups = torch.tensor(keys)[tensors["episode"]]
-        mixed = torch.unique(groups[(tensors["advantages"] * tensors["loss_mask"]).any(dim=1)])
-        rows = torch.isin(groups, mixed)
-        columns = {name: tensors[name][rows] for name in ("input_ids", "loss_mask", "logprobs", "advantages")}
-        left_out = 1 - len(mixed) / len(numbers)
-        return cls(**columns, logprob_mode=mode, no_gradient_groups=left_out)
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.trained(self.data[name])
+
+    def trained(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self._device)[self._trained]
+
+    def rows(self) -> torch.Tensor:
+        return self["seq_idx"].long() if "seq_idx" in self.data else self._trained.nonzero()[:, 0]
 
 
 class _Anchor(NamedTuple):
@@ -62,8 +51,10 @@ class _Anchor(NamedTuple):
 
     logprobs: torch.Tensor
     advantages: torch.Tensor
-    capped: torch.Tensor
-    """How many importance weights were truncated."""
+    importance: torch.Tensor
+    """The importance weights, before they are truncated. They are all 1 if the run uses none."""
+    gaps: torch.Tensor
+    """How far the engine's logprobs are from the trainer's of the same kind."""
 
 
 class Learner:
@@ -81,7 +72,8 @@ class Learner:
             self.parameters, betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
         self.dtype = choose_dtype(config.precision, accelerator.device)
-        self._share_prefixes = can_share_prefixes(model)
+        self._layout: Any = "shared" if can_share_prefixes(model) else "padded"
+        self._loss = find_objective(config.objective)[0]
         if config.gradient_checkpointing:
             recompute_activations(model)
 
@@ -127,34 +119,30 @@ class Learner:
 
         `before_update` gets the mean logprob gap. If it raises, the weights and the optimizer's state are unchanged.
         """
-        config, device = self.config, self.accelerator.device
-        tokens = int(experience.loss_mask.sum())
-        if not tokens:
+        config, device, rows = self.config, self.accelerator.device, experience.rows
+        if not (tokens := _trained_tokens(rows)):
             return {"loss": 0.0, "kl": None, "logprob_gap": None, "max_logprob_gap": None, "trained_tokens": 0}
-        batches, idle = self._own_share(experience.input_ids.tolist(), experience.loss_mask.tolist())
-        references = [self._reference_logprobs(batch) if config.kl_coefficient else None for batch in batches]
-        for batch in idle if config.kl_coefficient else ():
-            self._reference_logprobs(batch)
+        share, cap = self._own_share(rows), config.weight_cap or 1.0
+        references = list(map(self._reference_logprobs, self._batches(rows, share))) if config.kl_coefficient else []
         anchors: list[_Anchor] = []
         sums, worst_gap, norms = torch.zeros(4, device=device), torch.zeros(1, device=device), []
         for update in range(config.updates_per_step):
-            for index, (batch, reference) in enumerate(zip(batches, references, strict=True)):
-                predictions = self._predict(self.model, batch)
-                logprobs = predictions.logprobs(config.temperature, config.top_p)
+            for index, batch in enumerate(self._batches(rows, share)):
+                logprobs, like_recorded = self._logprobs(self.model, batch, experience.has_raw_logprobs and not update)
                 if update == 0:
-                    recorded = experience.logprobs[batch.origin].to(device)
-                    gaps = self._gaps(recorded, predictions, logprobs, experience.logprob_mode)
-                    anchors.append(self._anchor(logprobs.detach(), gaps, experience.advantages[batch.origin]))
-                old, advantages, capped = anchors[index]
-                losses = clipped_loss(logprobs, old, advantages, config.clip)
-                kl = logprobs.new_zeros(()) if reference is None else k3_divergence(logprobs, reference).sum()
-                loss = losses.sum() + config.kl_coefficient * kl
-                self._backward(loss / tokens)
+                    anchors.append(self._anchor(batch, logprobs.detach(), like_recorded.detach()))
+                if not len(logprobs):  # a filler
+                    self._backward(logprobs.sum())
+                    continue
+                anchor = anchors[index]
+                kl = k3_divergence(logprobs, references[index]) if references else torch.zeros_like(logprobs)
+                losses = anchor.importance.clamp(max=cap) * self._token_losses(batch, logprobs, anchor)
+                loss = (batch["loss_weight"] * (losses + config.kl_coefficient * kl)).sum()
+                self._backward(loss)
                 if update == 0:
-                    sums += torch.stack([loss, kl, gaps.abs().sum(), capped]).detach()
-                    worst_gap = torch.maximum(worst_gap, gaps.abs().max())
-            # Shards need every process in each pass, so the idle passes come before the processes add up their sums.
-            self._run_idle(idle)
+                    capped = (anchor.importance > cap).sum()
+                    sums += torch.stack([loss * tokens, kl.sum(), anchor.gaps.sum(), capped]).detach()
+                    worst_gap = torch.maximum(worst_gap, anchor.gaps.max())
             if update == 0:
                 mean_loss, mean_kl, mean_gap, capped_share = (self.accelerator.reduce(sums, "sum") / tokens).tolist()
                 before_update(mean_gap)
@@ -168,68 +156,86 @@ class Learner:
             "grad_norm": norms[0],
         } | ({"capped_tokens": capped_share} if config.weight_cap else {})
 
-    def imitation_step(self, segments: Sequence[Segment], learning_rate: float) -> float:
-        """One update towards the masked tokens. Gives their mean cross-entropy."""
-        tokens = sum(sum(segment.loss_mask) for segment in segments)
-        total = torch.zeros((), device=self.accelerator.device)
-        batches, idle = self._own_share([s.token_ids for s in segments], [s.loss_mask for s in segments])
-        for batch in batches:
-            loss = -self._predict(self.model, batch).logprobs().sum() / tokens
-            self._backward(loss)
-            total += loss.detach()
-        self._run_idle(idle)
+    def imitation_step(self, episodes: Sequence[sdk.Trajectory], learning_rate: float) -> float:
+        """Take one update towards the trained tokens of flattened episodes, and return their mean cross-entropy."""
+        loss = self.cross_entropy(episodes, learns=True)
         self._update(learning_rate)
+        return loss
+
+    def cross_entropy(self, episodes: Sequence[sdk.Trajectory], learns: bool = False) -> float:
+        """Return the mean over the trained tokens of flattened episodes. With `learns`, add up its gradient too."""
+        rows = Rows(episodes, off_policy=True, advantages=[0.0] * len(episodes))
+        tokens, total = _trained_tokens(rows), torch.zeros((), device=self.accelerator.device)
+        for batch in self._batches(rows, self._own_share(rows)):
+            with torch.set_grad_enabled(learns):
+                loss = -self._logprobs(self.model, batch)[0].sum() / tokens
+            if learns:
+                self._backward(loss)
+            total += loss.detach()
         return float(self.accelerator.reduce(total, "sum"))
 
-    def _anchor(self, ours: torch.Tensor, gaps: torch.Tensor, advantages: torch.Tensor) -> _Anchor:
+    @torch.no_grad()
+    def logprob_gap(self, experience: Experience) -> float | None:
+        """Return the mean distance from the engine's logprobs to the trainer's, or None if no token is trained."""
+        rows, total = experience.rows, torch.zeros((), device=self.accelerator.device)
+        if not (tokens := _trained_tokens(rows)):
+            return None
+        for batch in self._batches(rows, self._own_share(rows)):
+            total += (batch["logprobs"] - self._logprobs(self.model, batch, experience.has_raw_logprobs)[1]).abs().sum()
+        return float(self.accelerator.reduce(total, "sum")) / tokens
+
+    def _anchor(self, batch: _MicroBatch, ours: torch.Tensor, like_recorded: torch.Tensor) -> _Anchor:
         """With importance weights the clip bounds this step alone, and does not silence tokens for being old."""
-        advantages = advantages.to(ours.device)
-        if (cap := self.config.weight_cap) is None:
-            return _Anchor(ours + gaps, advantages, ours.new_zeros(()))
-        weights = (-gaps).exp()
-        return _Anchor(ours, advantages * weights.clamp(max=cap), (weights > cap).sum().to(ours.dtype))
+        gaps, advantages = batch["logprobs"] - like_recorded, batch["advantages"]
+        if self.config.teacher and len(ours):
+            advantages = advantages + self.config.teacher.weight * (batch["teacher_logprobs"] - ours)
+        if self.config.weight_cap is None:
+            return _Anchor(ours + gaps, advantages, torch.ones_like(ours), gaps.abs())
+        return _Anchor(ours, advantages, (-gaps).exp(), gaps.abs())
+
+    def _token_losses(self, batch: _MicroBatch, logprobs: torch.Tensor, anchor: _Anchor) -> torch.Tensor:
+        config = self.config
+        clips = config.clip or 0.0, config.clip_high or config.clip or 0.0
+        losses = self._loss(Tokens(logprobs, anchor.logprobs, anchor.advantages, batch.rows(), *clips))
+        if not (isinstance(losses, torch.Tensor) and losses.shape == logprobs.shape and losses.requires_grad):
+            raise UsageError(
+                f"The objective {config.objective} must return a tensor with one loss for each of the {len(logprobs)} "
+                f"tokens, computed from `tokens.logprobs`. The trainer averages them. It returned {losses!r:.80}."
+            )
+        return losses
 
     @torch.no_grad()
-    def _gaps(self, recorded: torch.Tensor, predictions: Predictions, ours: torch.Tensor, mode: str) -> torch.Tensor:
-        """The engine's logprobs less ours of the same kind. A raw one is from before temperature and top-p."""
-        same_kind = mode == "processed" or self.config.temperature == self.config.top_p == 1
-        return recorded - (ours if same_kind else predictions.logprobs())
-
-    @torch.no_grad()
-    def _reference_logprobs(self, batch: MicroBatch) -> torch.Tensor:
+    def _reference_logprobs(self, batch: _MicroBatch) -> torch.Tensor:
         with nullcontext() if self.reference else self.model.disable_adapter():
             # peft also freezes the adapter here, and FSDP decides in its first pass which weights will get gradients.
             for parameter in self.parameters:
                 parameter.requires_grad_(True)
-            return self._predict(self.reference or self.model, batch).logprobs(
-                self.config.temperature, self.config.top_p
-            )
+            return self._logprobs(self.reference or self.model, batch)[0]
 
-    def _own_share(
-        self, token_ids: list[list[int]], masks: list[list[int]]
-    ) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        """This process's micro-batches, and some to run for nothing if it has fewer: shards need all in each pass."""
-        own, idle = pack(
-            token_ids,
-            masks,
-            self.config.micro_batch_tokens,
-            share_prefixes=self._share_prefixes,
-            rank=self.accelerator.process_index,
-            ranks=self.accelerator.num_processes,
-        )
-        return own, idle if self._is_sharded else []
+    def _own_share(self, rows: Rows) -> list[list[int]]:
+        """Return the rows of each of this process's micro-batches.
+
+        Shards need every process in each pass, so there a process with fewer gets empty ones.
+        """
+        if self._is_sharded and any(row.images for row in rows):
+            raise UsageError("A sharded model cannot train on images. Launch with --multi_gpu in place of --use_fsdp.")
+        shares = plan(rows, self.config.micro_batch_tokens, self.accelerator.num_processes, self._layout)
+        return [numbers for numbers in shares[self.accelerator.process_index] if numbers or self._is_sharded]
+
+    def _batches(self, rows: Rows, share: Iterable[list[int]]) -> Iterator[_MicroBatch]:
+        """Make each micro-batch only when it is needed, since its pixels may be large."""
+        return (_MicroBatch(tensors(rows, numbers, self._layout), self.accelerator.device) for numbers in share)
+
+    def _logprobs(self, model: Any, batch: _MicroBatch, raw: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the logprobs under the distribution that sampled, and those that compare with the recorded ones."""
+        with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            found = predict(model, batch.data, *["raw_logprobs"] if raw else [])
+        logprobs = batch.trained(found["logprobs"])
+        return logprobs, batch.trained(found["raw_logprobs"]) if raw else logprobs
 
     def _backward(self, loss: torch.Tensor) -> None:
         # FSDP takes the mean over the processes, and we want the sum.
         torch.autograd.backward(loss * self.accelerator.num_processes if self._is_sharded else loss)
-
-    def _predict(self, model: Any, batch: MicroBatch) -> Predictions:
-        with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return predict(model, batch)
-
-    def _run_idle(self, idle: list[MicroBatch]) -> None:
-        for batch in idle:
-            self._backward(0 * self._predict(self.model, batch).logprobs().sum())
 
     def _update(self, learning_rate: float) -> float:
         by_hand = self.accelerator.use_distributed and not self._is_sharded
@@ -244,3 +250,14 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return float(norm)
+
+
+def learning_rate_at(settings: Config | WarmStart, step: int, steps: int) -> float:
+    """Steps count from 1. The rate climbs over the warm-up, holds, and falls towards zero over the decay."""
+    rising = step / (settings.warmup_steps + 1)
+    falling = (steps + 1 - step) / (settings.decay_share * steps + 1)
+    return settings.learning_rate * min(rising, 1, falling)
+
+
+def _trained_tokens(rows: Rows) -> int:
+    return sum(int(row.columns["loss_mask"].sum()) for row in rows)

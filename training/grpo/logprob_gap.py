@@ -1,21 +1,12 @@
 """Checks that an engine samples from the trainer's weights, by the mean distance between their logprobs."""
 
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from tokengym.errors import EngineError, TokengymError
 from tokengym.sdk import background
 from tokengym.sdk.http.remote_server import HttpServer
-from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.types import Sampling
 from tokengym.training.grpo.config import Config
-from tokengym.training.grpo.learner import Learner
-from tokengym.training.grpo.logprobs import predict
-from tokengym.training.grpo.packing import pack
 
 # Mean logprob gaps. Other trainers report 0.01 to 0.04 from bfloat16 alone, and more for a mixture of experts, where
 # rounding can send a token to another expert.
@@ -88,28 +79,3 @@ async def _says_float32(server: HttpServer) -> bool | None:
         return None
     is_rounded = model.get("quantization") or cache_type not in (None, "auto")
     return model["dtype"] in ("torch.float32", "float32", "float") and not is_rounded
-
-
-@torch.no_grad()
-def measure_gap(learner: Learner, episodes: Sequence[Trajectory]) -> float | None:
-    """Return the mean gap over the tokens that one rollout's policy sampled, or None if there are none to compare.
-
-    All processes call this with the same episodes, since the model may be sharded.
-    """
-    # A turn with sampling values of its own may have logprobs of another kind than the run's.
-    own = [e for e in episodes if e.seat not in e.run.seats and not any(turn.sampling for turn in e.turns)]
-    if not (segments := [segment for episode in own for segment in episode.segments if any(segment.loss_mask)]):
-        return None
-    sampling = own[0].run.sampling or Sampling()
-    if own[0].run.logprob_mode != "processed" or not sampling.temperature:
-        sampling = Sampling()  # greedy sampling gives raw logprobs in either mode
-    ids, masks = [segment.token_ids for segment in segments], [segment.loss_mask for segment in segments]
-    batches, _ = pack(ids, masks, learner.config.micro_batch_tokens, share_prefixes=False, rank=0, ranks=1)
-    recorded = pad_sequence([torch.tensor(segment.logprobs) for segment in segments], batch_first=True)
-    gaps: list[float] = []
-    for batch in batches:
-        with torch.autocast(learner.accelerator.device.type, torch.bfloat16, enabled=learner.dtype == torch.bfloat16):
-            predictions = predict(learner.model, batch)
-        ours = predictions.logprobs(sampling.temperature, sampling.top_p).cpu()
-        gaps += (recorded[batch.origin] - ours).abs().tolist()
-    return statistics.fmean(gaps)

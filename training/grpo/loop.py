@@ -5,7 +5,6 @@ Under `max_staleness` it depends on timing too, and a resumed run neither repeat
 Ctrl-C, SIGTERM, an outage and an engine with other weights all save the last complete step before they end the run.
 """
 
-import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -21,30 +20,25 @@ from rich.console import Console
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.engines.routers import run_router
-from tokengym.sdk.records.files import encode
-from tokengym.sdk.runs.streams import Stream
 from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 from tokengym.training.grpo import health
 from tokengym.training.grpo.config import Config
+from tokengym.training.grpo.episode_files import EpisodeFiles
+from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.games import Games, make_policy
-from tokengym.training.grpo.learner import Experience, Learner
-from tokengym.training.grpo.logprob_gap import GapLimit, engine_is_float32, measure_gap
-from tokengym.training.grpo.models import save_merged
-from tokengym.training.grpo.monitor import Monitor, staleness, summarize
+from tokengym.training.grpo.learner import Learner, learning_rate_at
+from tokengym.training.grpo.logprob_gap import GapLimit, engine_is_float32
+from tokengym.training.grpo.models import save_merged, save_tokenizer
+from tokengym.training.grpo.monitor import Monitor, pass_rates, summarize
 from tokengym.training.grpo.processes import on_any_process, shard_count, start_accelerator, writing_on_main
 from tokengym.training.grpo.publishing import LocalCopy, Publisher
 from tokengym.training.grpo.run_folder import RunFolder
 from tokengym.training.grpo.signals import Signals
 from tokengym.training.grpo.start import prepare_start
+from tokengym.training.grpo.steps import Steps, StreamedSteps
 from tokengym.training.main_process import from_main
 
 _SAMPLES = 16
-_STREAM = "stream.json"
-_RAW_WEIGHTS = (
-    "With a temperature or top_p, `max_staleness` needs the logprobs that tokens were sampled with, or its importance "
-    "weights are wrong. This engine's are from before those. Have it give processed ones, as vLLM does with "
-    "--logprobs-mode processed_logprobs, or set temperature and top_p to 1, or max_staleness to 0."
-)
 
 
 def train(config: Config, out: Path, *, resume: bool = False) -> str | None:
@@ -61,17 +55,15 @@ def train(config: Config, out: Path, *, resume: bool = False) -> str | None:
             if config.router:
                 url = stack.enter_context(run_router(config.router, api_key=config.policy.get("api_key")))
         source = prepare_start(config, games, folder, monitor, accelerator)
-        _Run(config, source, games, folder, monitor, accelerator).run(url)
+        if config.plays:
+            _Run(config, source, games, folder, monitor, accelerator).run(url)
+        else:
+            from_main(accelerator, monitor.draw)
+        where = f"The model is in {folder.model}, and the curve in {folder.curve}."
+        from_main(accelerator, partial(monitor.say, where))
     accelerator.end_training()
     best = health.best_step(monitor.lines, folder.checkpoint_steps())
     return health.what_went_wrong(monitor.lines, folder.checkpoint(best) if best else None)
-
-
-def learning_rate_at(config: Config, step: int) -> float:
-    """Steps count from 1. The rate climbs over the warm-up, holds, and falls towards zero over the decay."""
-    rising = step / (config.warmup_steps + 1)
-    falling = (config.steps + 1 - step) / (config.decay_share * config.steps + 1)
-    return config.learning_rate * min(rising, 1, falling)
 
 
 class _Run:
@@ -87,9 +79,12 @@ class _Run:
         self.tokenizer = load_tokenizer(config.tokenizer or source)
         self.learner = Learner.load(source, config, accelerator, checkpoint)
         self.signals = Signals()
-        self.stream: Stream | None = None
+        self.steps: Steps | None = None
+        """Only the main process has this, and `files`."""
+        if accelerator.is_main_process:
+            self.files = EpisodeFiles(folder, config.episodes_gb, monitor.say)
         self.place: dict[str, Any] | None = None
-        """The stream's place among its tasks at the end of step `done`."""
+        """The run's place among its tasks at the end of step `done`."""
         self.has_unsaved_step = False
         """Whether the weights are those of the end of step `done`, and no checkpoint holds them yet."""
 
@@ -103,15 +98,15 @@ class _Run:
                 self.monitor.begin("GRPO", self.done, config.steps)
             # The run that saved this step may have stopped before its validation.
             self.validate_if_due()
-            if is_main and config.max_staleness:
-                self.stream = stack.enter_context(closing(self.games.stream(self.policy, self.saved_place())))
+            if is_main:
+                self.steps = (StreamedSteps if config.max_staleness else Steps)(config, self.games, self.policy)
+                self.steps.start(self.done, self.folder.checkpoint(self.done) if self.done else None)
+                stack.enter_context(closing(self.steps))
             while self.done < config.steps:
                 self.take_step(self.done + 1)
 
         with writing_on_main(self.accelerator, self.folder, self.folder.model) as draft:
             save_merged(self.learner.model, self.tokenizer, draft)
-        where = f"The model is in {self.folder.model}, and the curve in {self.folder.curve}."
-        from_main(self.accelerator, partial(self.monitor.say, where))
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
@@ -155,15 +150,6 @@ class _Run:
             if line.get("logprob_gap") is not None and not line.get("max_staleness"):
                 self.gap_limit.settle(line["logprob_gap"])
 
-    def saved_place(self) -> dict[str, Any] | None:
-        if not self.done:
-            return None
-        file = self.folder.checkpoint(self.done) / _STREAM
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise UsageError(f"Cannot read the run's place among its tasks from {file}: {error}.") from None
-
     def take_step(self, step: int) -> None:
         config = self.config
         if on_any_process(self.signals.received):
@@ -177,7 +163,7 @@ class _Run:
             # From here until the checks have passed, the weights are not to be saved or published.
             self.has_unsaved_step = False
 
-        learning_rate = learning_rate_at(config, step)
+        learning_rate = learning_rate_at(config, step, config.steps)
         figures |= self.learner.grpo_step(experience, learning_rate, before_update) | {"learning_rate": learning_rate}
         health.check_finite(step, figures)
         from_main(self.accelerator, partial(self.monitor.log, "train", step, figures))
@@ -188,7 +174,7 @@ class _Run:
             if figures["trained_tokens"] or config.max_staleness:
                 self.publish()
         finally:
-            self.place = self.stream.state_dict() if self.stream else None
+            self.place = self.steps.state_dict() if self.steps else None
         self.validate_if_due()
         if step % config.checkpoint_every == 0 or step == config.steps or from_main(self.accelerator, self.is_best):
             self.save_checkpoint()
@@ -206,19 +192,13 @@ class _Run:
             from_main(self.accelerator, lambda: publisher.publish(self.done) if publisher else None)
 
     def play(self, step: int) -> tuple[dict[str, Any], Experience]:
-        config, tasks = self.config, self.config.tasks_per_step
+        assert self.steps is not None
         with self.signals.interruptible():
-            if self.stream:
-                batch = sdk.Batch(episode for group in itertools.islice(self.stream, tasks) for episode in group)
-                ages = staleness(batch, self.policy.weight_step) | {"replayed_groups": self.stream.dropped["stale"]}
-            else:
-                batch = self.games.play(self.policy, "train", tasks, (step - 1) * tasks, group_size=config.group_size)
-                ages = {}
+            batch, about_tasks = self.steps.play()
+        self.files.save_training(step, batch)  # before any check, since a step that stops the run is the one to read
         self.monitor.check_failures("train", step, batch)
-        figures = summarize(batch, by_env=bool(config.mix)) | ages
-        experience = Experience.from_batch(batch)
-        if config.max_staleness and experience.logprob_mode == "raw" and not config.temperature == config.top_p == 1:
-            raise UsageError(_RAW_WEIGHTS)
+        figures = summarize(batch, by_env=bool(self.config.mix)) | about_tasks
+        experience = Experience.from_batch(batch, self.config)
         return figures | {"no_gradient_groups": experience.no_gradient_groups}, experience
 
     def validate_if_due(self) -> None:
@@ -229,32 +209,34 @@ class _Run:
         if config.max_staleness and self.has_unsaved_step:
             # A stream's tokens are seldom fresh, so only a validation's can show that the engine has other weights.
             self.has_unsaved_step = False
-            from_main(self.accelerator, partial(self.gap_limit.check, self.done, measure_gap(self.learner, samples)))
+            gap = self.learner.logprob_gap(Experience.of_all_tokens(samples))
+            from_main(self.accelerator, partial(self.gap_limit.check, self.done, gap))
             self.has_unsaved_step = True
 
-    def validate(self) -> list[sdk.Trajectory]:
+    def validate(self) -> sdk.Batch:
         """Play and log the validation of step `done`, unless an earlier launch did. Return a few of its episodes."""
         if self.monitor.has_logged("validation", step := self.done):
-            return []
+            return sdk.Batch()
         with self.signals.interruptible():
             batch = self.games.validate(self.policy)
         self.monitor.check_failures("validation", step, batch)
         figures = summarize(batch, by_env=bool(self.config.mix))
-        with self.folder.writing(self.folder.samples / f"step-{step}.jsonl") as draft:
-            draft.write_bytes(b"".join(map(encode, batch[:_SAMPLES])))
+        if (self.config.validation.group_size or 1) > 1:
+            figures |= pass_rates(batch)
+        self.files.save_validation(step, batch[:_SAMPLES])
         self.monitor.log("validation", step, figures)
         self.monitor.draw()
         if best := health.validation_before_collapse(self.monitor.lines):
             self.monitor.say(f"Validation has collapsed since step {best['step']}. Unless it recovers, the run fails.")
-        return list(batch[:_SAMPLES])
+        return batch[:_SAMPLES]
 
     def save_checkpoint(self, prune: bool = True) -> None:
         with writing_on_main(self.accelerator, self.folder, self.folder.checkpoint(self.done)) as draft:
             self.learner.save(draft)
             if draft:
-                self.tokenizer.save_pretrained(draft)
-            if draft and self.place:
-                (draft / _STREAM).write_text(json.dumps(self.place))
+                save_tokenizer(self.tokenizer, self.learner.model, draft)
+            if draft and self.steps:
+                (draft / self.steps.file_name).write_text(json.dumps(self.place))
         self.has_unsaved_step = False
         # The others wait here, since a launcher ends all its processes soon after one of them has left.
         from_main(self.accelerator, lambda: self.remove_old_checkpoints() if prune else None)

@@ -36,11 +36,11 @@ def estimate(model: Any, config: Config, dtype: torch.dtype, shards: int) -> Nee
     elif size < _FLOAT:
         weights += trained * size  # autocast's copies
 
-    # For each token a layer keeps a few tensors as wide as its projections, and the loss a few as wide as the logits.
+    # For each token a layer keeps a few tensors as wide as its projections. Logits are held only a chunk at a time.
     text = model.config.get_text_config()
     kept = [3 * _FLOAT * sum(getattr(part, "out_features", 0) for part in _leaves(layer)) for layer in layers]
     of_layers = max(kept) + len(layers) * text.hidden_size * _FLOAT if config.gradient_checkpointing else sum(kept)
-    activations = max(config.micro_batch_tokens, config.max_context or 0) * (of_layers + 4 * _FLOAT * text.vocab_size)
+    activations = max(config.micro_batch_tokens, config.max_context or 0) * of_layers
 
     # Beside the newest checkpoints, there are the best validation's and the one that is being written.
     checkpoints = (config.keep_checkpoints + 2) * trained * 3 * _FLOAT

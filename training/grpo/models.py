@@ -4,8 +4,9 @@ All processes call a function that saves, since the model may be sharded. All bu
 """
 
 import copy
+import json
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,11 +15,15 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch.nn import Linear, Parameter
 from torch.utils.checkpoint import checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from tokengym.errors import UsageError
+from tokengym.sdk.templates.tokenizer.loading import load_config
 from tokengym.training.grpo.config import Lora
 from tokengym.training.grpo.sharding import layers_of, whole
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def choose_dtype(precision: Literal["auto", "float32", "bfloat16"], device: torch.device) -> torch.dtype:
@@ -34,6 +39,8 @@ def choose_dtype(precision: Literal["auto", "float32", "bfloat16"], device: torc
 
 def add_lora(model: Any, lora: Lora, adapter: Path | None = None) -> Any:
     if adapter:
+        if _is_for_the_text_part(adapter, model):
+            model = AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=model.dtype).to(model.device)
         return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     modules = _default_modules(model) if lora.modules == "all-linear" else lora.modules
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=modules)
@@ -41,6 +48,16 @@ def add_lora(model: Any, lora: Lora, adapter: Path | None = None) -> Any:
         return peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"Cannot put LoRA on lora.modules={lora.modules}: {error}") from error
+
+
+def _is_for_the_text_part(adapter: Path, model: Any) -> bool:
+    """Tell whether an adapter was trained on a vision-language model that was loaded without its vision encoder.
+
+    The layers then have other names, and peft would skip all the adapter's weights with only a warning.
+    """
+    if not (hasattr(model.config, "vision_config") and type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        return False
+    return not any("language_model" in name for name in peft.load_peft_weights(str(adapter), device="cpu"))
 
 
 def _default_modules(model: Any) -> list[str]:
@@ -121,7 +138,7 @@ def save_merged(
         weights |= _gather(_base_weights(_merged_copy(layer), f"{name}."), folder is not None, cast)
     if folder:
         base.save_pretrained(folder, state_dict=weights)
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, base, folder)
         # That wrote the config of the live model, whose type and ties may differ from those of the saved weights.
         config = copy.deepcopy(base.config)
         for part in config, config.get_text_config():
@@ -129,6 +146,20 @@ def save_merged(
             if with_adapter and _adapted_tied_layers(base):
                 part.tie_word_embeddings = False
         config.save_pretrained(folder)
+
+
+def save_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
+    """Save the tokenizer, and for a model that can see, the settings of the processor that it was loaded beside."""
+    tokenizer.save_pretrained(folder)
+    if hasattr(model.config, "vision_config"):
+        for name, settings in _processor_files(tokenizer.name_or_path).items():
+            (folder / name).write_text(json.dumps(settings, indent=2))
+
+
+@cache  # so that no later save depends on the Hub
+def _processor_files(source: str) -> dict[str, dict[str, Any]]:
+    """Read a processor's files. Loading the processor would need Pillow, even for a run that shows no image."""
+    return {name: settings for name in _PROCESSOR_FILES if (settings := load_config(source, name))}
 
 
 def _adapted_layers(model: Any) -> dict[str, Any]:

@@ -19,18 +19,23 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tokengym import sdk
 from tokengym.errors import TokengymError
+from tokengym.sdk.report.scores import Scores, pass_at_k
+from tokengym.sdk.report.summary import WIN_METRICS
 from tokengym.training.failures import FailureWatch, error_of
 from tokengym.training.grpo.config import Config
 from tokengym.training.grpo.curve import draw_curve
+from tokengym.training.grpo.experience import teacher_error
 from tokengym.training.grpo.run_folder import RunFolder
 from tokengym.training.grpo.weights_and_biases import logging_to_wandb
 
 Phase = Literal["warm_start", "train", "validation"]
 _SHOWN = (
     *("reward", "own_reward", "won", "exact"),
-    *("loss", "entropy", "kl", "logprob_gap", "staleness", "no_gradient_groups"),
+    *("loss", "validation_loss", "teacher_kl", "entropy", "kl", "logprob_gap", "staleness", "no_gradient_groups"),
 )
 _SECONDS_BETWEEN_LINES = 10
+_SHORT_RUN = 50
+"""A run of at most this many steps prints every one."""
 _MANY_CAPPED = 0.05
 
 
@@ -51,9 +56,25 @@ def summarize(batch: sdk.Batch, by_env: bool = False) -> dict[str, float]:
     }
     if own_rewards := [episode.metrics["own_reward"] for episode in scored if "own_reward" in episode.metrics]:
         figures["own_reward_std"] = statistics.pstdev(own_rewards)
+    if divergences := _teacher_divergences(scored):
+        figures["teacher_kl"] = statistics.fmean(divergences)
     for env in sorted({episode.env for episode in scored}) if by_env else ():
         figures |= {f"{env}/{name}": mean for name, mean in _scores([e for e in scored if e.env == env]).items()}
     return figures
+
+
+def pass_rates(batch: sdk.Batch) -> dict[str, float]:
+    """Return pass@k as `tokengym report` gives it. Where there is no win metric, a reward of 1 or more passes."""
+    batch = batch.seat(None)
+    metric = next((name for name in WIN_METRICS if any(name in episode.metrics for episode in batch)), None)
+
+    def passed(episode: sdk.Trajectory) -> float | None:
+        if episode.reward is None:
+            return None
+        return float((episode.metrics.get(metric, 0) if metric else episode.reward) >= 1)
+
+    tasks: list[list[Scores]] = [[list(map(passed, group))] for group in batch.groups]
+    return {f"pass@{k}": estimate.mean for k, estimate in pass_at_k(tasks).items()}
 
 
 def staleness(batch: sdk.Batch, weight_step: int) -> dict[str, float]:
@@ -64,6 +85,17 @@ def staleness(batch: sdk.Batch, weight_step: int) -> dict[str, float]:
         "staleness": sum(age * count for age, count in ages) / max(sum(count for _, count in ages), 1),
         "max_staleness": max((age for age, _ in ages), default=0),
     }
+
+
+def _teacher_divergences(episodes: list[sdk.Trajectory]) -> list[float]:
+    """Return each sampled token's logprob less the teacher's. Their mean estimates KL(student, teacher)."""
+    differences: list[float] = []
+    for episode in episodes:
+        for turn in episode.turns:
+            if turn.teacher:
+                own = (p for span in turn.spans for p in episode.segments[span.segment].logprobs[span.start : span.end])
+                differences += (ours - theirs for ours, theirs in zip(own, turn.teacher.logprobs, strict=True))
+    return differences
 
 
 def _scores(scored: list[sdk.Trajectory]) -> dict[str, float]:
@@ -91,7 +123,7 @@ class Monitor:
         self._bar = self._progress.add_task("", figures="", visible=False)
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time_ns()}"
         self._upload: Callable[[dict[str, Any]], None] | None = None
-        self._last_printed = 0.0
+        self._last_printed, self._is_short = 0.0, False
         self._capped_limit = _MANY_CAPPED
         self._failures: defaultdict[Phase, FailureWatch] = defaultdict(FailureWatch)
         self.lines: list[dict[str, Any]] = []
@@ -102,7 +134,7 @@ class Monitor:
         """Drops what an earlier process reported after its last checkpoint, since those steps will be played again."""
         with ExitStack() as stack:
             if self._folder.metrics.exists():
-                self.lines = self._lines_that_stand()
+                self.lines = self._lines_that_stand(config)
                 with self._folder.writing(self._folder.metrics) as file:
                     file.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
             self._folder.remove(self._folder.tensorboard)
@@ -115,6 +147,7 @@ class Monitor:
 
     def begin(self, description: str, done: int, total: int) -> None:
         self._progress.reset(self._bar, description=description, completed=done, total=total, visible=True, figures="")
+        self._is_short = total - done <= _SHORT_RUN
 
     def log(self, phase: Phase, step: int, figures: dict[str, Any]) -> None:
         line: dict[str, Any] = {"phase": phase, "step": step}
@@ -123,11 +156,12 @@ class Monitor:
         with self._folder.appending(self._folder.metrics) as file:
             file.write(json.dumps(line).encode() + b"\n")
         self._chart(line)
-        text = "  ".join(f"{name} {line[name]:.3g}" for name in _SHOWN if line.get(name) is not None)
+        shown = [*_SHOWN, *[name for name in line if name.startswith("pass@")][-1:]]
+        text = "  ".join(f"{name} {line[name]:.3g}" for name in shown if line.get(name) is not None)
         if phase != "validation":
             self._progress.update(self._bar, completed=step, figures=text)
         line_is_due = not self._console.is_terminal and time.monotonic() > self._last_printed + _SECONDS_BETWEEN_LINES
-        if phase == "validation" or line_is_due:
+        if phase == "validation" or self._is_short or line_is_due:
             self.say(f"{phase:<10} step {step:<5} {text}")
             self._last_printed = time.monotonic()
         if (capped := line.get("capped_tokens") or 0) > self._capped_limit:
@@ -139,7 +173,7 @@ class Monitor:
 
     def check_failures(self, phase: Phase, step: int, batch: sdk.Batch) -> None:
         """Say how many of a batch's episodes failed, and raise if failures have become a large share."""
-        outcomes = [error_of(episode) for episode in batch.seat(None)]
+        outcomes = [error_of(episode) or teacher_error(episode) for episode in batch.seat(None)]
         self._failures[phase].check(outcomes)
         if errors := [error for error in outcomes if error is not None]:
             self.say(
@@ -170,11 +204,15 @@ class Monitor:
         if self._upload:
             self._upload(line)
 
-    def _lines_that_stand(self) -> list[dict[str, Any]]:
+    def _lines_that_stand(self, config: Config) -> list[dict[str, Any]]:
         *whole, _torn = self._folder.metrics.read_text().split("\n")
         last_step = max(self._folder.checkpoint_steps(), default=-1)
+        is_started = (self._folder.start if config.plays else self._folder.model).exists()
+        last_warm_step = max(self._folder.warm_start_steps(), default=0)
 
         def stands(line: dict[str, Any]) -> bool:
-            return self._folder.start.exists() if line["phase"] == "warm_start" else bool(line["step"] <= last_step)
+            if line["phase"] == "warm_start":
+                return is_started or bool(line["step"] <= last_warm_step)
+            return bool(line["step"] <= last_step)
 
         return list(itertools.takewhile(stands, map(json.loads, filter(str.strip, whole))))

@@ -22,7 +22,9 @@ _FREE_ON_RESUME = (
     *("steps", "url", "router", "policy.workers", "policy.discovery_url", "policy.timeout", "policy.retries"),
     *("rollout.concurrency", "rollout.env_timeout", "rollout.workers", "rollout.ray", "rollout.ray_workers"),
     *("threads", "micro_batch_tokens", "gradient_checkpointing", "policy.max_batch", "policy.cache_tokens"),
-    *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb", "logprob_gap_limit"),
+    *("validation.every", "checkpoint_every", "keep_checkpoints", "wandb", "logprob_gap_limit", "episodes_gb"),
+    *("teacher.url", "teacher.policy.timeout", "teacher.policy.retries", "teacher.policy.device"),
+    *("teacher.policy.max_batch", "teacher.policy.cache_tokens"),
 )
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
@@ -40,7 +42,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
         self.metrics, self.curve = path / "metrics.jsonl", path / "curve.png"
-        self.tensorboard, self.samples = path / "tensorboard", path / "samples"
+        self.tensorboard, self.samples, self.episodes = path / "tensorboard", path / "samples", path / "episodes"
         self.start, self.model, self.served = path / "start", path / "model", path / "served"
         self._checkpoints, self._manifest, self._scratch = path / "checkpoints", path / "run.json", path / ".partial"
 
@@ -67,7 +69,7 @@ class RunFolder:
         """Return what `run.json` is to hold, or raise if the folder holds a run that this one may not go on with."""
         new = _Manifest(FORMAT, lasting_settings(config), fingerprints(dict(flatten(msgspec.to_builtins(config)))))
         outputs = (self.metrics, self.curve, self.tensorboard, self.samples, self.start, self.model, self.served)
-        if found := [path.name for path in (*outputs, self._checkpoints) if path.exists()]:
+        if found := [path.name for path in (*outputs, self.episodes, self._checkpoints) if path.exists()]:
             if not (resume and self._manifest.exists()):
                 advice = "Add --resume to go on with that run, or give" if self._manifest.exists() else "Give"
                 raise UsageError(f"{self.path} already holds {found[0]}. {advice} another --out.")
@@ -81,8 +83,13 @@ class RunFolder:
         return self._checkpoints / f"step-{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        numbers = (path.name.removeprefix("step-") for path in self._checkpoints.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return list(by_step(self._checkpoints))
+
+    def warm_start_checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"warm-start-{step}"
+
+    def warm_start_steps(self) -> list[int]:
+        return list(by_step(self._checkpoints, prefix="warm-start-"))
 
     def describe_progress(self) -> str:
         """Say what is saved on the disk now, and so where a resumed run would begin."""
@@ -90,6 +97,8 @@ class RunFolder:
             return f"Step {steps[-1]} is saved in {self.checkpoint(steps[-1])}, and --resume goes on from there."
         if self.start.exists():
             return f"No step is saved. The starting model is in {self.start}, and --resume begins GRPO from it."
+        if steps := self.warm_start_steps():
+            return f"Step {steps[-1]} of the warm start is saved, and --resume goes on from there."
         return "Nothing is saved, so --resume starts afresh."
 
     @contextmanager
@@ -161,6 +170,12 @@ class RunFolder:
         ]
         if changes:
             raise UsageError(f"Cannot resume {self.path} with other settings: {'; '.join(changes)}.")
+
+
+def by_step(folder: Path, prefix: str = "step-", suffix: str = "") -> dict[int, Path]:
+    """Return what a folder holds under the names of steps, in their order."""
+    named = {path.name.removeprefix(prefix).removesuffix(suffix): path for path in folder.glob(f"{prefix}*{suffix}")}
+    return dict(sorted((int(number), path) for number, path in named.items() if number.isdecimal()))
 
 
 def _cannot_write(target: Path, cause: OSError) -> OSError:

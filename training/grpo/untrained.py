@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokengym import sdk
@@ -58,9 +58,12 @@ def make_model(architecture: dict[str, Any], tokenizer: Any) -> Any:
     for key in values.keys() - known:
         raise unknown_name(f"{model_type} setting", key, known)
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    tokens |= {"bos_token_id": None, "pad_token_id": None}
     try:
-        config = config_class(**{"bos_token_id": None, "pad_token_id": None} | tokens | values)
-        return AutoModelForCausalLM.from_config(config)
+        if "vision_config" not in values:
+            return AutoModelForCausalLM.from_config(config_class(**tokens | values))
+        values["text_config"] = tokens | values.get("text_config", {})
+        return AutoModelForImageTextToText.from_config(config_class(**{"pad_token_id": None} | values))
     except Exception as error:
         raise UsageError(f"`untrained` does not describe a {model_type} model: {error}") from error
 
