@@ -107,13 +107,15 @@ def is_picture(value: Any) -> bool:
 
 def is_frame(array: Any) -> bool:
     """Tell whether an array, or a gymnasium space, has rows of RGB or RGBA pixels. A small one is a game's grid."""
-    shape = array.shape if getattr(array, "dtype", None) == "uint8" else ()
+    shape: tuple[int, ...] = array.shape if getattr(array, "dtype", None) == "uint8" else ()
     return len(shape) == 3 and shape[2] in (3, 4) and min(shape[:2]) >= _SMALLEST_FRAME
 
 
 def is_image_text(value: object) -> bool:
     """Tell whether a value is an image's data URL, or an image file in base64."""
-    return isinstance(value, str) and (value.startswith("data:image/") or BASE64_IMAGE.match(value[:64]) is not None)
+    if not (isinstance(value, str) and value.startswith(("data:image/", "iVBOR", "/9j/", "R0lGOD", "UklGR"))):
+        return False
+    return value.startswith("data:") or BASE64_IMAGE.match(value[:64]) is not None
 
 
 def is_image_part(part: object) -> bool:
@@ -137,7 +139,7 @@ def image_of(part: dict[str, Any]) -> Image:
     if (source := source_of(part)) is None:
         raise UsageError(f"A part of type {part.get('type')!r} holds no image. Give it the picture itself.")
     holder = part["source"] if isinstance(part.get("source"), dict) else part
-    is_base64 = isinstance(source, str) and holder.get("data") is source and not source.startswith("data:")
+    is_base64 = isinstance(source, str) and not source.startswith("data:") and holder.get("data") is source
     return read_image(f"data:;base64,{source}" if is_base64 else source)
 
 

@@ -199,14 +199,15 @@ def result_text(value: object) -> str:
 
 def content_of(value: object) -> Content:
     """Return what a tool returned as a message's content. That is text, with any images as parts in their places."""
-    if isinstance(value, list | tuple) and any(map(_is_image, value)):
-        check_image_count(sum(map(_is_image, value)))
-        return joined_parts([part for item in value for part in _parts_of(item)])
-    if type(value) is not str and _is_image(value):
-        return _parts_of(value)
+    if not (type(value) is str or (type(value) is dict and "type" not in value)):
+        if isinstance(value, list | tuple) and any(map(_is_image, value)):
+            check_image_count(sum(map(_is_image, value)))
+            return joined_parts([part for item in value for part in _parts_of(item)])
+        if _is_image(value):
+            return _parts_of(value)
     text = result_text(value)
-    # Looking for these is ten times as fast as the pattern, and nearly every result has none of them.
-    if "iVBOR" in text or "/9j/" in text or "R0lGOD" in text or "UklGR" in text:
+    # Each format's base64 begins in one way, and nearly every result has none of these.
+    if ("R" in text and ("iVBOR" in text or "R0lGOD" in text or "UklGR" in text)) or ("/" in text and "/9j/" in text):
         return _with_images_apart(text, is_json=not isinstance(value, str))
     return text
 

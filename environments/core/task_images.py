@@ -36,7 +36,8 @@ def image_names(names: tuple[str, ...]) -> list[str]:
 
 def images_anywhere(row: Task) -> dict[str, list[str]]:
     """Return the images of each column that holds any, whatever its name."""
-    return {name: cells for name, value in row.items() if (cells := _cells(value)) and is_image_text(cells[0])}
+    firsts = {name: value[0] if type(value) is list and value else value for name, value in row.items()}
+    return {name: _cells(row[name]) for name, first in firsts.items() if is_image_text(first)}
 
 
 def with_task_images(messages: list[Message], row: Task, *, must_show: bool = True) -> list[Message]:

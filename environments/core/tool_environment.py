@@ -99,7 +99,8 @@ def as_messages(prompt: str | list[Any]) -> list[Message]:
     """Return a prompt as messages. Text, or a list of text and pictures, is one message from the user."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
-    has_images = any(is_picture(item) or is_image_part(item) or is_image_text(item) for item in prompt)
+    others = [item for item in prompt if not (isinstance(item, dict) and "role" in item)]
+    has_images = bool(others) and any(is_picture(item) or is_image_part(item) or is_image_text(item) for item in others)
     return [{"role": "user", "content": content_of(prompt)}] if has_images else prompt
 
 

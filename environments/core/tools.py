@@ -84,7 +84,7 @@ class ToolMethod:
 
     def shown(self, result: object) -> Content:
         """Return what the model is shown of a result."""
-        return cut_to(self._max_output, result)
+        return content_of(result) if self._max_output is None else cut_to(self._max_output, result)
 
 
 def cut_to(most: int | None, result: object) -> Content:

@@ -9,6 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tokengym.environments.core.images import (
     MAX_IMAGE_BYTES,
     check_image_count,
@@ -20,15 +22,17 @@ from tokengym.environments.core.images import (
 from tokengym.environments.core.task_images import image_columns, names_image_file
 from tokengym.errors import UsageError
 
-_IMAGE_PART = re.compile("'type': '(?:input_)?image")
+_IMAGE_PART = re.compile(rb'"type":"(?:input_)?image')
 
 
 def mentions_images(task: Any) -> bool:
     """Tell quickly whether a task may have images to read."""
     if not isinstance(task, dict):
         return False
-    nested = [value for value in task.values() if isinstance(value, list | dict)]
-    return bool(image_columns(task)) or (bool(nested) and _IMAGE_PART.search(repr(nested)) is not None)
+    try:
+        return bool(image_columns(task)) or _IMAGE_PART.search(msgspec.json.encode(task)) is not None
+    except (UnicodeError, RecursionError):  # checking the task refuses it, and names the cause
+        return False
 
 
 def with_images_read(task: Any, place: str, file: Path | None) -> Any:

@@ -170,6 +170,7 @@ class EndpointServer(ChatApp):
 
     async def _answer(self, call: HttpCall, body: bytes) -> HttpResponse:
         seat, request = self._seat(call), APIS[call.route](body)
+        await request.check_new_images()
         return await _run_on(seat.loop, answer(seat.session, call.route, request, call.scope["headers"]))
 
     async def _serve_own_route(self, call: HttpCall) -> None:

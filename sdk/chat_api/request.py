@@ -3,6 +3,8 @@
 Each option of a request is honoured, has no bearing on the tokens, or is refused by name.
 """
 
+import asyncio
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -26,6 +28,8 @@ Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1)]
 
 NULL = Raw(b"null")
+_READ_AHEAD = 4
+"""How many of a history's last items may have their images checked on a thread."""
 _LEFT_UNREAD = Raw, list[Raw]
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -100,6 +104,13 @@ class ChatRequest:
     def read_item(self, index: int, messages: list[Message]) -> None:
         """Add an item of the history to `messages`. It may become part of a last message from the assistant."""
         raise NotImplementedError
+
+    async def check_new_images(self) -> None:
+        """Decode the latest images on a thread, so that other episodes go on meanwhile. They are then in the cache."""
+        for index in range(max(len(self.items) - _READ_AHEAD, 0), len(self.items)):
+            if b"base64" in bytes(self.items[index]):
+                with contextlib.suppress(ApiError, UsageError):  # the session meets it again, and refuses the request
+                    await asyncio.to_thread(self.read_item, index, [])
 
     def inherit_tools(self, history_tools: Sequence[Any]) -> None:
         """Add the `history_tools` of the reply that `options.previous` names."""

@@ -70,6 +70,7 @@ class Shard:
         sessions, request = self._sessions, APIS[route](body)
         if isinstance(request, ChatCompletionsRequest) and request.options.token_data:
             return await self._relay(request, request.options.token_data, session_id)
+        await request.check_new_images()
         if session_id:
             if session := sessions.get(session_id):
                 await sessions.wait_for_room(session)
