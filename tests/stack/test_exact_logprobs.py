@@ -31,7 +31,8 @@ def check(name, batch, model):
 
 @pytest.mark.parametrize("engine", ["local", "vllm"])
 def test_one_pass_gives_every_logprob_unless_odd_splits_are_tokenized_again(engine, model, request):
-    policy = sdk.Policy.vllm(request.getfixturevalue("vllm_url")) if engine == "vllm" else sdk.Policy.local(SMALL_MODEL)
+    local = sdk.Policy.local(SMALL_MODEL, logprob_mode="raw")
+    policy = sdk.Policy.vllm(request.getfixturevalue("vllm_url")) if engine == "vllm" else local
     batch = sdk.rollout(Chat, policy, **PLAY)
     check(engine, batch, model)
     assert sdk.verify(batch[:2], model).ok
