@@ -24,6 +24,7 @@ from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Launch
 from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, Request, variables
 from tokengym.environments.sandbox.snapshots import set_up_once
+from tokengym.environments.sandbox.usage import is_alive
 from tokengym.environments.sandbox.watchdog import family_of
 from tokengym.errors import EnvError, UsageError
 
@@ -60,6 +61,14 @@ class Bubblewrap(LocalSandbox):
         # The kernel holds root to no limit on processes, so root's commands are run as nobody.
         self._is_root = os.geteuid() == 0 and _has_user(_NOBODY)
         super().__init__(files, limits=limits, mounts=mounts, workspace_mb=workspace_mb, set_up=set_up)
+
+    async def stop_processes(self) -> None:
+        pids = [*(channel.pid for channel in self._channels), *(process.pid for process in self._running)]
+        # A namespace's first process, which is bwrap's child, ends only after all its others have.
+        firsts = [first for pid in pids for first in family_of(pid)[1:2]]
+        await super().stop_processes()
+        while any(map(is_alive, firsts)):
+            await asyncio.sleep(0.002)
 
     def _prepare(self) -> None:
         for name, text in _ETC.items():

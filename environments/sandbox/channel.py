@@ -293,7 +293,7 @@ class Command(NamedTuple):
 
 def serving(token: str) -> list[str]:
     """Return the words to run inside the sandbox for a channel."""
-    return ["bash", "-c", _SERVE, "bash", token]
+    return ["bash", "--norc", "-c", _SERVE, "bash", token]
 
 
 def executing(argv: Sequence[str]) -> str:

@@ -29,9 +29,9 @@ _ANSWER_SECONDS, _EXIT_SECONDS = 120, 20.0
 _KILL_ATTEMPTS = 100
 _SYSTEM = "/usr", "/lib", "/lib64", "/etc/ld.so.cache"
 
-# It takes the container's name, the workspace and its owner. Each line that it reads is a name for the answer, and the
-# processes to kill. No line is run as code, since root in the container could write lines too. Each cgroup file is
-# looked for where version 2 has it, and then where version 1 does.
+# It takes the container's name, the workspace, its owner, and whether to write /etc/hosts. Each line that it reads is a
+# name for the answer, and the processes to kill. No line is run as code, since root in the container could write lines
+# too. Each cgroup file is looked for where version 2 has it, and then where version 1 does.
 _FIRST_PROCESS = r"""
 exec 3>&2 >/dev/null 2>&1; trap '' HUP INT QUIT TERM PIPE; set -f
 [[ -d $2 ]] || { mkdir -p -- "$2" && chown -- "$3" "$2"; }
@@ -71,7 +71,8 @@ class Instance:
         flags += [f"--pids-limit={limits.processes}", "--no-healthcheck", *engine.without_proxies("--env")]
         if engine.is_podman:  # it would copy the host's /etc/hosts, and keep volumes where no limit counts them
             flags += ["--no-hosts", "--image-volume=ignore", "--systemd=false"]
-        script = "-c", _FIRST_PROCESS, "bash", self.name, workdir, owner, "hosts" if engine.is_podman else ""
+        arguments = self.name, workdir, owner, "hosts" if engine.is_podman else ""
+        script = "--norc", "-c", _FIRST_PROCESS, "bash", *arguments
         launch = engine.launch("run", "-i", "--rm", "--log-driver=none", *flags, "--entrypoint=bash", image, *script)
         async with locks.one_of(2 * (os.cpu_count() or 1), "starting"):
             watchdog.watch([*engine.words, *self._removal])

@@ -64,16 +64,16 @@ async def making(name: str) -> AsyncIterator[None]:
         except EnvError as error:
             file.write(f"{time.time()} {error}".encode(errors="replace"))
             raise
+        Path(file.name).unlink(missing_ok=True)  # or there would be a file for each task that was ever played
 
 
 def _take(count: int, name: str) -> BinaryIO | None:
     folder = shared_folder()
     for number in range(count):
         file = open(folder / f"{name}.{number}.lock", "a+b", buffering=0)  # noqa: SIM115
-        try:
+        with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-        else:
-            return file
+            if os.fstat(file.fileno()).st_nlink:  # its last holder may have deleted it since it was opened
+                return file
+        file.close()
     return None

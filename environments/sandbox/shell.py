@@ -59,7 +59,7 @@ class ShellSandbox(ABC):
         self._shell_state, self._busy = b"", 0
         self._guard: asyncio.Task[None] | None = None
         self._passed: LimitName | None = None
-        """The limit at which all processes were stopped, until a command's result has told of it."""
+        """The limit at which all processes were stopped, until the result of the shell's command has told of it."""
 
     async def start(self) -> None:
         """Do the set-up, and whatever else comes before the first command. Any first call does this too.
@@ -254,7 +254,8 @@ class ShellSandbox(ABC):
         finally:
             if channel.is_over:
                 await self._drop(channel)
-        if has_begun := command.group.done():
+        has_begun = command.group.done()
+        if has_begun and (channel is self._shell or channel.is_over):
             ran, self._passed = replace(ran, stopped=ran.stopped or self._passed), None
         return await watch.checked(ran), has_begun
 

@@ -92,9 +92,16 @@ def neighbours_of(first: Path) -> list[Path]:
     found, groups = [], (first / "cgroup").read_bytes()
     for process in _all_processes():
         with contextlib.suppress(OSError):
-            if process != first and (process / "cgroup").read_bytes() == groups and _status(process)[0] != b"Z":
+            if process != first and (process / "cgroup").read_bytes() == groups and is_alive(process):
                 found.append(process)
     return found
+
+
+def is_alive(process: Path) -> bool:
+    with contextlib.suppress(OSError):
+        # A process whose first thread has ended looks dead, while its other threads run on.
+        return _status(process)[0] != b"Z" or len(os.listdir(process / "task")) > 1
+    return False
 
 
 def _all_processes() -> list[Path]:

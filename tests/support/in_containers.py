@@ -57,6 +57,6 @@ def play(image, tasks, names="", at_once=None, **options):
 
 
 if __name__ == "__main__":
-    image, names, out = sys.argv[1:]
+    image, names, out, group_size = sys.argv[1:]
     tasks = [{"number": number, "seconds": 0.3} for number in range(1, 51)]
-    play(image, tasks, names, group_size=4, concurrency=16, workers=2, out=out, resume=True)
+    play(image, tasks, names, group_size=int(group_size), concurrency=16, workers=2, out=out, resume=True)

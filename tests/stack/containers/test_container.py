@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import os
 import secrets
 import shutil
@@ -90,6 +91,9 @@ async def test_it_has_nothing_of_the_hosts_unless_that_is_granted(make, tmp_path
     async with listener(b"one") as one, listener(b"two") as two:
         monkeypatch.setenv("TEST_SECRET", "hush")
         monkeypatch.setenv("https_proxy", f"http://user:hush@127.0.0.1:{one}")
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        settings = {"proxies": {"default": {"httpsProxy": os.environ["https_proxy"]}}}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
         (secret := tmp_path / "secret").write_text("hush")
         knock = f"exec 2>/dev/null; cat </dev/tcp/127.0.0.1/{one}; cat </dev/tcp/127.0.0.1/{two}; true"
         async with make() as box:
@@ -101,6 +105,14 @@ async def test_it_has_nothing_of_the_hosts_unless_that_is_granted(make, tmp_path
     async with make(mounts=[secret]) as box:
         ran = await box.run(f"cat {secret}; echo > {secret}")
         assert ran.text.startswith("hush") and "Read-only" in ran.text
+
+
+@pytest.mark.skipif(ENGINE == "docker", reason="A daemon that runs for the tests alone has no bridge.")
+async def test_the_network_is_there_for_a_container_or_a_set_up_that_is_granted_it(make):
+    async with make(network=True) as box:
+        assert (await box.run("ls /sys/class/net")).text == "eth0\nlo\n"
+    async with make(set_up=SetUp("ls /sys/class/net > had", network=True)) as box:
+        assert (await box.run("cat had; ls /sys/class/net")).text == "eth0\nlo\nlo\n"
 
 
 async def test_the_limits_on_memory_processes_and_files_bind(make):
@@ -115,6 +127,19 @@ async def test_the_limits_on_memory_processes_and_files_bind(make):
         assert "can't fork" in ran.text and 25 < len(sleepers(seconds)) < 40
         # With every place taken, a grader can still begin.
         assert (await box.run("echo graded", user="root")).text == "graded\n"
+
+
+async def test_a_volume_does_not_escape_the_limit_on_disk(dockerfile):
+    box = Container(dockerfile("VOLUME /data"), workspace_mb=1)
+    with pytest.raises(UsageError, match="VOLUME at /data") if ENGINE == "docker" else contextlib.nullcontext():
+        async with box:
+            assert (await box.run("mkdir -p /data; head -c 3000000 /dev/zero > /data/big")).stopped == "disk"
+
+
+async def test_an_image_that_is_missing_is_pulled_and_a_failure_says_why(podman):
+    async with listener(b"HTTP/1.1 404 Not Found\r\n\r\n") as port:
+        with pytest.raises(EnvError, match=rf"`{ENGINE} pull` failed(?s:.*)({port}|404)"):
+            await Container(f"127.0.0.1:{port}/missing").start()
 
 
 async def test_an_engine_that_ignores_a_limit_is_refused(make, tmp_path, monkeypatch):

@@ -53,8 +53,16 @@ def test_kills_change_no_reward_and_leave_nothing(small_image, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     rng, mark, kills = random.Random(0), secrets.token_hex(), dict.fromkeys(["container", "client", "worker", "run"], 0)
 
-    def start(out):
-        argv = [sys.executable, "-m", "tests.support.in_containers", small_image, names, tmp_path / out]
+    def start(out, group_size=4):
+        argv = [
+            sys.executable,
+            "-m",
+            "tests.support.in_containers",
+            small_image,
+            names,
+            tmp_path / out,
+            str(group_size),
+        ]
         return psutil.Popen(argv, cwd=ROOT, env=os.environ | {"TEST_RUN": mark, "TMPDIR": str(temporary)})
 
     def kill_one(run, kind):
@@ -69,8 +77,8 @@ def test_kills_change_no_reward_and_leave_nothing(small_image, tmp_path):
     def rewards(out):
         return sorted((episode.task["number"], episode.reward) for episode in sdk.load(tmp_path / out))
 
-    assert start("quiet.jsonl").wait() == 0
-    assert rewards("quiet.jsonl") == [(number, 3 * number) for number in range(1, 51) for _ in range(4)]
+    assert start("quiet.jsonl", group_size=1).wait() == 0
+    assert rewards("quiet.jsonl") == [(number, 3 * number) for number in range(1, 51)]
     run, errors = start("killed.jsonl"), set()
     for kind in [*["container", "client"] * 3, "worker", "run"] * 2:
         before = kills[kind]
@@ -84,7 +92,7 @@ def test_kills_change_no_reward_and_leave_nothing(small_image, tmp_path):
             errors |= {episode.error for episode in sdk.load(tmp_path / "killed.jsonl") if episode.error}
             run = start("killed.jsonl")
     assert run.wait() == 0
-    assert rewards("killed.jsonl") == rewards("quiet.jsonl") and errors
+    assert rewards("killed.jsonl") == sorted(4 * rewards("quiet.jsonl")) and errors
     print(kills, len(os.listdir(names)), "containers;", errors)
 
     def left():
