@@ -50,8 +50,8 @@ class Query(Struct, frozen=True, eq=False):
     """Whether only the reply's first call counts."""
     schema: dict[str, Any] | None = None
     """The JSON Schema that the reply's content must obey, unless the reply calls a tool."""
-    enforces_strict: bool = True
-    """Whether a call of a `strict` tool must obey its schema. An environment judges the calls of its own tools."""
+    judged_tools: frozenset[str] = frozenset()
+    """The environment's own tools. It judges their calls, so those are never mended, even if the tool is `strict`."""
     needs_kept: bool = True
     """False for a reply that is never trained, such as a judge's, so that nothing is spent on its kept sets."""
     rendered: Any = None

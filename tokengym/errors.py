@@ -11,6 +11,7 @@ TokengymError
     EnvUnavailable      its server cannot be reached
   EngineError           an engine failed, or gave a reply that cannot be trusted
     EngineUnavailable   it cannot be reached, is overloaded or aborted; worth another try
+    SchemaIgnored       a finished reply breaks the schema that it was sampled under
     ContextOverflow     the prompt does not fit; it is a LimitReached too
   LimitReached          an episode has used up its turns or its tokens; it is still scored
 ```
@@ -62,6 +63,10 @@ class EngineError(TokengymError):
 class EngineUnavailable(EngineError):
     retry_after: float | None = None
     """The seconds to wait before another try, where the engine has said so."""
+
+
+class SchemaIgnored(EngineError):
+    pass
 
 
 class LimitReached(TokengymError):

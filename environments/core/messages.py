@@ -38,6 +38,12 @@ _REASON_AND_COUNTS = attrgetter("stop_reason", "turns", "sampled_tokens", "conte
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
+class PlainText(str):
+    """A result in which the model may have had a hand, so base64 in it is never taken for an image."""
+
+    __slots__ = ()
+
+
 class Opening(Struct, omit_defaults=True):
     """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
 
@@ -59,7 +65,8 @@ class ToolCall(Struct):
 
     def result(self, value: object) -> Message:
         """The message that answers this call. A picture is shown as an image, and any other object as JSON."""
-        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content_of(value)}
+        content = str(value) if type(value) is PlainText else content_of(value)
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
 
 class Reply(Struct, omit_defaults=True):
@@ -200,16 +207,20 @@ def result_text(value: object) -> str:
 def content_of(value: object) -> Content:
     """Return what a tool returned as a message's content. That is text, with any images as parts in their places."""
     if not (type(value) is str or (type(value) is dict and "type" not in value)):
+        if type(value) is PlainText:
+            return value
         if isinstance(value, list | tuple) and any(map(_is_image, value)):
             check_image_count(sum(map(_is_image, value)))
             return joined_parts([part for item in value for part in _parts_of(item)])
         if _is_image(value):
             return _parts_of(value)
     text = result_text(value)
-    # Each format's base64 begins in one way, and nearly every result has none of these.
-    if ("R" in text and ("iVBOR" in text or "R0lGOD" in text or "UklGR" in text)) or ("/" in text and "/9j/" in text):
-        return _with_images_apart(text, is_json=not isinstance(value, str))
-    return text
+    return _with_images_apart(text, is_json=not isinstance(value, str)) if may_hold_image(text) else text
+
+
+def may_hold_image(text: str) -> bool:
+    """Tell quickly whether a text has the first letters of any image format's base64. Nearly none has."""
+    return ("R" in text and ("iVBOR" in text or "R0lGOD" in text or "UklGR" in text)) or "/9j/" in text
 
 
 def _is_image(item: Any) -> bool:

@@ -11,7 +11,18 @@ from typing import Any
 from tokengym.environments.core.environment import Environment, MaybeAsync, progress_of
 from tokengym.environments.core.hooks import TimedOut, call_hook, call_tool
 from tokengym.environments.core.images import is_image_part, is_image_text, is_picture
-from tokengym.environments.core.messages import Message, Opening, Reply, Step, Tool, ToolCall, content_of, text_of
+from tokengym.environments.core.messages import (
+    Message,
+    Opening,
+    PlainText,
+    Reply,
+    Step,
+    Tool,
+    ToolCall,
+    content_of,
+    may_hold_image,
+    result_text,
+)
 from tokengym.environments.core.scores import checked_reward
 from tokengym.environments.core.tools import ToolError, ToolMethod, past_time_limit
 from tokengym.errors import EnvError, TokengymError, UsageError
@@ -81,12 +92,15 @@ class ToolEnvironment(Environment):
         except TimedOut:
             return past_time_limit(method.timeout)
         except ToolError as error:
-            return {"error": text_of(method.shown(str(error)))}
+            return PlainText(result_text({"error": str(method.shown(PlainText(error)))}))
         except TokengymError:
             raise
         except Exception as error:
             raise EnvError(f"{_name(self, method)} raised {type(error).__name__}: {error}") from error
         try:
+            # A model must not be able to turn its episode into an error, by having a damaged image echoed.
+            if type(result) is PlainText or may_hold_image(str(call.arguments)):
+                return PlainText(method.shown(PlainText(result_text(result))))
             if type(result) not in (str, dict) and any(map(is_picture, result if type(result) is list else [result])):
                 return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
             return method.shown(result)

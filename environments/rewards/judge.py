@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from tokengym.environments.core.images import Image, image_of, is_image_part, is_picture, read_image, source_of
 from tokengym.environments.core.messages import Content, Message, Reply, as_text, text_of
 from tokengym.environments.rewards.verdicts import grades_mentioned, is_verdict_alone, last_grade
-from tokengym.errors import EngineUnavailable, EnvError, LimitReached, UsageError
+from tokengym.errors import EnvError, SchemaIgnored, Unsupported, UsageError
 
 _CRITERIA = "You grade an assistant's work by these criteria:\n\n{criteria}"
 _RECORD = """\
@@ -86,11 +86,14 @@ class Judge:
         record = _record(shown, answer)
         if self._takes_schema is not False:
             try:
-                return await self._grade(record, shown, with_schema=True)
+                verdict = await self._grade(record, shown, with_schema=True)
+                if self._takes_schema:
+                    return verdict
             except EnvError as error:
-                # Only the first verdict may change the way of asking, so that all of a run's grades are comparable.
-                cause = error.__cause__
-                if self._takes_schema or cause is None or isinstance(cause, EngineUnavailable | LimitReached):
+                # The first reply or refusal settles the way of asking, so that all of a run's grades are comparable.
+                if self._takes_schema is None and isinstance(error.__cause__, Unsupported | SchemaIgnored | TypeError):
+                    self._takes_schema = False
+                if self._takes_schema is not False:
                     raise
         return await self._grade(record, shown, with_schema=False)
 
@@ -106,7 +109,8 @@ class Judge:
         replies: list[str] = []
         for attempt in range(self._attempts):
             reply = await self._ask(messages, {"schema": _schema(self._scale, attempt == 0)} if with_schema else {})
-            self._takes_schema = with_schema
+            if self._takes_schema is None:
+                self._takes_schema = True
             replies.append(text := reply.content.strip())
             score, fault = (None, "was cut off") if reply.cut_off else self._score(text)
             if score is not None:

@@ -74,11 +74,7 @@ class SampledTurn:
 
     def then(self, *messages: Message) -> Context:
         """Return this conversation with more messages. The model will see this turn as the tokens that it sampled."""
-        asked = self._node.query
-        query = Query.of(self._node.completion, messages, asked.tools)
-        return Context(
-            self._tree, self._node, query if asked.enforces_strict else replace(query, enforces_strict=False)
-        )
+        return Context(self._tree, self._node, Query.of(self._node.completion, messages, self._node.query.tools))
 
 
 class Seat:
@@ -92,8 +88,6 @@ class Seat:
         query = Query.of(None, [messages] if isinstance(messages, str) else messages, list(tools or ()))
         if not query.messages:
             raise UsageError("A conversation needs at least one message for the model to answer.")
-        if self._driver and self._driver.opening and query.tools == self._driver.opening.tools:
-            query = replace(query, enforces_strict=False)
         return Context(self._tree, None, query)
 
     def sample(

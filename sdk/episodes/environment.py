@@ -13,6 +13,7 @@ from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.episodes.scoring import finish_session, in_time
 from tokengym.sdk.episodes.tree import Node, Submission, Tree
+from tokengym.sdk.parsers.schemas import function_of
 from tokengym.sdk.records.trajectory import Replay, SavedStep
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class EnvDriver:
     def __init__(self, session: Session, trees: Sequence[Tree], timeout: float | None, has_agent: bool) -> None:
         self.session, self._trees, self._timeout, self._has_agent = session, trees, timeout, has_agent
         self.opening: Opening | None = None
+        self.tool_names: frozenset[str] = frozenset()
         self._opening_messages: list[Message] = []
         self.is_done = False
         self.failure: EnvError | None = None
@@ -52,6 +54,7 @@ class EnvDriver:
                 if self.opening is None:
                     self.opening = await self._in_time(self.session.start())
                     self._opening_messages = list(map(dict, self.opening.transcript))
+                    self.tool_names = frozenset(function_of(tool).get("name", "") for tool in self.opening.tools)
         return self.opening
 
     async def step(self, reply: Reply) -> Step:

@@ -48,4 +48,6 @@ class EpisodeState:
         completer, settings = self.players.get(name, self.players[None])
         completer = completer.with_solver(self.env.solve if self.env else None)
         self.trees.append(tree := Tree(completer, settings, key, name, place))
+        if env := self.env:
+            tree.judged_tools = lambda: env.tool_names
         return tree

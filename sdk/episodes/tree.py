@@ -1,7 +1,7 @@
 """One seat's turns in one episode. A turn is added by sampling after an earlier one, so together they form a tree."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
@@ -104,6 +104,8 @@ class Tree:
         """The latest that was reached."""
         self.lead = asyncio.current_task()
         """The agent's own task."""
+        self.judged_tools: Callable[[], frozenset[str]] = frozenset
+        """Gives the names of the environment's tools."""
         self.is_over = False
         self.calls = self._in_flight = 0
         self._trunk: list[int] = []
@@ -132,7 +134,8 @@ class Tree:
             if settings.sampling != self.settings.sampling:
                 await self._note_logprob_mode(settings)
             started = perf_counter()
-            completion = await self.completer.complete(query, settings, seed, self.key)
+            asked = replace(query, judged_tools=self.judged_tools()) if query.tools else query
+            completion = await self.completer.complete(asked, settings, seed, self.key)
         except LimitReached as limit:
             limit.episode_key = self.key
             self.limit = Limit(call, LimitReached(str(limit), limit.stop_reason))
@@ -187,6 +190,7 @@ class Tree:
 
     def close(self) -> None:
         self.completer.release(self.key)
+        self.judged_tools = frozenset
         self.completer = self.completer.with_solver(None)  # or a solver and its environment would keep each other
 
     async def _note_logprob_mode(self, settings: RunSettings) -> None:

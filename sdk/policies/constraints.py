@@ -7,12 +7,14 @@ first. The turn is then cut back to where the constrained text begins, and that 
 import functools
 import json
 import re
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from tokengym.environments.core.messages import Reply, ToolCall, as_text, text_of
-from tokengym.errors import EngineError, Unsupported, UsageError
+from tokengym.errors import SchemaIgnored, Unsupported, UsageError
 from tokengym.sdk.parsers.schemas import function_of
 from tokengym.sdk.policies.turn import OpenTurn
 from tokengym.sdk.templates.stops import stop_at
@@ -21,17 +23,20 @@ from tokengym.sdk.types import Query
 Schema = dict[str, Any]
 
 _GAP = {"ArgumentsToBeSampled": 0}
-"""Stands for a call's arguments while the text around them is written."""
+"""Stands for a call's arguments, to find where in a text they are."""
+_MOST_OBJECTS = 200
+"""How many of a reply's JSON objects are tried, in looking for a call's arguments."""
 
 
 async def sample_reply(turn: OpenTurn, query: Query, thinking_budget: int | None) -> None:
     """Sample the whole reply to a query."""
+    strict, begun = strict_schemas(query), turn.state.prompt.length - turn.state.turn_start
     if query.schema is None or query.forced_call is not None:
         await _sample_freely(turn, thinking_budget)
     else:
         await _sample_with_schema(turn, query, query.schema, thinking_budget)
-    if query.enforces_strict and query.tools and (strict := _strict_schemas(query)):
-        await _enforce_strict(turn, query, strict)
+    if strict:
+        await _enforce_strict(turn, query, strict, begun)
 
 
 async def _sample_freely(turn: OpenTurn, budget: int | None, until: tuple[int, ...] = ()) -> None:
@@ -50,12 +55,13 @@ async def _sample_with_schema(turn: OpenTurn, query: Query, schema: Schema, budg
     opening, closing = chat_format.reasoning_tags
     if query.tools:
         await _sample_freely(turn, budget)
-        if (reply := _read(turn)).calls or reply.errors:
+        if _read(turn).calls:
             return
     elif chat_format.has_reasoning:
-        if not renderer.in_reasoning(turn.state):  # A few tokens show whether the model begins to reason by itself.
+        is_open = renderer.in_reasoning(turn.state)
+        if not is_open:  # A few tokens show whether the model begins to reason by itself.
             await turn.sample(len(chat_format.codec.encode(opening, continues=True)) + 1)
-        if renderer.in_reasoning(turn.state):
+        if is_open or (turn.is_cut_off and renderer.in_reasoning(turn.state)):
             await _sample_freely(turn, budget, until=tuple(filter(None, [chat_format.codec.ids.get(closing)])))
     if turn.is_cut_off and renderer.in_reasoning(turn.state):
         return
@@ -79,9 +85,14 @@ def _begin_answer(turn: OpenTurn) -> None:
             wanted = wanted[wanted.index(closing) :]
             length -= not wanted.startswith(tail)  # the tag's last token may hold the start of an answer too
     turn.rewind(length)
-    text = chat_format.codec.decode(ids[:length])
-    written = next(count for count in range(len(wanted), -1, -1) if text.endswith(wanted[:count]))
-    turn.state = renderer.add_markup(turn.state, wanted[written:])
+    _finish_writing(turn, wanted)
+
+
+def _finish_writing(turn: OpenTurn, markup: str) -> None:
+    """Add some markup to a turn, less any start of it with which the turn ends already."""
+    text = turn.renderer.chat_format.codec.decode(turn.renderer.turn_ids(turn.state))
+    written = next(count for count in range(len(markup), -1, -1) if text.endswith(markup[:count]))
+    turn.state = turn.renderer.add_markup(turn.state, markup[written:])
 
 
 async def _sample_json(turn: OpenTurn, schema: Schema, owner: str) -> str:
@@ -95,71 +106,96 @@ async def _sample_json(turn: OpenTurn, schema: Schema, owner: str) -> str:
         except (ValueError, RecursionError) as error:
             fault = f"it is not JSON: {error}"
         if fault:
-            raise EngineError(f"The engine did not enforce a schema, since {fault}. Check its structured outputs.")
+            raise SchemaIgnored(f"The engine did not enforce a schema, since {fault}. Check its structured outputs.")
     return text
 
 
-def _strict_schemas(query: Query) -> dict[str, Schema]:
-    functions = [function for function in map(function_of, query.tools) if function.get("strict") is True]
-    return {function["name"]: {"type": "object"} | (function.get("parameters") or {}) for function in functions}
+def strict_schemas(query: Query) -> dict[str, Schema]:
+    """Return the checked schemas of the tools whose calls must obey them, by name."""
+    strict = {}
+    for tool in query.tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if isinstance(function, dict) and function.get("strict") is True and function["name"] not in query.judged_tools:
+            strict[name := function["name"]] = {"type": "object"} | (function.get("parameters") or {})
+            validator_of(strict[name], f"The schema of the strict tool {name!r}")
+    return strict
 
 
-async def _enforce_strict(turn: OpenTurn, query: Query, strict: dict[str, Schema]) -> None:
-    """Sample again, under its schema, the arguments of each call that does not obey it.
-
-    A call that obeys is left as it was sampled, so that it can be trained whether or not the engine has kept sets.
-    """
-    reply = _read(turn)
-    calls = reply.calls[:1] if query.single_call else reply.calls
-    faults = {
-        number: fault
+def broken_calls(calls: list[ToolCall], strict: dict[str, Schema]) -> dict[int, str]:
+    """Say what is wrong with each call that breaks its strict tool's schema, by the call's number."""
+    return {
+        number: f"The call of {call.name} breaks its schema {fault}."
         for number, call in enumerate(calls)
         if call.name in strict and (fault := _fault(call.arguments, strict[call.name], f"The tool {call.name!r}"))
     }
-    forced = (
-        function_of(query.tools[0])["name"] if query.forced_call == "" and len(query.tools) == 1 else query.forced_call
-    )
-    if not calls and forced in strict:
-        calls, faults = [ToolCall(forced)], {0: "it could not be read"}
-    if not faults:
-        return
-    if (pieces := await _begin_calls_again(turn, calls, set(faults))) is None:
-        # The agent is still never handed such a call.
-        reply.errors += [f"The call of {calls[number].name} breaks its schema: {faults[number]}" for number in faults]
-        reply.calls = [call for number, call in enumerate(calls) if number not in faults]
-        turn.state = turn.renderer.end_turn(turn.state, reply)
-        return
-    for number, piece in zip(faults, pieces, strict=False):
-        turn.state = turn.renderer.add_markup(turn.state, piece)
-        await _sample_json(turn, strict[calls[number].name], f"The tool {calls[number].name!r}")
-        if turn.is_cut_off:
-            return
-        turn.rewind(len(turn.renderer.turn_ids(turn.state)))
-    turn.state = turn.renderer.add_markup(turn.state, pieces[-1])
 
 
-async def _begin_calls_again(turn: OpenTurn, calls: list[ToolCall], broken: set[int]) -> list[str] | None:
-    """Cut a turn back to its first call. Return the text of its calls, in pieces around the broken ones' arguments.
+async def _enforce_strict(turn: OpenTurn, query: Query, strict: dict[str, Schema], begun: int) -> None:
+    """Sample again, under its schema, the arguments of each call that does not obey it.
 
-    Return None, and change nothing, where the engine has no grammars or the tool format's arguments are not JSON.
+    A call that obeys is left as it was sampled, so that it can be trained whether or not the engine has kept sets.
+    `begun` is how many tokens the turn had before any was sampled.
     """
-    chat_format, ids = turn.renderer.chat_format, turn.renderer.turn_ids(turn.state)
-    tool_format, codec, shield = chat_format.style.format, chat_format.codec, chat_format.codec.controls.shield_all
-    written = [ToolCall(shield(c.name), _GAP if n in broken else shield(c.arguments)) for n, c in enumerate(calls)]
-    pieces = tool_format.render_calls(written).split(as_text(_GAP))
-    text, primer = codec.decode(ids), chat_format.boundary.primer
-    opener = re.compile(tool_format.opener_pattern or re.escape(tool_format.opener))
-    first = opener.search(primer + text, max((primer + text).find(chat_format.reasoning_tags[1]), 0))
-    if len(pieces) != len(broken) + 1 or not first:
-        return None
+    calls = _read(turn).calls[: 1 if query.single_call else None]
+    broken = list(broken_calls(calls, strict))
+    is_only_tool = query.forced_call == "" and len(query.tools) == 1
+    forced = function_of(query.tools[0])["name"] if is_only_tool else query.forced_call
+    is_missing = not calls and forced in strict
+    if (broken or is_missing) and await _can_mend(turn):
+        if is_missing and forced:
+            chat_format, calls, broken = turn.renderer.chat_format, [ToolCall(forced)], [0]
+            turn.rewind(begun)
+            call = chat_format.style.format.render_calls([ToolCall(chat_format.codec.controls.shield(forced))])
+            _finish_writing(turn, call.removeprefix(chat_format.boundary.primer))
+        for number in broken:
+            await _sample_arguments_again(turn, number, strict[calls[number].name])
+    # What could not be mended counts as malformed, so that an agent is never handed it.
+    if broken and (faults := broken_calls((reply := _read(turn)).calls, strict)):
+        reply.errors += [fault for number, fault in faults.items() if number == 0 or not query.single_call]
+        reply.calls = [call for number, call in enumerate(reply.calls) if number not in faults]
+        turn.state = turn.renderer.end_turn(turn.state, reply)
+
+
+async def _can_mend(turn: OpenTurn) -> bool:
+    """Tell whether the engine has grammars, and the tool format's arguments are JSON."""
     try:
         await turn.sampler.require("schemas")
     except Unsupported:
-        return None
-    start = max(first.start() - len(primer), 0)
-    turn.rewind(length := codec.index_at(ids, start))
-    lost = text[len(codec.decode(ids[:length])) : start]
-    return [shield(lost) + (pieces[0] if start else pieces[0].removeprefix(primer)), *pieces[1:]]
+        return False
+    return as_text(_GAP) in turn.renderer.chat_format.style.format.render_calls([ToolCall("tool", _GAP)])
+
+
+async def _sample_arguments_again(turn: OpenTurn, number: int, schema: Schema) -> None:
+    """Replace one call's arguments. What the model wrote after them stays, but is no longer trained."""
+    renderer, codec = turn.renderer, turn.renderer.chat_format.codec
+    ids, ending = renderer.turn_ids(turn.state), turn.ending
+    text = codec.decode(ids)
+    if (place := _place_of_arguments(turn, text, number)) is None:
+        return
+    start, end = place
+    # The arguments' first and last tokens may hold some of the text around them.
+    first, after = codec.index_at(ids, start), codec.index_at(ids, end - 1) + 1
+    turn.rewind(first)
+    turn.state = renderer.add_markup(turn.state, codec.controls.shield(text[len(codec.decode(ids[:first])) : start]))
+    await _sample_json(turn, schema, "A strict tool")
+    if not turn.is_cut_off:
+        turn.rewind(len(renderer.turn_ids(turn.state)))  # without the stop token that ended the grammar
+        turn.state = renderer.add_markup(turn.state, codec.controls.shield(text[end : len(codec.decode(ids[:after]))]))
+        turn.state, turn.ending = renderer.add_sampled(turn.state, ids[after:]), ending
+
+
+def _place_of_arguments(turn: OpenTurn, text: str, number: int) -> tuple[int, int] | None:
+    """Find a call's arguments in a turn's text: they are the JSON object whose replacement the parser sees as them."""
+    reasoning_ends = max(text.find(turn.renderer.chat_format.reasoning_tags[1]), 0)
+    for brace in islice(re.compile(r'\{\s*["}]').finditer(text, reasoning_ends), _MOST_OBJECTS):
+        try:
+            start, end = brace.start(), json.JSONDecoder(strict=False).raw_decode(text, brace.start())[1]
+        except (ValueError, RecursionError):
+            continue
+        calls = turn.renderer.read(turn.state, text[:start] + as_text(_GAP) + text[end:]).calls
+        if number < len(calls) and calls[number].arguments == _GAP:
+            return start, end
+    return None
 
 
 def _read(turn: OpenTurn) -> Reply:
@@ -196,7 +232,19 @@ def _validator(encoded: bytes) -> Any:
         raise ValueError(f"it refers to {outside[1].decode()!r:.80}, which is outside itself.")
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=None)
     except jsonschema.SchemaError as error:
         raise ValueError(f"at {error.json_path}, {error.message:.200}") from None
-    return kind(schema, registry=referencing.Registry())
+    return jsonschema.validators.extend(kind, {"pattern": _matches})(schema, registry=referencing.Registry())
+
+
+def _matches(validator: Any, pattern: str, value: object, schema: Schema) -> Iterator[Exception]:
+    """Test the keyword `pattern` with a library that knows classes such as `\\p{L}`, as JSON Schema does."""
+    import jsonschema
+    import regex
+
+    try:
+        if isinstance(value, str) and not regex.search(pattern, value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+    except regex.error as error:
+        raise UsageError(f"A schema's pattern, {pattern!r:.80}, is no regular expression: {error}") from None

@@ -19,12 +19,12 @@ from yarl import URL
 
 from tokengym.environments.core.images import is_image_part
 from tokengym.environments.core.messages import Message, Reply, as_text
-from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
+from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, SchemaIgnored, Unsupported, UsageError
 from tokengym.sdk import http
 from tokengym.sdk.engines.http_engine import Usage
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
-from tokengym.sdk.policies.constraints import validator_of
+from tokengym.sdk.policies.constraints import broken_calls, strict_schemas, validator_of
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.types import Completion, Query, Sampling
 
@@ -128,17 +128,20 @@ class HostedCompleter(HttpServer, Completer):
             validator_of(schema, "The schema")
             wanted = {"name": "reply", "schema": schema, "strict": _is_closed(schema)}
             conversation["response_format"] = {"type": "json_schema", "json_schema": wanted}
+        strict = strict_schemas(query)
         answer = await self._ask(conversation, settings, seed)
         choice = answer.choices[0]
         reply, signatures = _read(choice.message)
         is_answer = choice.finish_reason != "length" and not choice.message.tool_calls
         if schema is not None and is_answer and not _obeys(reply.content, schema):
-            raise Unsupported(
+            raise SchemaIgnored(
                 f"{self} did not hold its reply to the schema: {reply.content[:100]!r}. OpenAI does so only if each "
                 "object has `additionalProperties: false`, and requires all its properties."
             )
         if query.single_call:
             del reply.calls[1:], signatures[1:]
+        if broken := broken_calls(reply.calls, strict):
+            raise SchemaIgnored(f"{self} did not hold a strict tool's call to its schema. {broken[min(broken)]}")
         reply.number_calls(turns)
         state = turns + 1, [*messages, _as_history(reply, choice.message, signatures)]
         cut_off: Literal["length"] | None = "length" if choice.finish_reason == "length" else None

@@ -7,6 +7,7 @@ Every method takes a state and returns a new one, so two branches can go on from
 import functools
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import groupby
 
 import msgspec
 from msgspec import Struct
@@ -88,7 +89,8 @@ class Renderer:
     def extend(self, state: RenderState, messages: list[Message]) -> RenderState:
         """End the current turn, and render the prompt for the next one, which follows `messages`."""
         chat_format, (state, reply) = self.chat_format, self.parse(state)
-        images = self._images_in(messages, earlier=len(state.prompt.images))
+        if images := self._images_in(messages, earlier=len(state.prompt.images)):
+            images = images_in(messages := _in_call_order([reply.to_message(), *messages])[1:])
         later = self._remember(state, self._turn_message(state, reply) if self._keeps_history else {}, messages)
         if chat_format.history != "append":
             shown = chat_format.template.render(_conversation(later))
@@ -167,10 +169,15 @@ class Renderer:
         """End the current turn, and read its reasoning, text and calls."""
         if state.reply is not None:
             return state, state.reply
-        tool_format = self.chat_format.style.format if state.tools else self.chat_format.text_only_format
-        text = self._boundary.unframed(self._codec.decode(self.turn_ids(state)))
-        reply = parse_reply(text, tool_format, state.tools, in_reasoning=bool(state.open_reasoning))
+        reply = self.read(state, self._codec.decode(self.turn_ids(state)))
         return self.end_turn(state, reply), reply
+
+    def read(self, state: RenderState, text: str) -> Reply:
+        """Parse a text as if it were the current turn."""
+        tool_format = self.chat_format.style.format if state.tools else self.chat_format.text_only_format
+        return parse_reply(
+            self._boundary.unframed(text), tool_format, state.tools, in_reasoning=bool(state.open_reasoning)
+        )
 
     def end_turn(self, state: RenderState, reply: Reply) -> RenderState:
         """End the current turn, whose tokens say `reply`."""
@@ -178,7 +185,8 @@ class Renderer:
         return replace(state, reply=reply, turns=state.turns + 1)
 
     def _open(self, messages: list[Message], tools: list[Tool] | None) -> RenderState:
-        images = self._images_in(messages)
+        if images := self._images_in(messages):
+            images = images_in(messages := _in_call_order(messages))
         context = self.chat_format.context(messages, tools)
         turns, shown = sum(m["role"] == "assistant" for m in messages), self.chat_format.template.render(context)
         state = RenderState(Prompt(), self.chat_format.offered(tools), context, turns)
@@ -261,6 +269,16 @@ class Renderer:
 
 def _conversation(state: RenderState) -> Conversation:
     return state.opening.extended(list(state.since)) if state.since else state.opening
+
+
+def _in_call_order(messages: list[Message]) -> list[Message]:
+    """Put tools' results in the order of their calls. Some templates do so themselves, which would swap the images."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message.get("role") == "tool"):
+        calls = (ordered[-1].get("tool_calls") or ()) if are_results and ordered else ()
+        numbers = {call.get("id"): number for number, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: numbers.get(message.get("tool_call_id"), len(numbers)))
+    return ordered
 
 
 def _rewritten(earlier: Prompt, ids: Sequence[int], images: tuple[PromptImage, ...]) -> Prompt:

@@ -1,5 +1,6 @@
 """How a judge's verdict is read, and what a rubric keeps when its judge fails."""
 
+import asyncio
 import json
 
 import pytest
@@ -161,3 +162,15 @@ async def test_an_outage_does_not_change_how_a_judge_asks():
         await judge(transcript)
     assert (await judge(transcript))["score"] == 1
     assert [schema["properties"]["score"]["enum"] for schema in model.asked] == [[0, 1, 2]] * 2
+
+
+async def test_verdicts_that_are_asked_at_once_are_all_asked_in_one_way():
+    class RefusesTheFirst(Scripted):
+        async def chat(self, messages, schema=None, **sampling):
+            self.asked.append(schema)
+            if len(self.asked) == 1:
+                raise Unsupported("No schemas.")
+            return Reply('{"score": 1}' if schema else "Score: 2")
+
+    judge, transcript = Judge(RefusesTheFirst(), "It is right.", scale=2), [{"role": "user", "content": "Hi."}]
+    assert [verdict["score"] for verdict in await asyncio.gather(*(judge(transcript) for _ in range(3)))] == [1] * 3

@@ -9,7 +9,8 @@ import pytest
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_processor
 from tests.support.tokenizers import hazard_tokenizer
-from tokengym import sdk
+from tokengym import sdk, testing
+from tokengym.environments import ToolCall, ToolError, make_environment
 from tokengym.environments.core.images import MAX_IMAGES, read_image
 from tokengym.sdk.templates.tokenizer.processor import load_processor
 
@@ -139,3 +140,33 @@ def test_too_many_images_and_a_template_that_drops_one_are_refused(folder, proce
 def test_importing_the_sdk_loads_neither_pillow_nor_jsonschema():
     code = "import sys, tokengym.sdk; sys.exit(bool({'PIL', 'jsonschema'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_results_with_images_are_shown_in_the_order_of_their_calls(folder, processor):
+    calls = [{"id": name, "type": "function", "function": {"name": "look", "arguments": "{}"}} for name in "ab"]
+    results = [user(picture(n)) | {"role": "tool", "tool_call_id": name} for n, name in ((1, "b"), (0, "a"))]
+    engine = SeeingEngine(processor.tokenizer, ["hello"])
+    messages = [user("Look."), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    asyncio.run(sdk.Policy(engine, tokenizer=folder).chat(messages))
+    assert [placed.image for placed in engine.log[0][0].images] == [read_image(picture(n)) for n in (0, 1)]
+
+
+@pytest.mark.parametrize("tool", ["echo", "search", "refuse"])
+@pytest.mark.parametrize("length", [60, None])
+def test_base64_that_the_model_wrote_comes_back_as_text_and_the_episode_is_scored(tool, length):
+    def echo(text: str):
+        """Say it again."""
+        return text
+
+    def search(text: str):
+        """Find nothing."""
+        return {"query": text, "hits": []}
+
+    def refuse(text: str):
+        """Object to it."""
+        raise ToolError(text)
+
+    text = read_image(picture(0, (4, 4))).url.partition(",")[2][:length]
+    env = make_environment(tasks=[{"prompt": "Go."}], tools=[echo, search, refuse], reward=lambda completion: 0.0)
+    (episode,) = sdk.rollout(env, testing.ScriptedEngine([ToolCall(tool, {"text": text}), "Done."]).policy())
+    assert (episode.reward, type(result := episode.messages[-2]["content"]), text in result) == (0, str, True)

@@ -2,14 +2,18 @@
 
 import json
 
+import httpx
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from tests.support.scripted_engine import ScriptedEngine, call_text
 from tests.support.tokenizers import hazard_tokenizer
+from tests.tokens.families import tokenizer_for
 from tokengym import sdk, testing
-from tokengym.environments.core.messages import ToolCall
+from tokengym.environments.core.messages import Reply, ToolCall
+from tokengym.sdk.policy import completer_of
+from tokengym.sdk.types import Query
 
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]}
 ANSWER = '{"word": "<TOOLCALL> and </think>"}'
@@ -144,7 +148,7 @@ def test_only_the_broken_call_of_a_strict_tool_is_sampled_again():
 
     assert ([call.arguments for call in reply.calls], reply.errors) == ([{"word": "a"}, {"word": "c"}], [])
     assert (reply.reasoning, reply.content) == ("Hm.", "Let me.")
-    assert trained_text(episode)[1] == '{"word": "c"}'
+    assert ('{"word": "a"}' in trained_text(episode)[0], trained_text(episode)[1]) == (True, '{"word": "c"}')
     assert "wrod" not in hazard_tokenizer().decode(episode.segments[0].token_ids)
 
 
@@ -155,10 +159,62 @@ def test_where_nothing_can_constrain_it_a_broken_strict_call_is_malformed():
     assert "'word' is a required property" in reply.errors[0]
 
 
-def test_an_environment_judges_the_calls_of_its_own_strict_tools():
-    task = {"request": "Go.", "tools": [STRICT]}
-    task["expected_calls"] = [{"name": "guess", "arguments": {"word": "c"}}]
-    engine = GrammarEngine([ToolCall("guess", {"wrod": "c"}), "Done."], '{"word": "c"}')
-    (episode,) = sdk.rollout("function_calling", engine.policy(thinking=False), [task])
-    assert episode.reward < 1
-    assert not any(request.schema for request, _ in engine.log)
+@pytest.mark.parametrize("through_endpoint", [False, True])
+def test_an_environment_judges_the_calls_of_its_own_tools_even_if_they_are_strict(through_endpoint):
+    async def agent(episode):
+        opening = await episode.env.start()
+        if through_endpoint:
+            async with episode.endpoint() as api, httpx.AsyncClient(headers={"x-api-key": api.key}) as client:
+                body = {"model": "policy", "messages": opening.messages, "tools": [STRICT]}
+                answer = await client.post(f"{api.openai_url}/chat/completions", json=body)
+                replies.append(Reply.from_message(answer.json()["choices"][0]["message"]))
+        else:
+            replies.append((await episode.sample(episode.open(opening.messages, [STRICT]))).reply)
+        await episode.env.step(replies[0])
+
+    task = {"request": "Go.", "tools": [STRICT], "expected_calls": [{"name": "guess", "arguments": {"word": "c"}}]}
+    engine, replies = GrammarEngine([ToolCall("guess", {"wrod": "c"})], '{"word": "c"}'), []
+    (episode,) = sdk.rollout("function_calling", engine.policy(thinking=False), [task], agent=agent)
+    assert (episode.reward < 1, replies[0].calls[0].arguments) == (True, {"wrod": "c"})
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("qwen3", 'See {"a": 1}.\n<tool_call>\n{"name":"guess","arguments":ARGUMENTS}\n</tool_call>'),
+        ("gptoss", " to=functions.guess<|channel|>commentary json<|message|>ARGUMENTS"),
+        ("mistral_medium_3_5", "[TOOL_CALLS]guess[ARGS]ARGUMENTS"),
+        ("llama3_1", '{"name": "guess", "parameters": ARGUMENTS}'),
+    ],
+)
+async def test_a_mended_call_keeps_the_models_own_words_around_its_arguments(family, said):
+    tokenizer = tokenizer_for(family)
+    engine = GrammarEngine(said.replace("ARGUMENTS", '{"wrod": {"a": 1}}'), '{"word": "c"}')
+    engine.tokenizer = tokenizer
+
+    async def agent(episode):
+        turn = await episode.sample(episode.open([{"role": "user", "content": "Go."}], [STRICT]))
+        return float([call.arguments for call in turn.reply.calls] == [{"word": "c"}])
+
+    (episode,) = await sdk.arollout(None, engine.policy(), [{}], agent=agent)
+    assert episode.reward == 1, episode.error
+    assert tokenizer.decode(episode.segments[0].token_ids).endswith(said.replace("ARGUMENTS", '{"word": "c"}'))
+    testing.assert_exact([episode], engine.log, all_trained=False)
+
+
+async def test_a_forced_call_that_cannot_be_read_is_sampled_under_its_schema():
+    completer = completer_of(GrammarEngine("no JSON at all", '{"word": "c"}').policy(thinking=False))
+    query = replace(Query.of(None, [{"role": "user", "content": "Go."}], [STRICT]), forced_call="guess")
+    async with completer.running(sdk.RunSettings()) as settings:
+        reply = (await completer.complete(query, settings, 0, "session")).reply
+    assert ([call.arguments for call in reply.calls], reply.errors) == ([{"word": "c"}], [])
+
+
+def test_text_that_only_mentions_a_call_is_no_answer():
+    _, reply = play(GrammarEngine("I will not use <TOOLCALL> here."), [STRICT], SCHEMA, {"thinking": False})
+    assert reply.content == ANSWER
+
+
+def test_a_pattern_may_use_unicode_classes():
+    schema = {"type": "string", "pattern": r"^\p{L}+$"}
+    assert play(GrammarEngine("x", '"é"'), schema=schema, policy={"thinking": False})[1].content == '"é"'

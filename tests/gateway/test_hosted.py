@@ -173,6 +173,6 @@ async def test_a_schema_is_passed_on_and_a_host_that_refuses_or_ignores_it_is_fo
             assert (await policy.chat(hello, schema=schema)).content == '{"n": 1}'
             wanted = {"name": "reply", "schema": schema, "strict": schema is closed}
             assert log[-1][1]["response_format"] == {"type": "json_schema", "json_schema": wanted}
-        for words in "did not hold its reply to the schema", "This format is not known":
-            with pytest.raises(Unsupported, match=words):
+        for kind, words in (sdk.EngineError, "did not hold its reply"), (Unsupported, "This format is not known"):
+            with pytest.raises(kind, match=words):
                 await policy.chat(hello, schema=closed)
