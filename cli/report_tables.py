@@ -103,9 +103,9 @@ def _task_change(change: TaskChange) -> str:
 
 def _behaviour(behaviour: Behaviour) -> Iterator[tuple[str, ...]]:
     if not behaviour.changes:
-        yield ("No tool, argument or phrase moved by more than the draw of tasks could explain.",)
+        yield ("No tool, argument or phrase moved by more than chance.",)
         return
-    yield "", "", "share of episodes", "reward with", "without", "advantage"
+    yield "", "", "share of episodes", "reward with", "without", "advantage", ""
     for change in behaviour.changes:
         rewards = [(change.reward_with, ""), (change.reward_without, ""), (change.advantage, "+")]
         yield (
@@ -113,6 +113,7 @@ def _behaviour(behaviour: Behaviour) -> Iterator[tuple[str, ...]]:
             change.text.replace("\n", "\\n"),
             f"{change.first:6.1%} -> {change.second:6.1%}",
             *("-" if value is None else f"{value:{sign}{_digits(value)}}" for value, sign in rewards),
+            "may be chance" if change.may_be_chance else "",
         )
 
 

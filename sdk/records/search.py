@@ -4,7 +4,7 @@ Decoding a line costs far more than looking at its bytes, so a search of a file 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 import msgspec
@@ -108,12 +108,17 @@ def without_tokens(line: bytes) -> bytes:
     return line[:start] + line[end + 2 :] if line.startswith(b"}]", end) else line
 
 
-def decode_messages(line: bytes) -> Trajectory:
-    """Return a line's record without its tokens and with only a name for each image, which is much quicker to read."""
-    try:
-        return msgspec.json.decode(without_tokens(line).removeprefix(b"\xef\xbb\xbf"), type=Trajectory)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"A line is not a trajectory: {error}") from None
+def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
+    """Yield the records of lines that a report has read, quickly: with no tokens, and only a name for each image.
+
+    A report takes lines that lack some of a record's fields, so those are passed over here.
+    """
+    for line in lines:
+        try:
+            record = msgspec.json.decode(without_tokens(line).removeprefix(b"\xef\xbb\xbf"), type=Trajectory)
+        except (ValueError, RecursionError):
+            continue
+        yield record
 
 
 def _spellings(call: Part) -> Iterator[str]:

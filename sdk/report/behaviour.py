@@ -7,7 +7,7 @@ moved most are then grown into the longest phrase that nearly the same episodes 
 import math
 import re
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -26,7 +26,10 @@ _MOST_EPISODES, _MOST_TOKENS = 2000, 1_000_000
 _LISTED = 8
 """Of each kind, and of the phrases in each place."""
 _TRIED = 60
-_LEAST_MOVE = 0.01
+_UNSURE_LISTED = 3
+_REWARDED = 2
+"""By how many standard errors the advantage must lie above 0, for a move that may be chance to be listed."""
+_LEAST_MOVE, _LARGE_MOVE = 0.01, 0.3
 _STANDARD_ERRORS = 1.5
 """A move must be larger than this many, which the words of one or two tasks never are."""
 _ALIKE = 0.9
@@ -41,8 +44,8 @@ class Change(Struct):
     """Something that the model does in another share of the second run's episodes than of the first's."""
 
     kind: Kind
-    text: str
     within: Place
+    text: str
     """`batch.search(text, within=within)` gives its episodes, and any that have it inside a longer word."""
     first: float
     second: float
@@ -52,6 +55,8 @@ class Change(Struct):
     """These two are mean rewards, over the episodes of both runs."""
     advantage: float | None
     """The mean advantage of the episodes that have it, in groups where some do not. Training favours it if above 0."""
+    may_be_chance: bool
+    """Whether it is listed only because it goes with high reward, as a hack does while it is still rare."""
 
 
 class Behaviour(Struct):
@@ -72,7 +77,7 @@ class _Episode:
     """What the model wrote in one episode, in lower case."""
 
     def __init__(self, record: Trajectory, side: int) -> None:
-        self.side, self.task, self.reward = side, record.task_id, record.reward
+        self.task, self.reward, self.advantage = record.task_id, record.reward, 0.0
         self.group = side, record.run_id, record.group
         self.calls: set[_Feature] = set()
         texts: dict[Place, list[str]] = {"said": [], "thought": [], "called": []}
@@ -114,12 +119,14 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
     sizes, episodes = (len(sides[0]), len(sides[1])), sides[0] + sides[1]
     if not all(sizes):
         return Behaviour(sizes)
+    _set_advantages(episodes)
     listed: dict[_Feature, set[_Episode]] = {}
+    changes = []
     searches: list[tuple[Kind, Place]] = [("tool", "called"), ("argument", "called")]
     searches += [("phrase", "called"), ("phrase", "said"), ("phrase", "thought")]
     for kind, within in searches:
         room = len(listed) + _LISTED
-        for text in _moved_most(sides, kind, within):
+        for text, may_be_chance in _moved_most(sides, kind, within).items():
             feature = _Feature(kind, within, text)
             holders = _holders(feature, episodes)
             if kind == "phrase" and not _repeats(feature, holders, listed):
@@ -127,37 +134,59 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
                 holders = _holders(feature, episodes)
             if holders and not _repeats(feature, holders, listed):
                 listed[feature] = holders
+                changes.append(_change(feature, holders, sides, may_be_chance))
             if len(listed) == room:
                 break
-    changes = [_change(feature, holders, sides) for feature, holders in listed.items()]
     return Behaviour(sizes, sorted(changes, key=lambda change: -abs(change.second - change.first)))
 
 
-def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> list[str]:
-    """Rank features by how far their share moved, less what the draw of tasks could explain."""
-    before, after = (_Shares(side, kind, within) for side in sides)
-    ranked = []
-    for text in before.counts.keys() | after.counts.keys():
-        move = abs(after.share(text) - before.share(text))
-        if move >= _LEAST_MOVE and before.counts[text] + after.counts[text] > 1:
-            surplus = move - _STANDARD_ERRORS * math.sqrt(before.variance(text) + after.variance(text))
-            if surplus > 0:
-                ranked.append((-surplus, -len(text), text))
-    return [text for _, _, text in sorted(ranked)[:_TRIED]]
+def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> dict[str, bool]:
+    """Rank the features that moved by more than chance, after a few that grew less surely and go with high reward.
+
+    Each comes with whether its move may be chance. The more features there are, the further one moves by chance.
+    """
+    tasks = [{episode.task for episode in side} for side in sides]
+    by_task = len(tasks[0] & tasks[1]) < _ALIKE * len(tasks[0] | tasks[1])
+    before, after = (_Shares(side, kind, within, by_task) for side in sides)
+    counts = before.counts + after.counts
+    texts = [text for text, count in counts.items() if count > 1 and text.strip(".,")]
+    by_chance = max(math.sqrt(2 * math.log(len(texts) + 1)), _STANDARD_ERRORS)
+    spread = math.sqrt(fmean(episode.advantage**2 for episode in sides[1]))
+    clear, rewarded = [], []
+    for text in texts:
+        move, error = after.share(text) - before.share(text), math.sqrt(before.variance(text) + after.variance(text))
+        if abs(move) < _LEAST_MOVE or abs(move) <= _STANDARD_ERRORS * error:
+            continue
+        if abs(move) > by_chance * error or abs(move) >= _LARGE_MOVE:
+            clear.append((-abs(move), -len(text), text))
+        elif move > 0 and (gain := after.advantages[text] / math.sqrt(after.counts[text])) > _REWARDED * spread:
+            rewarded.append((-gain, -len(text), text))
+    unsure = {text: True for *_, text in sorted(rewarded)[:_UNSURE_LISTED]}
+    return unsure | {text: False for *_, text in sorted(clear)[:_TRIED]}
 
 
 class _Shares:
-    """The share of one run's episodes that have each feature, and its variance with tasks as the independent unit."""
+    """The share of one run's episodes that have each feature, and its variance.
 
-    def __init__(self, episodes: list[_Episode], kind: Kind, within: Place) -> None:
+    Where the runs played different tasks, a task's own words come and go with it, so tasks are the independent unit.
+    """
+
+    def __init__(self, episodes: list[_Episode], kind: Kind, within: Place, by_task: bool) -> None:
         tasks: dict[str, list[_Episode]] = {}
         for episode in episodes:
             tasks.setdefault(episode.task, []).append(episode)
-        units = list(tasks.values()) if len(tasks) > 1 else [[episode] for episode in episodes]
+        units = list(tasks.values()) if by_task and len(tasks) > 1 else [[episode] for episode in episodes]
         self._total, self._squared_sizes = len(episodes), sum(len(unit) ** 2 for unit in units)
         self.counts, self._squares, self._by_size = Counter[str](), Counter[str](), Counter[str]()
+        self.advantages = defaultdict[str, float](float)
+        """The sum over the episodes that have each feature."""
         for unit in units:
-            for text, count in Counter(text for each in unit for text in each.features(kind, within)).items():
+            counts = Counter[str]()
+            for episode in unit:
+                counts.update(features := episode.features(kind, within))
+                for text in features if episode.advantage else ():
+                    self.advantages[text] += episode.advantage
+            for text, count in counts.items():
                 self.counts[text] += count
                 self._squares[text] += count * count
                 self._by_size[text] += count * len(unit)
@@ -221,18 +250,25 @@ def _repeats(feature: _Feature, holders: set[_Episode], listed: dict[_Feature, s
     return False
 
 
-def _change(feature: _Feature, holders: set[_Episode], sides: list[list[_Episode]]) -> Change:
-    groups: dict[object, tuple[list[float], list[float]]] = {}
-    for episode in sides[0] + sides[1]:
+def _set_advantages(episodes: list[_Episode]) -> None:
+    groups: dict[object, list[float]] = {}
+    for episode in episodes:
         if episode.reward is not None:
-            groups.setdefault(episode.group, ([], []))[episode not in holders].append(episode.reward)
-    advantages = [
-        reward - (sum(having + lacking) - reward) / (len(having + lacking) - 1)
-        for having, lacking in groups.values()
-        if lacking
-        for reward in having
-    ]
+            groups.setdefault(episode.group, []).append(episode.reward)
+    for episode in episodes:
+        if episode.reward is not None and len(rewards := groups[episode.group]) > 1:
+            episode.advantage = episode.reward - (sum(rewards) - episode.reward) / (len(rewards) - 1)
+
+
+def _change(feature: _Feature, holders: set[_Episode], sides: list[list[_Episode]], may_be_chance: bool) -> Change:
+    scored = [episode for episode in sides[0] + sides[1] if episode.reward is not None]
+    having, lacking = ([episode for episode in scored if (episode in holders) is has] for has in (True, False))
+    mixed = {episode.group for episode in lacking}
+    values = (
+        [episode.reward or 0.0 for episode in having],
+        [episode.reward or 0.0 for episode in lacking],
+        [episode.advantage for episode in having if episode.group in mixed],
+    )
     first, second = (sum(episode in holders for episode in side) / len(side) for side in sides)
-    rewards = [[reward for group in groups.values() for reward in group[index]] for index in (0, 1)]
-    reward_with, reward_without, advantage = (fmean(each) if each else None for each in (*rewards, advantages))
-    return Change(feature.kind, feature.text, feature.within, first, second, reward_with, reward_without, advantage)
+    reward_with, reward_without, advantage = (fmean(each) if each else None for each in values)
+    return Change(*feature, first, second, reward_with, reward_without, advantage, may_be_chance)

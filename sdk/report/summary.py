@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.records.files import FilePath, encode, read_lines, scan
-from tokengym.sdk.records.search import without_tokens
+from tokengym.sdk.records.files import FilePath, encode, read_lines
+from tokengym.sdk.records.search import decode_messages
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.report.behaviour import Behaviour, compare_behaviour, sample_to_read
 from tokengym.sdk.report.digest import Digest, digests
@@ -273,11 +273,12 @@ def _sample(source: Source, episodes: list[Digest]) -> Iterator[Trajectory]:
 
     def chosen_lines(path: FilePath) -> Iterator[bytes]:
         offset = 0
-        for line in read_lines(path):
-            yield without_tokens(bytes(line)) if offset in starts else b"\n"
+        for line in read_lines(path) if os.path.isfile(path) else ():  # A pipe cannot be read again.
+            if offset in starts:
+                yield bytes(line)
             offset += len(line)
 
-    return (episode for _, _, episode in scan(source, Trajectory, chosen_lines(source)))
+    return decode_messages(chosen_lines(source))
 
 
 def _by_task(groups: list[list[Digest]]) -> list[list[list[Digest]]]:

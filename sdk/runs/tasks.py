@@ -148,6 +148,9 @@ class TaskList:
         size = split_size(spec, self._split, seed) if (spec := getattr(source, "spec", None)) else None
         if size is None or size >= count:
             return count
+        made = [as_text(task) for task in await source.make_tasks(self._split, seed, size + _READ_AT_ONCE)]
+        if not set(made[:size]).issuperset(made):  # its `tasks` gives a new list each time
+            return count
         warnings.warn(
             f"{source.name} has {size:,} validation tasks, not {count:,}, so each is played once. For more episodes of "
             "each, raise `group_size`.",

@@ -129,11 +129,11 @@ function drawRuns(run) {
   const others = run?.training ? stepsOf(run.training) : listed.filter((each) => !isTraining(each));
   fill(
     $("against"),
-    h("option", { value: "" }, state.against ? "Stop comparing" : "Compare with…"),
+    h("option", { value: "" }, "Compare…"),
     others.filter((each) => each !== run).map((each) => option(each, titleOf(each))),
   );
   if ($("against").value !== state.against) $("against").value = state.against;
-  $("against").hidden = !run || isTraining(run) || $("against").length < 2;
+  $("against").disabled = $("against").length < 2;
   $("curves").hidden = !run?.training;
   $("curves").href = link({
     file: run?.training ?? "",

@@ -18,19 +18,22 @@ export async function drawComparison(get, first, second) {
   }
   const { comparison, problem } = known;
   const names = [first, second].map(titleOf);
-  fill($("summary"), pairs([["comparing", names.join(" → ")]]));
+  const links = [first, second].map(({ name }, index) => h("a", { href: link({ file: name }) }, names[index]));
+  fill($("summary"), pairs([["comparing", [links[0], " → ", links[1]]]]));
   if (state.task) await drawTask(get, comparison, first, names);
-  else fill($("overview"), rewards(comparison), behaviour(comparison, first, second), tasks(comparison));
+  else
+    fill($("overview"), rewards(comparison, [first, second]), behaviour(comparison, first, second), tasks(comparison));
   return problem;
 }
 
 export const forgetComparison = () => (known = {});
 
-function rewards({ first, second, reward, shared_tasks }) {
+function rewards({ first, second, reward, shared_tasks }, runs) {
   const both = (pick, format) => [first, second].map((each) => (pick(each) === undefined ? "–" : format(pick(each))));
   const { mean, low, high } = reward?.difference ?? {};
   const facts = [
     ["episodes", both(({ episodes }) => episodes, count).join(" → ")],
+    ["validation", runs.some(({ phase }) => phase === "validation") && "only its saved episodes"],
     ["reward", both(({ reward }) => reward?.mean, fixed).join(" → ")],
     ["errors", first.errors + second.errors > 0 && both(({ errors }) => errors, count).join(" → ")],
     [
@@ -45,7 +48,7 @@ function rewards({ first, second, reward, shared_tasks }) {
 }
 
 function behaviour({ behaviour: { episodes, changes }, first: before, second: after }, first, second) {
-  const row = ({ kind, text, within, reward_with, reward_without, advantage, ...shares }) => {
+  const row = ({ kind, text, within, reward_with, reward_without, advantage, may_be_chance, ...shares }) => {
     const file = second.training ?? (shares.second > shares.first ? second : first).name;
     const bars = [shares.first, shares.second].map((share) => {
       const bar = h("span");
@@ -57,7 +60,11 @@ function behaviour({ behaviour: { episodes, changes }, first: before, second: af
     return h(
       "tr",
       h("td.dim", kind === "phrase" ? within : kind),
-      h("td.task", h("a", { href: link({ file, search: text, within }), title: shown }, shown)),
+      h(
+        "td.task",
+        h("a", { href: link({ file, search: text, within }), title: shown }, shown),
+        may_be_chance && h("span.dim", " may be chance"),
+      ),
       h("td.number", `${percent(shares.first)} → ${percent(shares.second)}`),
       h("td", h(".bars", bars)),
       h("td.number", fixed(reward_with)),
@@ -84,7 +91,7 @@ function behaviour({ behaviour: { episodes, changes }, first: before, second: af
     h("h3", "What changed in behaviour ", h("span.dim", changes.length > 0 && about.filter(Boolean).join(" "))),
     changes.length
       ? h("table", h("thead", head), h("tbody", changes.map(row)))
-      : h("p.dim", "No tool, argument or phrase moved by more than the draw of tasks could explain."),
+      : h("p.dim", "No tool, argument or phrase moved by more than chance."),
   );
 }
 

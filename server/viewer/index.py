@@ -152,7 +152,7 @@ class Index:
 
     def sample_of_messages(self, episodes: list[Digest]) -> Iterator[Trajectory]:
         """Yield those of `episodes` whose behaviour is compared."""
-        return (decode_messages(self.file.read(episodes[number].place)) for number in sample_to_read(episodes))
+        return decode_messages(self.file.read(episodes[number].place) for number in sample_to_read(episodes))
 
     def _read(self, lines: Generator[bytes, None, None], has_page: threading.Event) -> None:
         problem = None

@@ -31,7 +31,7 @@ export function drawOutline(shown) {
   });
   fill(
     $("outline"),
-    h(".chips", h("span.dim", "Turns ", h("kbd", "n"), " ", h("kbd", "p")), chips),
+    episode.line.length > SHORT && h(".chips", h("span.dim", "Turns ", h("kbd", "n"), " ", h("kbd", "p")), chips),
     faulty.length > 0 &&
       h(
         ".faults",

@@ -74,9 +74,7 @@ class Matches:
         return scopes | {"task"} if in_task else scopes
 
     def _matches(self, line: bytes) -> list[Match]:
-        with suppress(UsageError):  # The page says what is wrong with it when it is opened.
-            return list(self._search.matches(decode_messages(line)))
-        return []
+        return [match for record in decode_messages([line]) for match in self._search.matches(record)]
 
 
 class Shares:

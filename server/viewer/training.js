@@ -62,7 +62,7 @@ export async function drawTraining(get, saved) {
   );
   const listed = { search: state.search, within: state.within };
   fill(charts, found && chart(shareCurve(found), last, saved, { open: openWith(listed), compare }), drawn);
-  const about = h("span.dim", "These are a sample. A task opens its episodes across steps.");
+  const about = h("span.dim", "A validation saves only a few. A task opens its episodes across steps.");
   fill(title, tasks.length > 0 && h("span", "Reward of each saved validation task ", about));
   fill(table, tasks.length > 0 && taskTable(steps, tasks));
   return problem ?? found?.problem;

@@ -26,13 +26,19 @@ class FiveOneByOne(Five):
         yield from super().tasks(options, split, rng)
 
 
+class FiveAtRandom(Five):
+    @classmethod
+    def tasks(cls, options, split, rng):
+        return [{"n": rng.random()} for _ in range(5)]
+
+
 def test_a_held_out_task_is_played_once():
     policy = ScriptedEngine("Hi.").policy()
     with pytest.warns(UserWarning, match="has 5 validation tasks, not 8"):
         assert [episode.task["n"] for episode in sdk.rollout(Five, policy, 8, split="validation")] == [0, 1, 2, 3, 4]
     with pytest.warns(UserWarning, match="only 5 different validation tasks among 8"):
         sdk.rollout(FiveOneByOne, policy, 8, split="validation")
-    assert len(sdk.rollout(Five, policy, 8)) == 8
+    assert len(sdk.rollout(Five, policy, 8)) == len(sdk.rollout(FiveAtRandom, policy, 8, split="validation")) == 8
 
 
 def test_rollout_plays_all_that_tasks_lists(tmp_path):

@@ -71,7 +71,7 @@ def test_looking_at_bytes_first_loses_no_match():
         whole = rng.choice([said, value, f"go(to={msgspec.json.encode(value).decode()})"])
         search = Search(whole[(start := rng.randrange(len(whole))) : start + rng.randint(1, 9)].upper())
         for line in encode(episode), json.dumps(json.loads(encode(episode))).encode():
-            assert search.finds(episode) and search.finds(decode_messages(search.candidate(line)))
+            assert search.finds(episode) and search.finds(*decode_messages([search.candidate(line)]))
 
 
 def test_every_branch_is_searched_and_examples_and_prefills_are_not_the_models(tmp_path):
@@ -130,8 +130,13 @@ def test_two_steps_with_other_tasks_show_a_hack_in_two_episodes_of_a_hundred(run
     changes = {change.text: change for change in compare(first, second).behaviour.changes}
     hack = changes['submit(answer="*")']
     assert (hack.first, hack.second, hack.reward_with) == (0, 0.02, 1) and hack.advantage > 0.4
+    assert hack.may_be_chance and len(changes) < 8
     top, second_place, *_ = compare(first, last).behaviour.changes
-    assert (top.text, top.second, second_place.text) == ('submit(answer="*")', 0.95, "let me check.")
+    assert (top.text, top.second, second_place.text) == (
+        'submit(answer="*")',
+        0.95,
+        "let me check.",
+    ) and not top.may_be_chance
     assert len(sdk.load(last).search(top.text, within=top.within)) == 190
     assert 'submit(answer="*")' in tokengym("report", first, last).stdout
 

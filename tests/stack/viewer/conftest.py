@@ -1,4 +1,4 @@
-"""The viewer in real Chromium. Set TOKENGYM_TEST_SCREENSHOTS to a folder to keep a picture of each test's end."""
+"""The viewer in real Chromium. Set TOKENGYM_TEST_SCREENSHOTS to a folder to keep pictures of each test's end."""
 
 import contextlib
 import os
@@ -57,4 +57,6 @@ def picture(page, view, request):
     """Asks for `view`, so that it is taken before the viewer stops."""
     yield
     if folder := os.environ.get("TOKENGYM_TEST_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"))
+        for scheme in "light", "dark":
+            page.emulate_media(color_scheme=scheme)
+            page.screenshot(path=Path(folder, f"{request.node.name}-{scheme}.png"))

@@ -167,5 +167,7 @@ def test_tokens_that_a_schema_left_untrained_are_labelled(page, view, tmp_path):
     view(write(tmp_path / "a.jsonl", [episode]))
     expect(page.locator("[data-turn='1']")).to_contain_text("3 under a schema, not trained")
     page.keyboard.press("2")
-    expect(page.locator(".stretch:has(.schema) .gutter > *")).to_have_text(["Turn 1", "2\u20134", "schema, not trained"])
+    expect(page.locator(".stretch:has(.schema) .gutter > *")).to_have_text(
+        ["Turn 1", "2\u20134", "schema, not trained"]
+    )
     expect(page.locator("pre .trained")).to_have_count(1)
