@@ -1,4 +1,4 @@
-"""`python -m benchmarks [PART...]` prints the table of docs/performance.md. Run it on a quiet machine."""
+"""`python -m benchmarks [PART...]` prints the figures of docs/performance.md, and more. Run it on a quiet machine."""
 
 import os
 import platform
@@ -8,6 +8,14 @@ from importlib import import_module, metadata
 from benchmarks.figures import Row
 
 PARTS = {
+    "coding": "coding:measure",
+    "coding-gateway": "coding_gateway:measure",
+    "coding-template": "coding:measure_template",
+    "coding-busy": "coding:measure_busy",
+    "coding-peers": "coding_peers:measure",
+    "growth": "growth:measure",
+    "wide-tree": "fresh_processes:measure_wide_tree",
+    "screenshots": "screenshots:measure",
     "episodes": "episodes:measure",
     "runners": "runners:measure",
     "steps": "steps:measure",
@@ -29,6 +37,9 @@ PARTS = {
     "local-engine": "local_engine:measure",
     "viewer": "viewer:measure",
     "harnesses": "harnesses:measure",
+    "containers": "containers:measure",
+    "trainer": "trainer:measure",
+    "long-row": "trainer:measure_long_row",
 }
 
 

@@ -20,34 +20,39 @@ from tokengym.serving.open_files import raise_open_file_limit
 
 
 class Body(msgspec.Struct):
-    prompt: Raw = Raw(b"[]")
-    seed: int | None = None
-    max_tokens: int | None = None
-    messages: list[dict] = []
+    messages: list[Raw] = []
+
+
+def sampled_turns(tokenizer: Tokenizer, tokens: int = CODING_TOKENS) -> list[tuple[list[int], list[float]]]:
+    """The IDs and logprobs of some turns, each of which is source code and then a call."""
+    call = json.dumps({"name": "read", "arguments": {"path": "file.py"}})
+    ending, turns = tokenizer.encode(f"\n<tool_call>\n{call}\n</tool_call><|im_end|>").ids, []
+    markers = tokenizer.get_added_tokens_decoder()
+    for _ in range(max(16 * CODING_TOKENS // max(tokens, CODING_TOKENS), 1)):
+        said = [id_ for id_ in tokenizer.encode(source_text(8 * tokens)).ids if id_ not in markers]
+        ids = said[: tokens - len(ending)] + ending
+        assert len(ids) == tokens
+        turns.append((ids, [-random.random() for _ in ids]))
+    return turns
 
 
 class CodingEngine:
     def __init__(self, folder: str, seconds: float) -> None:
         self.folder, self.seconds, self.tokenizer = folder, seconds, Tokenizer.from_file(f"{folder}/tokenizer.json")
-        self.rng = random.Random(0)
-        self.turns = [self._turn(number) for number in range(16)]
+        self.turns = [self._encoded(*turn) for turn in sampled_turns(self.tokenizer)]
         self.busy: list[tuple[float, float]] = []
         self.prompts: list[Raw] = []
         """For chat requests, which bring no IDs: the prompts of one of our episodes, so that they are as long."""
 
-    def _turn(self, number: int) -> dict:
-        call = json.dumps({"name": "read", "arguments": {"path": f"file{number}.py"}})
-        ending = self.tokenizer.encode(f"\n<tool_call>\n{call}\n</tool_call><|im_end|>").ids
-        said = self.tokenizer.encode(source_text(-1 - number, 30_000)).ids[: CODING_TOKENS - len(ending)]
-        ids = said + ending
-        logprobs = [-self.rng.random() for _ in ids]
+    def _encoded(self, ids: list[int], logprobs: list[float]) -> dict[str, Raw]:
         content = [{"token": f"token_id:{id_}", "logprob": logprob} for id_, logprob in zip(ids, logprobs, strict=True)]
         # As vLLM writes them: a text and an offset for each token, whether or not the client wants those.
         listed = {"text_offset": list(range(len(ids))), "token_logprobs": logprobs}
         listed["tokens"] = [self.tokenizer.decode([id_]) for id_ in ids]
         listed["top_logprobs"] = [{token: logprob} for token, logprob in zip(listed["tokens"], logprobs, strict=True)]
         parts = {"ids": ids, "logprobs": logprobs, "content": content, "listed": listed}
-        parts |= {"text": self.tokenizer.decode(ids), "said": self.tokenizer.decode(said)}
+        parts["text"] = self.tokenizer.decode(ids, skip_special_tokens=False)
+        parts["said"] = parts["text"].rpartition("<tool_call>")[0]
         return {name: Raw(msgspec.json.encode(part)) for name, part in parts.items()}
 
     async def __call__(self, scope, receive, send) -> None:
@@ -62,12 +67,14 @@ class CodingEngine:
         await send({"type": "http.response.body", "body": encoded})
 
     async def answer(self, path: str, body: bytes) -> object:
-        turn = self.rng.choice(self.turns)
+        turn = random.choice(self.turns)
         if path == "/v1/completions":
             self.busy.append((began := time.monotonic(), began + self.seconds))
+            start = body.index(b"[", body.index(b'"prompt":'))
+            echo = Raw(body[start : body.index(b"]", start) + 1])
             await asyncio.sleep(self.seconds)
             choice = {"index": 0, "text": turn["text"], "logprobs": turn["listed"], "finish_reason": "stop"}
-            choice |= {"prompt_token_ids": msgspec.json.decode(body, type=Body).prompt, "token_ids": turn["ids"]}
+            choice |= {"prompt_token_ids": echo, "token_ids": turn["ids"]}
             choice |= {"weight_versions": [{"version": "default", "start": 0, "end": CODING_TOKENS}]}
             return {"choices": [choice], "usage": {"completion_tokens": CODING_TOKENS}}
         if path == "/inference/v1/generate":
@@ -82,9 +89,9 @@ class CodingEngine:
             return busy
         return {"data": [{"id": "instant", "root": self.folder, "max_model_len": 10**7, "owned_by": "vllm"}]}
 
-    def chat(self, messages: list[dict], turn: dict) -> dict:
+    def chat(self, messages: list[Raw], turn: dict) -> dict:
         """The IDs are on the message, which is the cheapest form for NeMo Gym."""
-        number = sum(message["role"] == "assistant" for message in messages)
+        number = (len(messages) - 1) // 2
         function = {"name": "read", "arguments": json.dumps({"path": "file.py"})}
         message = {"role": "assistant", "content": turn["said"]}
         message |= {"tool_calls": [{"id": f"call{number}", "type": "function", "function": function}]}

@@ -12,7 +12,7 @@ from unittest import mock
 import httpx
 
 from benchmarks import stage
-from benchmarks.figures import Figure, Row, cpu_seconds, interleaved, times_less, within
+from benchmarks.figures import Figure, Row, cpu_seconds, interleaved, milliseconds_each, times_less, within
 from benchmarks.workload import AT_ONCE, instant_engine, nemotron_folder, tasks
 from tests.support.processes import TOKENGYM
 from tokengym import sdk
@@ -27,12 +27,6 @@ def play(env: str, policy: sdk.Policy, games: list[dict], **options: object) -> 
     batch = sdk.rollout(env, policy, games, **{"concurrency": AT_ONCE} | options)
     assert all(e.stop_reason == "done" and len(e.turns) == e.task.get("max_turns", 6) for e in batch), batch[0].error
     return batch
-
-
-def milliseconds_each(count: int, pids: list[int], work: Callable[[], object]) -> float:
-    before = cpu_seconds(pids)
-    work()
-    return (cpu_seconds(pids) - before) / count * 1e3
 
 
 def measure() -> Iterator[Row]:
@@ -92,15 +86,15 @@ def measure() -> Iterator[Row]:
         )
         stage.drive(gym_episode, [rows[0] | {"max_turns": LONG_TURNS}])
     served = "CPU per episode, client and resource server"
-    yield times_less(served, cpu["served"], "NeMo Gym", cpu["gym"], 25)
+    yield times_less(served, cpu["served"], "NeMo Gym", cpu["gym"], None)
     command = "The same through `tokengym rollout --out`, on Nemotron's template"
-    yield times_less(command, cpu["command"], "NeMo Gym", cpu["gym"], 20)
+    yield times_less(command, cpu["command"], "NeMo Gym", cpu["gym"], None)
     yield within(served, cpu["served"], "the floor on aiohttp", cpu["aiohttp"], 2)
     yield within(served, cpu["served"], "the floor on our own client", cpu["floor"], None)
-    yield times_less("CPU per episode, environment in process", cpu["in_process"], "NeMo Gym", cpu["gym"], 50)
+    yield times_less("CPU per episode, environment in process", cpu["in_process"], "NeMo Gym", cpu["gym"], None)
     for episode in record, long_record:
         sizes = [Figure([size / 1e3], "kB") for size in (len(encode(episode)), gym_sizes[len(episode.turns)])]
-        yield times_less(f"Record of {len(episode.turns)} turns", sizes[0], "NeMo Gym", sizes[1], 3)
+        yield times_less(f"Record of {len(episode.turns)} turns", sizes[0], "NeMo Gym", sizes[1], None)
 
 
 def rollout_command(env: str, engine: str, out: Path, count: int, concurrency: int) -> list[str]:

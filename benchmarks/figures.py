@@ -44,15 +44,21 @@ def within(work: str, ours: Figure, base: str, theirs: Figure, target: float | N
     return Row(work, str(ours), f"{base}: {theirs}", f"{ratio:.2f}x", *verdict)
 
 
-def interleaved(unit: str, **measures: Callable[[], float]) -> dict[str, Figure]:
+def interleaved(unit: str, rounds: int = ROUNDS, **measures: Callable[[], float]) -> dict[str, Figure]:
     """One warm-up, then rounds in turn, so that a change in the machine's load falls on all alike."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS + 1)][1:]
-    return {name: Figure([values[name] for values in rounds], unit) for name in measures}
+    results = [{name: measure() for name, measure in measures.items()} for _ in range(rounds + 1)][1:]
+    return {name: Figure([values[name] for values in results], unit) for name in measures}
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
     """User and system time of these processes, with all their threads."""
     return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+def milliseconds_each(count: int, pids: list[int], work: Callable[[], object]) -> float:
+    before = cpu_seconds(pids)
+    work()
+    return (cpu_seconds(pids) - before) / count * 1e3
 
 
 def _three_digits(value: float) -> str:

@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks import stage
 from benchmarks.figures import Figure, Row, interleaved, within
-from benchmarks.workload import instant_engine, tasks
+from benchmarks.workload import instant_engine, tasks, tokenizer_folder
 from tests.support.processes import ROOT
 from tokengym import sdk
 
@@ -51,3 +51,13 @@ def measure_memory() -> Iterator[Row]:
     yield within(
         f"CPU for {work}", Figure([seconds], "s"), "transformers' render alone", Figure([rendering], "s"), None
     )
+
+
+def measure_wide_tree() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "tree.jsonl")
+        peaks = {"play and save": ask("tokengym_memory.py", "wide_tree", tokenizer_folder(), file)}
+        peaks["load"] = ask("tokengym_memory.py", "load_megabytes", "", file)
+        size = Figure([file.stat().st_size / 1e6], "MB")
+    for work, peak in peaks.items():
+        yield within(f"Peak memory to {work} a tree of 500 branches", Figure([peak], "MB"), "its file", size, 1.5)

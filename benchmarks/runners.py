@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Callable, Iterator
 
 from benchmarks import stage
-from benchmarks.episodes import milliseconds_each, play
-from benchmarks.figures import Row, cpu_seconds, interleaved, times_less
+from benchmarks.episodes import play
+from benchmarks.figures import Row, cpu_seconds, interleaved, milliseconds_each, times_less
 from benchmarks.workload import instant_engine, tasks, tokenizer_folder
 from tests.support.processes import ROOT
 from tests.support.programs import tokengym_with
@@ -18,7 +18,7 @@ _OFFLINE = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "GRADIO_ANALYTICS_EN
 
 @contextlib.contextmanager
 def runner(*command: object, server_pids: tuple[int, ...] = ()) -> Iterator[Callable[[str, int], float]]:
-    """Gives the milliseconds for an episode in one of a peer's forms. The peer checks that each had six turns."""
+    """Gives the milliseconds for an episode in one of a peer's forms. The peer checks that each had all its turns."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), env=os.environ | _OFFLINE, **pipes) as peer:
 
@@ -39,7 +39,7 @@ def measure() -> Iterator[Row]:
         stage.our_server() as ours,
         stage.server(with_openenv, "-m", "benchmarks.peers.openenv_wordle") as theirs,
         runner(with_openenv, stage.PEERS / "openenv_loop.py", engine, theirs.url, server_pids=(theirs.pid,)) as openenv,
-        runner(with_verifiers, stage.PEERS / "verifiers_wordle.py", engine, tokenizer_folder()) as verifiers,
+        runner(with_verifiers, stage.PEERS / "verifiers_episode.py", engine, tokenizer_folder()) as verifiers,
     ):
         policy, games, me = sdk.Policy.vllm(engine, thinking=False), tasks(512), os.getpid()
         cpu = interleaved(

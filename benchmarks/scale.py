@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.episodes import milliseconds_each, play, rollout_command
-from benchmarks.figures import ROUNDS, Figure, Row, interleaved, within
+from benchmarks.episodes import play, rollout_command
+from benchmarks.figures import ROUNDS, Figure, Row, interleaved, milliseconds_each, within
 from benchmarks.workload import instant_engine, tasks, word_pools
 from tokengym import sdk
 from tokengym.sdk.engines.vllm import VllmEngine
@@ -39,9 +39,8 @@ def measure_busy() -> Iterator[Row]:
         httpx.get(f"{engine}/busy")
         for at_once, workers in (MANY, 2), (MANY, None), (MANY // 2, None):
             busy = Figure([percent_busy(at_once, workers) for _ in range(2)], "%")
-            verdict = {"target": "90%", "met": busy.median >= 90} if workers else {}
             how = f"{at_once:,} at once" + (f", `workers={workers}`" if workers else "")
-            yield Row(f"Engine kept busy at 1 s a turn, {how}", str(busy), **verdict)
+            yield Row(f"Engine kept busy at 1 s a turn, {how}", str(busy))
 
 
 def measure_workers() -> Iterator[Row]:

@@ -48,23 +48,24 @@ def bare_server() -> contextlib.AbstractContextManager[Server]:
     return server(sys.executable, "-m", "benchmarks.bare_server")
 
 
-def gym_config(engine_url: str = "http://127.0.0.1") -> dict[str, Any]:
+def gym_config(engine_url: str = "http://127.0.0.1", env: str = "wordle") -> dict[str, Any]:
     links = {
-        "resources_server": {"type": "resources_servers", "name": "wordle"},
+        "resources_server": {"type": "resources_servers", "name": env},
         "model_server": {"type": "responses_api_models", "name": "policy_model"},
     }
     model = {"base_url": f"{engine_url}/v1", "api_key": "none", "model": "instant"}
     model |= {"return_token_id_information": True, "uses_reasoning_parser": False}
     return {
-        "wordle": block("resources_servers", "wordle", domain="games"),
+        env: block("resources_servers", env, domain="games"),
         "policy_model": block("responses_api_models", "vllm_model", **model),
         "agent": block("responses_api_agents", "gymnasium_agent", max_steps=30, **links),
     }
 
 
 @contextlib.contextmanager
-def gym_server(config: dict[str, Any], name: str) -> Iterator[Server]:
-    url, command = url_of(config, name), [nemo_gym_python(), IN_GYM, *GYM_COMMANDS[name]]
+def gym_server(config: dict[str, Any], name: str, *script: object) -> Iterator[Server]:
+    """One of Gym's own servers, or a `script` of ours with its arguments."""
+    url, command = url_of(config, name), [nemo_gym_python(), *(script or (IN_GYM, *GYM_COMMANDS[name]))]
     with running(command, url, env=environ_for(config, name), timeout=600) as process:
         yield Server(url, process.pid)
 
@@ -90,8 +91,8 @@ def aiohttp_session() -> Iterator[aiohttp.ClientSession]:
         background.run(session.close())
 
 
-def drive(play: Callable[[Any], Awaitable[object]], items: Iterable[Any]) -> None:
-    """Play every item, 64 at once."""
+def drive(play: Callable[[Any], Awaitable[object]], items: Iterable[Any], at_once: int = AT_ONCE) -> None:
+    """Play every item, so many at once."""
     waiting = iter(items)
 
     async def lane() -> None:
@@ -99,7 +100,7 @@ def drive(play: Callable[[Any], Awaitable[object]], items: Iterable[Any]) -> Non
             await play(item)
 
     async def lanes() -> None:
-        await asyncio.gather(*(lane() for _ in range(AT_ONCE)))
+        await asyncio.gather(*(lane() for _ in range(at_once)))
 
     background.run(lanes())
 

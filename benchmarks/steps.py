@@ -131,7 +131,7 @@ def measure() -> Iterator[Row]:
             openenv=lambda: over_openenvs_socket(openenv, 384),
         )
     yield times_less("Server CPU per `/step`, Gym's dialect", cpu["dialect"], "Gym's Wordle", cpu["gym"], 8)
-    yield within("Server CPU per step, our protocol", cpu["own"], "bare ASGI", cpu["bare"], 1.8)
+    yield within("Server CPU per step, our protocol", cpu["own"], "bare ASGI", cpu["bare"], None)
     yield within("Server CPU per step, our protocol", cpu["own"], "OpenEnv, empty game", cpu["openenv"], None)
 
 

@@ -1,4 +1,4 @@
-"""The work that everyone gets: six-guess games on varied words, under Qwen3's template, with 32 tokens a turn."""
+"""The work that everyone gets, under Qwen3's template: a coding agent's long turns, and Wordle's six short ones."""
 
 import contextlib
 import importlib.util
@@ -33,17 +33,23 @@ def tasks(count: int) -> list[dict[str, object]]:
 
 
 @cache
-def _source() -> str:
-    """Real Python from three large libraries, without transformers' many near-copies of one model file."""
-    packages = [Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "transformers", "numpy")]
-    files = [file for package in packages for file in sorted(package.rglob("*.py")) if "models" not in file.parts]
-    return "".join(file.read_text(errors="ignore") for file in files)
+def source_file() -> Path:
+    """Real Python from three large libraries, less any line that came before, so that none of it repeats."""
+    if not (path := CACHE / "bench-source.txt").exists():
+        packages = [Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "transformers", "numpy")]
+        files = [file for package in packages for file in sorted(package.rglob("*.py"))]
+        random.Random(0).shuffle(files)
+        lines = dict.fromkeys(line for file in files for line in file.read_bytes().splitlines(keepends=True))
+        CACHE.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"".join(lines))
+    return path
 
 
-def source_text(number: int, length: int = CODING_RESULT) -> str:
-    """One of many different stretches of source code."""
-    start = number * length % (len(_source()) - length)
-    return _source()[start : start + length]
+def source_text(length: int = CODING_RESULT) -> str:
+    """A stretch of source code from a random place."""
+    with source_file().open("rb") as file:
+        file.seek(random.randrange(source_file().stat().st_size - length))
+        return file.read(length).decode(errors="ignore")
 
 
 @cache

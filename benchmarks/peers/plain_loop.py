@@ -5,6 +5,8 @@ import json
 import os
 import sys
 
+import msgspec
+
 from benchmarks.workload import AT_ONCE, tasks
 from tokengym.environments.wordle.environment import Wordle
 from tokengym.environments.wordle.rules import Board
@@ -21,16 +23,16 @@ def new_game(target: str) -> Wordle:
 TOOLS = new_game("crane").tools()
 
 
-def bare_chat(base_url: str, key: str = "none"):
+def bare_chat(base_url: str, key: str = "none", tools: list[dict] = TOOLS):
     """On our own HTTP client, which is the cheapest that we know."""
 
     async def chat(messages: list[dict]) -> dict:
-        body = json.dumps({"model": "instant", "messages": messages, "tools": TOOLS}).encode()
+        body = msgspec.json.encode({"model": "instant", "messages": messages, "tools": tools})
         status, reply = await http.request(
             "POST", f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {key}"}
         )
         assert status == 200, reply
-        return json.loads(reply)["choices"][0]["message"]
+        return msgspec.json.decode(reply)["choices"][0]["message"]
 
     return chat
 

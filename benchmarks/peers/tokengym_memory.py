@@ -28,6 +28,28 @@ def load_megabytes():
     return megabytes_more(lambda: sdk.load(sys.argv[3]))
 
 
+def wide_tree():
+    """Play and save 500 branches on a trunk of 40,000 tokens. The arguments are the tokenizer's folder and a file."""
+
+    class Engine(sdk.Engine):
+        async def generate(self, request):
+            return sdk.Generation([1000] * 99 + [request.stop_token_ids[0]], [-1.0] * 100)
+
+    async def agent(episode):
+        trunk = episode.open([{"role": "user", "content": " village" * 40_000}])
+        for _ in range(episode.task["branches"]):
+            await episode.sample(trunk)
+        return 0.0
+
+    def play(branches):
+        options = {"agent": agent, "max_steps": branches, "out": sys.argv[3], "overwrite": True}
+        assert len(sdk.rollout(None, policy, [{"branches": branches}], **options)[0].turns) == branches
+
+    policy = sdk.Policy(Engine(), tokenizer=sys.argv[2])
+    play(1)
+    return megabytes_more(lambda: play(500))
+
+
 class Endless(ToolEnvironment):
     blocking = False
 
