@@ -35,7 +35,7 @@ def flatten(  # type: ignore[overload-overlap]
 ) -> Trajectory: ...
 @overload
 def flatten(episodes: Iterable[Any], tokenizer: Any = None, **options: Any) -> Batch: ...
-def flatten(  # type: ignore[misc]
+def flatten(
     episodes: Trajectory | Iterable[Any],
     tokenizer: Any = None,
     *,

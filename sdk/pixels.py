@@ -55,4 +55,4 @@ def _image_processor(settings: bytes) -> Any:
     kind = getattr(transformers, name := str(values.get("image_processor_type")), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
         raise UsageError(f"These images were read by {name!r:.60}, which is no image processor in this transformers.")
-    return kind.from_dict(values)
+    return kind.from_dict(values)  # type: ignore[attr-defined]

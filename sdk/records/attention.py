@@ -7,18 +7,17 @@ only the keys that those can see.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from tokengym.errors import UsageError
 
 _CPU_BLOCK, _GPU_BLOCK = 256, 2048
 _KEPT_BLOCKS = 4
-"""A block with more keys than this many blocks is computed again in the backward pass, and its mask is not kept."""
+"""Once a block sees more keys than this many blocks have, no mask is kept for the backward pass."""
 
 
 def core_of(model: Any) -> Any:
@@ -56,6 +55,23 @@ def check_sharing(model: Any) -> None:
         )
 
 
+class _Block(NamedTuple):
+    """Some neighbouring queries, and the keys that any of them sees."""
+
+    queries: slice
+    keys: Tensor
+    ends: Tensor
+    """For each of those keys, the first query that no longer sees it."""
+
+    def keys_of(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key.index_select(2, self.keys), value.index_select(2, self.keys)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        """Return the attention of this block's own queries, keys and values."""
+        places = torch.arange(self.queries.start, self.queries.stop, device=query.device)[:, None]
+        return scaled_dot_product_attention(query, key, value, (self.keys <= places) & (places < self.ends), **options)
+
+
 class TreeMask(Tensor):
     """An attention mask of shape [1, 1, 1, token]. Token j is seen by the tokens from j up to its value at j.
 
@@ -70,14 +86,13 @@ class TreeMask(Tensor):
         return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     @functools.cached_property
-    def blocks(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For each block: the places of its queries, those of the keys that they see, and where each key's use ends."""
+    def blocks(self) -> list[_Block]:
         ends = self.as_subclass(Tensor).flatten()
-        places = torch.arange(len(ends), device=ends.device)
-        found = []
-        for queries in places.split(_CPU_BLOCK if ends.is_cpu else _GPU_BLOCK):
-            keys = places[(places <= queries[-1]) & (ends > queries[0])]
-            found.append((queries, keys, ends[keys]))
+        size, found = _CPU_BLOCK if ends.is_cpu else _GPU_BLOCK, []
+        for start in range(0, len(ends), size):
+            stop = min(start + size, len(ends))
+            keys = (ends[:stop] > start).nonzero()[:, 0]
+            found.append(_Block(slice(start, stop), keys, ends[keys]))
         return found
 
 
@@ -88,16 +103,43 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
         isinstance(attn_mask, TreeMask) and attn_mask.dtype == torch.int64 and attn_mask.shape == (1, 1, 1, length)
     ):
         raise UsageError("This model changes its attention mask, so it cannot take packed rows. Use to_torch().")
+    blocks, size = attn_mask.blocks, attn_mask.blocks[0].queries.stop
+    if options.get("dropout_p") or max(len(block.keys) for block in blocks) <= _KEPT_BLOCKS * size:
+        parts = zip(blocks, torch.split(query, size, dim=2), strict=True)
+        return torch.cat([block.attend(part, *block.keys_of(key, value), options) for block, part in parts], dim=2)
+    if torch.is_autocast_enabled(kind := query.device.type):  # which the backward pass will not be under
+        query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
+    output: Tensor = _Recomputed.apply(query, key, value, blocks, options)  # type: ignore[no-untyped-call]
+    return output
 
-    def attend(part: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, ends: Tensor) -> Tensor:
-        sees = (keys <= queries[:, None]) & (queries[:, None] < ends)
-        return scaled_dot_product_attention(
-            part, key.index_select(2, keys), value.index_select(2, keys), sees, **options
-        )
 
-    size, outputs = len(attn_mask.blocks[0][0]), []
-    for part, (queries, keys, ends) in zip(query.split(size, dim=2), attn_mask.blocks, strict=True):
-        is_long = len(keys) > _KEPT_BLOCKS * size
-        run = functools.partial(checkpoint, attend, use_reentrant=False) if is_long else attend
-        outputs.append(run(part, key, value, queries, keys, ends))
-    return torch.cat(outputs, dim=2)
+class _Recomputed(torch.autograd.Function):
+    """Attention that keeps only its inputs, and computes each block again in the backward pass.
+
+    A checkpoint for each block would leave small objects between the large ones, and the heap would never be reused.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], options: dict[str, Any]
+    ) -> Tensor:
+        context.save_for_backward(query, key, value)
+        context.blocks, context.options = blocks, options
+        output = query.new_empty(*query.shape[:3], value.shape[3])
+        for block in blocks:
+            output[:, :, block.queries] = block.attend(query[:, :, block.queries], *block.keys_of(key, value), options)
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = inputs = context.saved_tensors
+        sums = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in inputs]
+        for block in context.blocks:
+            own = [each.detach().requires_grad_() for each in (query[:, :, block.queries], *block.keys_of(key, value))]
+            with torch.enable_grad():
+                output = block.attend(*own, context.options)
+            of_query, of_key, of_value = torch.autograd.grad(output, own, gradient[:, :, block.queries])
+            sums[0][:, :, block.queries] = of_query
+            sums[1].index_add_(2, block.keys, of_key.to(sums[1].dtype))
+            sums[2].index_add_(2, block.keys, of_value.to(sums[2].dtype))
+        return *(total.to(each.dtype) for total, each in zip(sums, inputs, strict=True)), None, None

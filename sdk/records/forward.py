@@ -7,6 +7,7 @@ them at once. The backward pass makes each chunk again.
 
 import contextlib
 import inspect
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +26,9 @@ Extra = Literal["entropy", "raw_logprobs", "raw_top_logprobs", "aux_loss"]
 Warp = Callable[[Tensor, Tensor], Tensor]
 """Takes logits, [token, vocabulary], with the column of each one's token, and returns other logits."""
 
-_CHUNK_LOGITS = 1 << 22
+_CHUNK_LOGITS = 1 << 24
+"""Even in 16 bits a chunk then takes 32 MB. glibc keeps smaller blocks on its heap, where the freed chunks go unused
+and add up to the whole logits."""
 _MOST_TOKENS_FOR_WIDTH = 1024
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "seq_idx", "mm_token_type_ids")
 _LINEAR, _SATURATED = 2.0**-20, 2.0**60
@@ -55,8 +58,8 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
     the whole vocabulary, and so are `raw_top_logprobs`, which are those of `data["teacher_top_ids"]`. `aux_loss`
     is one number: the load-balancing loss of a mixture of experts.
     """
-    for name in set(extras) - set(get_args(Extra)):
-        raise unknown_name("value", name, get_args(Extra))
+    for unknown in set(extras) - set(get_args(Extra)):
+        raise unknown_name("value", unknown, get_args(Extra))
     core = core_of(model)
     _check_data(core, data, extras)
     device = core.get_input_embeddings().weight.device
@@ -76,11 +79,11 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
     if adjust is None:
         output = model(**inputs, use_cache=False)
         logits = predicting(output.logits)
-        values = tokens.in_chunks(logits, lambda chunk: chunk, max(_CHUNK_LOGITS // logits.shape[1], 1))
+        values = tokens.in_chunks(logits, lambda chunk: chunk, math.ceil(_CHUNK_LOGITS / logits.shape[1]))
     else:
         output, values = _through_output_layer(model, inputs, tokens, predicting, adjust)
     found = {"aux_loss": output.aux_loss} if "aux_loss" in extras else {}
-    for name, part in zip(tokens.names, values.to(device).split(tokens.widths, dim=1), strict=True):
+    for name, part in zip(tokens.names, torch.split(values.to(device), tokens.widths, dim=1), strict=True):
         part = part if name == "raw_top_logprobs" else part[:, 0]
         whole = part.new_zeros(data["loss_mask"].shape + part.shape[1:]).index_put(trained, part)
         found[name] = whole.detach() if name == "entropy" else whole
@@ -100,12 +103,12 @@ def _through_output_layer(
     def reduce(layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         # Each chunk makes a gradient as large as the layer's weights, so much smaller chunks would only be slower.
         for_width = min(hidden.shape[-1], _MOST_TOKENS_FOR_WIDTH)
-        size = max(_CHUNK_LOGITS // core.get_input_embeddings().num_embeddings, for_width)
+        size = max(math.ceil(_CHUNK_LOGITS / core.get_input_embeddings().num_embeddings), for_width)
         values = tokens.in_chunks(predicting(hidden), lambda chunk: adjust(layer(chunk).float()), size)
         # The model gets one zero for its logits, and we add that to the result. The backward pass thus goes through
         # the model's output before it reaches the chunks, and that is where FSDP gathers the weights again.
         results.append(torch.cat([values, values.new_zeros(1, values.shape[1])]))
-        return results[0][None, -1:, :1]
+        return results[0][None, -1:, :1].clone()
 
     with _replaced(core.get_output_embeddings(), reduce):
         output = model(**inputs, use_cache=False)
@@ -140,7 +143,7 @@ class _Tokens:
 
         if len(states) <= size:
             return one_chunk(states, 0)
-        chunks = enumerate(states.split(size))
+        chunks = enumerate(torch.split(states, size))
         return torch.cat([checkpoint(one_chunk, chunk, n * size, use_reentrant=False) for n, chunk in chunks])
 
     def _reduced(self, logits: Tensor, each: dict[str, Tensor]) -> Tensor:
@@ -153,23 +156,22 @@ class _Tokens:
         if self._warp:
             logits = self._warp(logits, each["column"])
         if "kept_slices" in each:
-            logits = logits.masked_fill(self._left_out(each["kept_slices"], logits.shape[1]), -torch.inf)
+            logits = logits + self._log_of_kept(each["kept_slices"], logits.shape[1])
         found["logprobs"], weights = _log_softmax_at(logits, targets, each.get("temperature"))
         if "entropy" in self.names:
-            probabilities = weights / weights.sum(-1, keepdim=True)
-            logs = probabilities.clamp(min=torch.finfo(weights.dtype).tiny).log_()
-            found["entropy"] = -logs.mul_(probabilities).sum(-1, keepdim=True)
+            total, logs = weights.sum(-1, keepdim=True), weights.clamp(min=torch.finfo(weights.dtype).tiny).log_()
+            found["entropy"] = total.log() - logs.mul_(weights).sum(-1, keepdim=True) / total
         return torch.cat([found[name] for name in self.names], dim=1)
 
-    def _left_out(self, slices: Tensor, vocabulary: int) -> Tensor:
-        """Return, as [token, vocabulary], which IDs are outside each token's kept set."""
+    def _log_of_kept(self, slices: Tensor, vocabulary: int) -> Tensor:
+        """Return, as [token, vocabulary], 0 for the IDs in each token's kept set, and minus infinity for the others."""
         counts = slices[:, 1] - slices[:, 0]
         owners = torch.repeat_interleave(counts)
         places = torch.arange(len(owners), device=slices.device) + (slices[:, 1] - counts.cumsum(0))[owners]
         starts, stops = self._ranges.to(slices.device)[places].clamp(max=vocabulary).unbind(1)
-        steps = torch.zeros(len(slices), vocabulary + 1, dtype=torch.int8, device=slices.device)
+        steps = torch.zeros(len(slices), vocabulary + 1, dtype=torch.float32, device=slices.device)
         steps[owners, starts], steps[owners, stops], steps[counts == 0, 0] = 1, -1, 1
-        return steps.cumsum_(1)[:, :-1] == 0
+        return steps.cumsum_(1).log_()[:, :-1]
 
 
 def _log_softmax_at(logits: Tensor, ids: Tensor, temperature: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -186,7 +186,8 @@ def _teacher_top_k(scored: _Scored) -> int | None:
     for index, episode in scored:
         for turn in episode.turns:
             if turn.spans:
-                first_with.setdefault(turn.teacher and len(next(iter(turn.teacher.top_ids), ())), (index, episode))
+                top_k = len(next(iter(turn.teacher.top_ids), ())) if turn.teacher else None
+                first_with.setdefault(top_k, (index, episode))
         if not episode.on_policy:
             first_with.setdefault(None, (index, episode))
     if len(first_with) > 1 and None in first_with:

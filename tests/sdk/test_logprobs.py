@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.models import tiny_model
+from tests.support.processes import ROOT
 from tests.support.ranks import join_ranks, run_ranks
 from tokengym import sdk, training
 from tokengym.sdk.records import attention, forward
@@ -89,11 +90,11 @@ def gradient(model, loss):
     return torch.cat([part.grad.flatten() for part in model.parameters() if part.requires_grad])
 
 
-def assert_same_gradient(model, batch, *layouts, trained=None):
+def assert_same_gradient(model, batch, *layouts):
     expected = plain_loss(model, batch)
     expected_gradient = gradient(model, expected)
     for micro_batches in layouts:
-        found = our_loss(trained or model, micro_batches)
+        found = our_loss(model, micro_batches)
         assert found.item() == pytest.approx(expected.item(), abs=2e-4)
         assert (gradient(model, found) - expected_gradient).norm() < 2e-5 * expected_gradient.norm()
 
@@ -155,6 +156,13 @@ def test_lora_on_the_output_layer_with_gradient_checkpointing():
     model, batch = peft.get_peft_model(tiny_model(VOCABULARY), settings).train(), random_batch(3)
     model.activation_checkpointing_enable()
     assert_same_gradient(model, batch, [batch.to_torch()], batch.to_packed(999, share_prefixes=True))
+
+
+def test_the_backward_pass_may_come_after_autocast():
+    model, batch = tiny_model(VOCABULARY), random_batch(1)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = our_loss(model, batch.to_packed(999, share_prefixes=True))
+    assert torch.cosine_similarity(gradient(model, loss), gradient(model, plain_loss(model, batch)), dim=0) > 0.99
 
 
 def test_prompt_tuning():
@@ -228,6 +236,23 @@ def test_neither_pass_holds_all_logits_or_a_dense_mask(monkeypatch):
         loss.backward()
     assert largest.size < min(tokens * 4000, distinct**2) / 8
     assert not [tensor.shape for tensor in kept.values() if 4000 in tensor.shape]
+
+
+_LONG_ROW = """
+import re, torch
+from tests.support.models import tiny_model
+from tokengym import training
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+model, ids = tiny_model(150_000), torch.arange(1500)[None]
+before = peak()
+training.logprobs(model, {"input_ids": ids, "loss_mask": ids > 0})
+print(peak() - before)
+"""
+
+
+def test_the_process_really_stays_far_below_the_whole_logits():
+    """Chunks that are freed can still add up, in the holes that they leave in the heap."""
+    assert int(subprocess.check_output([sys.executable, "-c", _LONG_ROW], cwd=ROOT)) < 1500 * 150_000 * 4 / 3
 
 
 def test_the_mean_gradient_is_the_true_one_where_tokens_were_left_out():

@@ -104,10 +104,9 @@ def play(model_folder, tmp_path, monkeypatch):
         dataset(entry.get("env"), tasks).to_parquet(rows)
         rollout = ["name=vllm", "n=4", f"agent.agent_loop_config_path={loops}", "prompt_length=2048", *overrides]
         with initialize_config_dir(os.path.join(verl.__path__[0], "trainer", "config"), version_base=None):
-            settings = [
-                f"actor_rollout_ref.model.path={model}",
-                "+data.apply_chat_template_kwargs.enable_thinking=false",
-            ]
+            settings = [f"actor_rollout_ref.model.path={model}"]
+            if model == model_folder:  # the template of the model that sees has no such switch
+                settings.append("+data.apply_chat_template_kwargs.enable_thinking=false")
             config = compose("ppo_trainer", settings + [f"actor_rollout_ref.rollout.{each}" for each in rollout])
         kind = AgentLoopWorkerTQ.__ray_actor_class__ if v1 else AgentLoopWorker
         worker = kind(config, LLMServerClient(config, server))
@@ -326,6 +325,14 @@ async def test_verl_builds_tensors_that_give_the_logprobs_of_an_episode_with_ima
         assert mask.sum() == 4 and len(pixels["image_grid_thw"]) == 2 and (found - logprobs[1:]).abs().max() < 1e-4
 
 
-async def test_an_image_is_refused_where_verl_has_no_processor(play, tmp_path):
+async def test_an_image_is_refused_where_verl_has_no_processor(play, tmp_path, monkeypatch):
+    def missing(*_, **__):
+        raise ImportError  # on which verl only warns, and tokengym loads a processor by itself
+
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", missing)
+    # verl itself stops here for the model families that it knows, which Qwen3-VL is one of, and SmolVLM is not.
+    monkeypatch.setattr(
+        "verl.experimental.agent_loop.agent_loop.create_continuous_token_builder", lambda *_, **__: None
+    )
     with pytest.raises(TokengymError, match="verl has no processor"):
-        await play(Server(), LOOKING, [{}], v1=False, model=save_tiny_vlm(tmp_path / "model", "idefics3"))
+        await play(Server(), LOOKING, [{}], v1=False, model=save_tiny_vlm(tmp_path / "model", "qwen3_vl"))
