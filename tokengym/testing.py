@@ -21,7 +21,7 @@ from tokengym.sdk.engines.base import Feature
 from tokengym.sdk.policy import TokenKeywords
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.tokenizer.loading import load_template
-from tokengym.sdk.types import ScoreRequest, Scores
+from tokengym.sdk.types import PromptImage, ScoreRequest, Scores
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 
@@ -45,7 +45,7 @@ class ScriptedEngine(Engine):
     to raise. The tokenizer is by default a built-in one, with a token for each byte. `log` has each exchange.
 
     It accepts images and schemas, and says its script all the same. As a teacher it makes up a logprob for each token,
-    which depends only on the tokens up to there.
+    which depends only on the tokens and images up to there.
     """
 
     name = "scripted"
@@ -98,7 +98,8 @@ class ScriptedEngine(Engine):
 
     async def score(self, request: ScoreRequest) -> Scores:
         await asyncio.sleep(self.delay)
-        ids, marks = request.token_ids[request.start :], list(_marks(request.token_ids))[request.start :]
+        ids = request.token_ids[request.start :]
+        marks = list(_marks(request.token_ids, request.images))[request.start :]
         scores = Scores([-0.5 - random.Random(mark).random() for mark in marks])
         if ranks := range(request.top_k):
             scores.top_ids = [[(id_ + rank) % len(self.tokenizer) for rank in ranks] for id_ in ids]
@@ -120,13 +121,13 @@ class ScriptedEngine(Engine):
 
 
 def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all_trained: bool = True) -> None:
-    """Assert that the engine sampled each trained token once, with its logprob, after exactly the tokens before it.
+    """Assert that the engine sampled each trained token once, with its logprob, after exactly what is before it.
 
-    With `all_trained`, each sampled token is trained too. Turn it off for `train=False` and for stop strings.
+    With `all_trained`, each sampled token is trained too. Turn it off for `train=False`, stop strings and schemas.
     """
     sampled: Counter[tuple[int, float]] = Counter()
     for request, generation in log:
-        marks = list(_marks(request.prompt_ids + generation.token_ids))[len(request.prompt_ids) :]
+        marks = list(_marks(request.prompt_ids + generation.token_ids, request.images))[len(request.prompt_ids) :]
         sampled.update(zip(marks, generation.logprobs, strict=True))
     if not sampled:
         raise AssertionError(
@@ -134,7 +135,8 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
         )
     for episode in episodes:
         for number, segment in enumerate(episode.segments):
-            for position, token in enumerate(zip(_marks(segment.token_ids), segment.logprobs, strict=True)):
+            marks = list(_marks(segment.token_ids, episode.images[number] if episode.images else ()))
+            for position, token in enumerate(zip(marks, segment.logprobs, strict=True)):
                 sampled[token] -= segment.loss_mask[position]
                 if sampled[token] < 0:
                     raise AssertionError(
@@ -145,11 +147,11 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
         raise AssertionError(f"{sampled.total()} sampled tokens are trained nowhere.")
 
 
-def _marks(ids: list[int]) -> Iterator[int]:
-    """Yield for each token a hash of it and all before it."""
-    mark = 0
-    for id_ in ids:
-        yield (mark := hash((mark, id_)))
+def _marks(ids: list[int], images: Sequence[PromptImage]) -> Iterator[int]:
+    """Yield for each token a hash of it, and of all the tokens and images before it."""
+    mark, digests = 0, {placed.start: int(placed.image.digest, 16) for placed in images}
+    for position, id_ in enumerate(ids):
+        yield (mark := hash((mark, id_, digests.get(position, 0))))
 
 
 @cache

@@ -177,8 +177,7 @@ class VllmEngine(VllmSampler, FleetEngine):
     async def _post_generate(self, request: Request, more: dict[str, Any]) -> _Completion | None:
         """Use the generate route, with `more` sampling values. If it is off, return None or refuse any images."""
         if not self._lacks_generate_route:
-            # An image that is sent again is only named. The session is forgotten until this request has succeeded.
-            known = self._images_sent.pop(request.session, set())
+            known = self._images_sent.get(request.session, set())
             prompt = self.prompts.encode(request.prompt_ids, request.session)
             body = msgspec.json.encode(self._generate_fields(request, prompt, known, more))
             status, body = response = await self.send("POST", _GENERATE, body, session=request.session)
@@ -189,7 +188,8 @@ class VllmEngine(VllmSampler, FleetEngine):
                     self._images_sent.keep(request.session, known | digests, len(digests - known))
                 return reply
             if known and request.images and status in (400, 500) and not _OVERFLOW.search(body):
-                return await self._post_generate(request, more)  # the server has dropped an image from its cache
+                self._images_sent.pop(request.session, None)  # the server may have dropped one from its cache
+                return await self._post_generate(request, more)
             if status not in (200, 403, 404, 405) or b"NotFoundError" in body:
                 raise self._refusal(response)
             self._lacks_generate_route = True
@@ -200,6 +200,7 @@ class VllmEngine(VllmSampler, FleetEngine):
     def _generate_fields(
         self, request: Request, prompt: bytes, known: set[str], more: dict[str, Any]
     ) -> dict[str, object]:
+        """Return the generate route's request. An image whose digest is `known` is only named, and not sent again."""
         values = self.sampling_fields(request) | more
         fields = {"model": values.pop("model"), "token_ids": Raw(prompt), "return_token_ids": True}
         if request.routed_experts_from is not None:

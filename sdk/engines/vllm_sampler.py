@@ -161,13 +161,8 @@ class VllmSampler(HttpEngine):
         traits = await self.traits()
         if traits.gives_masks:
             generation, masks, _ = await self.ask(request, 0)
-            if generation.finish_reason == "abort" and masks == NULL:
-                raise Aborted(f"{self} did not finish the generation: 'abort'.")
-            return (
-                generation
-                if masks == NULL
-                else kept_sets.with_masks(generation, self.decode(bytes(masks), list[list[int]]))
-            )
+            sets = self.decode(bytes(masks), list[list[int]] | None)
+            return generation if sets is None else kept_sets.with_masks(generation, sets)
         top_k = request.sampling.top_k
         if traits.top_logprobs == "unknown" or not 0 < top_k < _WHOLE_VOCABULARY:
             return (await self.ask(request)).generation

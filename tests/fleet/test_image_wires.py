@@ -11,7 +11,7 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, assert_exact
 from tests.support.scripted_fleet import DynamoBackend, DynamoWire
 from tests.support.sglang_wire import SglangWire
 from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_processor
-from tokengym import sdk
+from tokengym import sdk, testing
 from tokengym.environments.core.images import read_image
 from tokengym.errors import Unsupported
 from tokengym.sdk import background
@@ -86,6 +86,14 @@ def test_the_server_reads_the_recorded_tokens_and_pictures(folder, kind):
     assert_exact(batch, wire.engine.log)
     assert batch[0].images == [list(wire.engine.log[-1].request.images)]
     assert [placed.image for placed in batch[0].images[0]] == list(map(read_image, PICTURES))
+
+
+def test_the_public_check_notices_another_picture(folder):
+    (episode,) = play((engine := scripted(folder)).policy(tokenizer=str(folder)))
+    testing.assert_exact([episode], engine.log)
+    episode.images[0][2] = replace(episode.images[0][2], image=read_image(picture(9, (20, 90))))
+    with pytest.raises(AssertionError, match="did not sample it"):
+        testing.assert_exact([episode], engine.log)
 
 
 def test_a_turn_sends_only_its_new_images(folder):

@@ -11,11 +11,13 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.alone import alone
 from tests.support.chat_env import Chat
-from tests.support.dynamo import MANIFEST, dynamo_python, dynamo_server
+from tests.support.dynamo import MANIFEST, dynamo_python, dynamo_server, dynamo_with_vllm
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.processes import ROOT, on_loopback_alone
 from tests.support.programs import SMALL_MODEL
+from tests.support.replaying import COLOUR, USUAL, asking_for, assert_replayed, assert_scored, branching
 from tests.support.routers import router_config
 from tests.support.scripted_engine import ScriptedEngine, assert_exact, wordle_script
 from tests.support.scripted_fleet import DynamoBackend
@@ -57,6 +59,21 @@ def test_the_real_models_logprobs_are_exact():
     assert [(len(episode.turns), len(episode.segments)) for episode in batch] == [(3, 1)] * 3
     print(checked := sdk.verify(batch, model))
     assert checked.ok
+
+
+@alone
+def test_dynamos_own_worker_gives_kept_sets_obeys_a_schema_and_teaches(tmp_path):
+    folder = save_tiny_model(tmp_path, hazard_tokenizer(), head_dim=32, hidden_size=64)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    with dynamo_with_vllm(folder, "--enable-rl") as dynamo:
+        policy = sdk.Policy.dynamo(dynamo.url, retries=1, **USUAL)
+        taught = sdk.rollout(None, scripted().policy(), [{}], agent=branching, teacher=policy, teacher_top_k=3)
+        truncated = sdk.rollout(Chat, policy, 2, max_tokens=8, on_length="continue")
+        constrained = sdk.rollout(None, policy, [{}] * 4, agent=asking_for(COLOUR), max_tokens=40)
+    assert_scored(taught, model, 3)
+    assert_replayed(truncated, model)
+    assert_replayed(constrained, model)
+    assert "stop" in [episode.turns[0].finish_reason for episode in constrained]  # the policy has checked those replies
 
 
 def test_discovery_pause_update_and_resume_reach_every_worker(tmp_path):

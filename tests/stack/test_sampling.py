@@ -11,12 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.chat_env import Chat
 from tests.support.programs import SMALL_MODEL, vllm_server
-from tests.support.replaying import asking_for, assert_replayed, assert_scored, branching
+from tests.support.replaying import USUAL, asking_for, assert_replayed, assert_scored, branching
 from tests.support.routers import router_config
 from tests.support.scripted_engine import ScriptedEngine
 from tokengym import sdk
 
-USUAL = {"temperature": 0.7, "top_p": 0.95, "top_k": 20}
 PLAY = {"max_tokens": 12, "on_length": "continue", "seed": 0}
 SCHEMA = {
     "type": "object",

@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 from tests.support.chat_env import Chat
 from tests.support.models import forward_logprobs, save_tiny_model
 from tests.support.programs import sglang_server
+from tests.support.replaying import COLOUR, USUAL, asking_for, assert_replayed, assert_scored, branching
+from tests.support.scripted_engine import ScriptedEngine
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
@@ -39,7 +41,7 @@ def folders(tmp_path_factory):
 def server(folders):
     lora = "--enable-lora", "--lora-backend=torch_native", "--max-lora-rank=8", "--lora-target-modules=o_proj"
     flags = f"--context-length={CONTEXT}", f"--admin-api-key={ADMIN_KEY}", "--enable-return-routed-experts"
-    with sglang_server(folders[0], *flags, *lora) as url:
+    with sglang_server(folders[0], *flags, *lora, "--grammar-backend=llguidance") as url:
         yield url
 
 
@@ -77,14 +79,27 @@ def test_logprobs_are_those_of_a_forward_pass_and_later_turns_hit_the_cache(url,
     assert (batch[0].run.engine, batch[0].run.max_context) == ("sglang", CONTEXT)
 
 
-@pytest.mark.filterwarnings("ignore:With top_p")
-def test_logprobs_come_after_the_temperature_and_are_not_called_processed_under_top_k(url, folders):
+def test_logprobs_come_after_the_temperature_and_are_not_called_processed_under_top_p_alone(url, folders):
     policy = sdk.Policy.sglang(url)
     tempered = sdk.rollout(Chat, policy, temperature=0.6, **PLAY)
     assert tempered.logprob_mode == "processed" and sdk.verify(tempered, folders[0]).ok
     assert gap(tempered, load(folders[0])) > 0.1
-    truncated = sdk.rollout(Chat, policy, top_k=3, **PLAY)
+    truncated = sdk.rollout(Chat, policy, top_p=0.5, **PLAY)
     assert truncated.logprob_mode == "unknown" and gap(truncated, load(folders[0])) < 1e-3
+
+
+def test_kept_sets_replay_with_and_without_a_schema(url, folders):
+    policy, model = sdk.Policy.sglang(url, **USUAL), load(folders[0])
+    assert_replayed(sdk.rollout(Chat, policy, 2, **PLAY), model)
+    assert_replayed(batch := sdk.rollout(None, policy, [{}] * 4, agent=asking_for(COLOUR), max_tokens=40), model)
+    assert "stop" in [episode.turns[0].finish_reason for episode in batch]  # the policy has checked those replies
+    assert sdk.rollout(Chat, policy, top_k=5000, **PLAY)[0].turns[0].kept is None
+
+
+def test_a_teachers_scores_are_a_forward_passes(url, folders):
+    student = ScriptedEngine(hazard_tokenizer(), ["One thing.", "Another."]).policy()
+    batch = sdk.rollout(None, student, [{}], agent=branching, teacher=sdk.Policy.sglang(url), teacher_top_k=3)
+    assert_scored(batch, load(folders[0]), 3)
 
 
 def test_a_stop_token_is_kept_and_the_context_is_filled_to_its_end(url):

@@ -10,6 +10,8 @@ from tokengym import sdk
 from tokengym.environments.core.images import read_image
 
 TOLERANCE = 1e-4
+USUAL = {"temperature": 0.7, "top_p": 0.95, "top_k": 20}
+COLOUR = {"type": "string", "enum": ["red", "green", "blue"]}
 
 
 def asking_for(schema):
@@ -51,18 +53,17 @@ def logits_of(model, episode, turn):
 
 def assert_replayed(batch, model):
     """Replay each logprob over its kept set, both by hand and with `verify`, and see that fail without the sets."""
-    gaps = []
+    gaps, without = [], []
     for episode in batch:
         assert episode.reward is not None, episode.error
         for turn in episode.turns:
             sets, temperature = turn.kept.sets(), episode.run.sampling.temperature
             for number, (id_, logprob, logits) in zip(turn.kept.index, logits_of(model, episode, turn), strict=True):
-                kept = logits[sets[number].tolist()] / temperature
-                gaps.append(abs(float(logits[id_] / temperature - kept.logsumexp(0)) - logprob))
-    bare = [replace(episode, turns=[replace(turn, kept=None) for turn in episode.turns]) for episode in batch]
-    without = sdk.verify(bare, model, tolerance=TOLERANCE)
-    print(f"\n{len(gaps)} tokens: largest gap {max(gaps):.1e}, and {without.max_gap:.2g} without their sets")
-    assert max(gaps) < TOLERANCE and sdk.verify(batch, model, tolerance=TOLERANCE).ok and not without.ok
+                tempered = logits / temperature
+                gaps.append(abs(float(tempered[id_] - tempered[sets[number].tolist()].logsumexp(0)) - logprob))
+                without.append(abs(float(tempered.log_softmax(0)[id_]) - logprob))
+    print(f"\n{len(gaps)} tokens: largest gap {max(gaps):.1e}, and {max(without):.2g} without their sets")
+    assert max(gaps) < TOLERANCE < max(without) / 100 and sdk.verify(batch, model, tolerance=TOLERANCE).ok
 
 
 def assert_scored(batch, model, top_k):
