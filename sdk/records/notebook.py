@@ -11,7 +11,7 @@ from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.sdk.records.transcript import IMAGE_URL, Entry, Part, entries, faults_of, readable
 
 if TYPE_CHECKING:
-    import pandas
+    import pandas  # type: ignore[import-untyped]
 
 _ROWS_SHOWN = 10
 _MESSAGES_SHOWN = 24

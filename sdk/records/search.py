@@ -18,7 +18,7 @@ from tokengym.sdk.records.transcript import Part, Place, entries
 Within = Literal["all", "said", "thought", "called", "returned", "prompt"]
 
 _CONTEXT = 60
-_LITERAL_RUN = re.compile(r'[^\x00-\x20"\\/(),=]+')
+_LITERAL_RUN = re.compile(r'(?:[^\x00-\x20"\\/(),=]|(?<=\w) (?=\w))+')
 """A line spells such a run as it is. JSON may escape the other characters, or a call's spellings may add them."""
 _SEGMENTS, _NEXT_SEGMENT = b',"segments":[{"token_ids":[', b'},{"token_ids":['
 
@@ -123,7 +123,7 @@ def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
 
 def _spellings(call: Part) -> Iterator[str]:
     """Yield a call as it is shown, then as it would be written in code, and then its strings without their escapes."""
-    yield f"{call.tool} {call.text}"
+    yield from [f"{call.tool} {call.text}"] if call.text.startswith("{") else [call.tool, call.text]
     arguments = call.arguments()
     named = [f"{name}={value}" for name, value in arguments.items()]
     for inside in ", ".join(arguments.values()), ", ".join(named), *named:

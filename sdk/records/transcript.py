@@ -89,17 +89,13 @@ def parts_of(message: Message, place: Place) -> Iterator[Part]:
     """Yield a message's reasoning, content and calls, whatever types a file gave them."""
     if reasoning := message.get("reasoning_content"):
         yield Part("reasoning", place, readable(reasoning))
-    content, text = message.get("content") or [], ""
+    content = message.get("content") or []
     for item in content if isinstance(content, list) else [content]:
-        if not is_image_part(item):
-            text += readable(item.get("text", item) if isinstance(item, dict) else item)
-            continue
-        if text:
-            yield Part("text", place, text)
-        source, text = item.get("image_url"), ""
-        yield Part("image", place, as_text(source.get("url") if isinstance(source, dict) else source))
-    if text:
-        yield Part("text", place, text)
+        if is_image_part(item):
+            source = item.get("image_url")
+            yield Part("image", place, as_text(source.get("url") if isinstance(source, dict) else source))
+        else:
+            yield Part("text", place, readable(item.get("text", item) if isinstance(item, dict) else item))
     calls = message.get("tool_calls")
     for call in calls if isinstance(calls, list) else ():
         function = _as_dict(_as_dict(call).get("function", call))
