@@ -116,7 +116,7 @@ class DynamoEngine(VllmSampler):
         generation, data, choice = await self._complete(request, top_logprobs)
         if not top_logprobs:
             return Answer(generation, data.sampling_mask)
-        content = (self.decode(bytes(choice.logprobs), _Logprobs | None) or _Logprobs()).content or []
+        content = (self.decode_field(choice.logprobs, _Logprobs) or _Logprobs()).content or []
         return Answer(generation, data.sampling_mask, [top_logprobs_of(token.top_logprobs or []) for token in content])
 
     async def ask_prompt_logprobs(self, request: Request, start: int, top_k: int) -> Raw:

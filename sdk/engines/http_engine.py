@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import msgspec
 
@@ -15,6 +16,8 @@ from tokengym.sdk.engines.prompt_json import AS_SENT, PromptEncoder
 from tokengym.sdk.engines.workers import StockWorker
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.types import Request, ScoreRequest, Scores
+
+T = TypeVar("T")
 
 NULL = msgspec.Raw(b"null")
 _ROUTE_CHECK_SECONDS = 600
@@ -132,6 +135,10 @@ class HttpEngine(HttpServer, Engine):
 
     def release(self, session: str) -> None:
         self.prompts.forget(session)
+
+    def decode_field(self, field: msgspec.Raw, kind: type[T]) -> T | None:
+        """Decode a part of a reply that was left unread, or return None if the reply lacks it."""
+        return None if field == NULL else self.decode(bytes(field), kind)
 
     def check_echo(self, echo: msgspec.Raw, request: Request, advice: str) -> None:
         """Raise unless the server read exactly the request's prompt, with its images expanded as they are there."""

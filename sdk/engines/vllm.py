@@ -123,9 +123,9 @@ class VllmEngine(VllmSampler, FleetEngine):
             return Answer(generation, choice.sampling_mask)
         rows: list[Any]
         if content := choice.logprobs.content:
-            rows = [self.decode(bytes(token.top_logprobs), list[Candidate] | None) for token in content]
+            rows = [self.decode_field(token.top_logprobs, list[Candidate]) for token in content]
         else:
-            rows = self.decode(bytes(choice.logprobs.top_logprobs), list[dict[str, float] | None] | None) or []
+            rows = self.decode_field(choice.logprobs.top_logprobs, list[dict[str, float] | None]) or []
         return Answer(generation, choice.sampling_mask, [top_logprobs_of(row or []) for row in rows])
 
     async def ask_prompt_logprobs(self, request: Request, start: int, top_k: int) -> Raw:

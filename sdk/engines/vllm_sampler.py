@@ -119,8 +119,8 @@ class VllmSampler(HttpEngine):
                     f"{self} gives at most {limit[1]} top logprobs. Start it with --max-logprobs {request.top_k}."
                 ) from None
             raise
-        ids, entries = request.token_ids[request.start :], self.decode(bytes(encoded), list[Raw] | None) or []
-        rows = [self.decode(bytes(entry), dict[int, _PromptLogprob] | None) or {} for entry in entries[request.start :]]
+        ids, entries = request.token_ids[request.start :], self.decode_field(encoded, list[Raw]) or []
+        rows = [self.decode_field(entry, dict[int, _PromptLogprob]) or {} for entry in entries[request.start :]]
         if len(rows) != len(ids) or any(id_ not in row for id_, row in zip(ids, rows, strict=True)):
             raise EngineError(f"{self} did not score every token. Any proxy before it must pass `prompt_logprobs` on.")
         logprobs = [row[id_].logprob for id_, row in zip(ids, rows, strict=True)]
@@ -161,7 +161,7 @@ class VllmSampler(HttpEngine):
         traits = await self.traits()
         if traits.gives_masks:
             generation, masks, _ = await self.ask(request, 0)
-            sets = self.decode(bytes(masks), list[list[int]] | None)
+            sets = self.decode_field(masks, list[list[int]])
             return generation if sets is None else kept_sets.with_masks(generation, sets)
         top_k = request.sampling.top_k
         if traits.top_logprobs == "unknown" or not 0 < top_k < _WHOLE_VOCABULARY:
