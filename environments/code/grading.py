@@ -75,7 +75,8 @@ async def pack(run: Run, paths: Sequence[str], *, max_mb: int, flags: str = "") 
 
 def _only(paths: set[PurePosixPath], archive: bytes, is_exact: bool) -> bytes:
     """Return the archive without any member that could write to other paths than these, or those below them."""
-    kept, links = io.BytesIO(), set()
+    kept = io.BytesIO()
+    links: set[PurePosixPath] = set()
     with (
         tarfile.open(fileobj=io.BytesIO(archive or bytes(1024)), mode="r:", ignore_zeros=True) as source,
         tarfile.open(fileobj=kept, mode="w", format=tarfile.GNU_FORMAT) as target,

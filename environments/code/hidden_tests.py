@@ -76,6 +76,8 @@ async def run_hidden_tests(
     """
     flags = "--exclude=__pycache__ --exclude=.git"
     archive = await grading.pack(workspace.run, ["."], max_mb=_MAX_REPOSITORY_MB, flags=flags)
+    if not archive.strip(b"\0"):
+        raise EnvError("The repository could not be copied. The sandbox needs tar and xargs.")
     scripts, python, stopped = [_Progress(test) for test in problem.tests], None, 0
     while waiting := [script for script in scripts if not script.is_done][:_SCRIPTS_PER_RUN]:
         async with closing(open_sandbox()) as fresh:

@@ -101,9 +101,9 @@ class SuiteGrader:
             results = await self._test(workspace, most_stopped)
             return _share(results, self._tests_that_count(reference, results))
         results = await self._test(workspace, most_stopped)
-        if not results.has_a_pass and (self.problem.has_solution or suite.pass_to_pass):
+        if results.not_collected or not results.has_a_pass:
             reference = await self._reference()  # to tell a broken repository from a broken row
-            if not reference.has_a_pass:
+            if not reference.has_a_pass and (self.problem.has_solution or suite.pass_to_pass):
                 raise EnvError(f"No test passes without the model's work. {reference.why_not(suite.listed[0])}")
         # SWE-bench accepts these. Since the model's code could ask for them too, the reference must agree.
         excused = [name for name in suite.fail_to_pass if results.ended_as(name, "passed", "xfailed")]

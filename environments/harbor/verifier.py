@@ -37,6 +37,16 @@ rm -rf "$1"/reward.txt "$1"/reward.json "$1"/test-stdout.txt && echo 0 > "$2"/re
 """Makes the real folder for the reward, and a decoy. A process that searches for the one will also find the other."""
 _LINK = 'mv /logs/verifier "$2"/old && ln -sT /proc/self/fd/77 /logs/verifier'
 """Makes the usual path lead to the real folder for the tests alone, which inherit it as that descriptor."""
+_SETTLE = """
+is_busy() {
+    for file in /proc/[0-9]*/task/*/stat; do
+        read -r line < "$file" && [[ $file != /proc/$$/* && ${line##*) } == [RD]* ]] && return
+    done
+}
+while is_busy 2>/dev/null; do sleep 0.1; done
+"""
+"""Waits until no other process computes, so that a server which is still starting is not failed by a busy machine."""
+_SETTLING = replace(COPYING, seconds=5)
 _RUN = 'exec 77<"$1" && (/tests/test.sh) > "$1"/test-stdout.txt 2>&1'
 
 
@@ -56,6 +66,7 @@ class _Tests(NamedTuple):
 async def verify(task: HarborTask, box: Container, user: str) -> Verdict:
     """Run the tests in `box`. Raise Forfeit if the model's work has stopped them, or has meddled with them."""
     as_root = functools.partial(box.run, user=ROOT, workdir="/")
+    await as_root(_SETTLE, limits=_SETTLING)
     # As long as the usual path, so that it can replace that even in a compiled program.
     folder, decoy = (f"/logs/.{secrets.token_hex(4)[:7]}" for _ in range(2))
     try:

@@ -90,6 +90,11 @@ async def test_tests_reach_the_models_server_while_its_other_process_plants(test
     assert (await play(task(**tests), SERVE.format(page), for_ever(PLANT))).reward == reward
 
 
+async def test_the_tests_wait_for_a_server_that_is_still_starting(task):
+    slow_start = f"(for ((n = 0; n < 300000; n++)); do :; done; {GREET}) &"
+    assert (await play(task(), slow_start)).reward == 1
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
