@@ -32,11 +32,13 @@ _LONGEST_REPORT = 4 * MEGABYTE
 _OPEN_SECONDS = 300.0
 
 # A line that does not begin with the token is input that a command left unread. Before version 4.1, bash has no -N.
+# Bash gives up when commands have left it no room to fork. The trap makes that look as if a command had killed it.
 _SERVE = (
     f"exec {_REPORTS}>&2 2>/dev/null; __tg_token=$1; shift; printf '\\0ready %s\\0' $$ >&{_REPORTS}; "
+    "trap 'exit 137' EXIT; "
     'while read -r __tg_word __tg_size; do [[ $__tg_word == "$__tg_token" ]] || continue; '
     'read -r -N "$__tg_size" __tg_request || read -r -n "$__tg_size" __tg_request || break; '
-    'eval "$__tg_request"; done'
+    'eval "$__tg_request"; done; trap - EXIT'
 )
 _END_LEFTOVERS = (
     "kill -9 -- -$!; for __tg_fd in /proc/[0-9]*/fd/[12]; do __tg_pid=${__tg_fd#/proc/}; __tg_pid=${__tg_pid%%/*}; "

@@ -129,6 +129,13 @@ async def test_the_limits_on_memory_processes_and_files_bind(make):
         assert (await box.run("echo graded", user="root")).text == "graded\n"
 
 
+async def test_using_up_every_process_is_no_way_to_make_an_episode_an_error(make):
+    async with make(limits=Limits(processes=30)) as box:
+        await box.shell(f"(sleep 0.2; while :; do sleep {(seconds := unique_seconds())} & done) >/dev/null 2>&1 &")
+        await until(lambda: len(sleepers(seconds)) == 27)  # the other three are shells
+        assert (await box.shell("echo on")).text == "on\n"
+
+
 async def test_a_volume_does_not_escape_the_limit_on_disk(dockerfile):
     box = Container(dockerfile("VOLUME /data"), workspace_mb=1)
     with pytest.raises(UsageError, match="VOLUME at /data") if ENGINE == "docker" else contextlib.nullcontext():
