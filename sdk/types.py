@@ -6,12 +6,14 @@ An episode asks a policy a `Query`. A token policy renders it as a `Prompt`, sen
 parses the engine's `Generation` into a `Completion`, which the episode keeps as a turn.
 """
 
+import functools
 import math
 import zlib
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
+import msgspec
 import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
@@ -91,7 +93,7 @@ class Vision(Struct, frozen=True):
     """Whether the processor gives the model `mm_token_type_ids`, which M-RoPE needs."""
 
 
-class Prompt(Struct, frozen=True, eq=False):
+class Prompt(Struct, frozen=True, eq=False, dict=True):
     """A sequence of token IDs that never changes. It is an earlier prompt and the chunks that it adds.
 
     The turns of a conversation, and all its branches, therefore share the tokens that they have in common.
@@ -122,13 +124,41 @@ class Prompt(Struct, frozen=True, eq=False):
             prompt = prompt.parent
         return prompt is other
 
+    def first(self, length: int) -> "Prompt":
+        """Return the prompt of its first `length` tokens. Those must include its earliest ancestor, and its images."""
+        prompt = self
+        while prompt.parent and prompt.length > length:
+            prompt = prompt.parent
+        if prompt.length == length:
+            return prompt
+        return prompt.extended(self.packed(prompt.length)[: length - prompt.length])
+
     def ids(self, start: int = 0) -> list[int]:
         """Return the token IDs from position `start` on. The cost depends only on how many those are."""
+        return self.packed(start).tolist()
+
+    def packed(self, start: int = 0) -> "array[int]":
+        """Return the same IDs as `ids` in an array, which is far cheaper to make than a list."""
         wanted = (self.length - start) * _ID_BYTES
         if wanted <= 0:
-            return []
+            return array("I")
         last = self.chunks[-1]  # which is all that most callers want
-        return array("I", (last if len(last) >= wanted else b"".join(self.all_chunks(start)))[-wanted:]).tolist()
+        return array("I", (last if len(last) >= wanted else b"".join(self.all_chunks(start)))[-wanted:])
+
+    def json(self) -> bytes:
+        """Return the token IDs as a JSON list. What `extended` added is encoded once, however many turns send it."""
+        parts, prompt = [b"]"], self
+        while prompt.parent:
+            parts.append(prompt._added_json)
+            prompt = prompt.parent
+        # This part is not kept, since `history="template"` may give every turn a long one of its own.
+        parts.append(msgspec.json.encode(prompt.ids())[:-1])
+        return b"".join(reversed(parts))
+
+    @functools.cached_property
+    def _added_json(self) -> bytes:
+        start = self.parent.length if self.parent else 0
+        return (b"," if start else b"") + msgspec.json.encode(self.ids(start))[1:-1]
 
     def all_chunks(self, start: int = 0) -> tuple[bytes, ...]:
         """Return its chunks after those of its ancestors, leaving out the ancestors that end before `start`."""
@@ -174,7 +204,7 @@ class Request(Struct, kw_only=True):
     """What an engine is asked to sample."""
 
     prompt_ids: list[int]
-    """Lent to the engine until `generate` returns: never change it, and copy it to keep it."""
+    """For an engine with `sends_json`, a policy puts the `Prompt` here, which becomes a list only if this is read."""
     max_tokens: int
     sampling: Sampling = Sampling()
     seed: int = 0
@@ -195,6 +225,22 @@ class Request(Struct, kw_only=True):
     """With a schema, the policy's `tokenizers.Tokenizer`, for an engine that builds the grammar itself."""
     needs_kept: bool = True
     """If false, a server's engine gives the logprobs as the server reports them, and spends nothing on kept sets."""
+
+    def prompt_json(self) -> bytes:
+        """Return `prompt_ids` as JSON."""
+        held: Prompt | list[int] = _held_prompt.__get__(self)
+        return held.json() if isinstance(held, Prompt) else msgspec.json.encode(held)
+
+
+def _prompt_as_list(request: Request) -> list[int]:
+    held: Prompt | list[int] = _held_prompt.__get__(request)
+    if isinstance(held, Prompt):
+        request.prompt_ids = held = held.ids()
+    return held
+
+
+_held_prompt = vars(Request)["prompt_ids"]
+Request.prompt_ids = property(_prompt_as_list, _held_prompt.__set__)  # type: ignore[assignment]
 
 
 class WeightSpan(Struct, frozen=True):

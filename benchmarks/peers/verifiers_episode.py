@@ -19,7 +19,7 @@ from benchmarks.coding import Repository
 from benchmarks.peers.plain_loop import bare_chat, new_game, play, serve_rounds
 from benchmarks.workload import CODING_TOKENS, CODING_TURNS, TOKENS_A_TURN, source_text
 
-__all__ = ["InProcess", "EpisodeTaskset"]
+__all__ = ["EpisodeTaskset", "InProcess"]
 
 
 class EpisodeData(vf.TaskData):

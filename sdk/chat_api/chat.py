@@ -3,6 +3,7 @@
 In every kind of token field, each generated ID was sampled, after exactly the prompt IDs.
 """
 
+import contextlib
 import time
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,8 @@ from msgspec import Meta, Raw, Struct
 
 from tokengym.environments.core.messages import Message, Tool
 from tokengym.environments.core.responses_api import chat_call
-from tokengym.sdk.chat_api.errors import invalid, unsupported
+from tokengym.sdk import pacing
+from tokengym.sdk.chat_api.errors import ApiError, invalid, unsupported
 from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.chat_api.request import (
     NULL,
@@ -26,7 +28,13 @@ from tokengym.sdk.chat_api.request import (
     sampling_of,
     usage_of,
 )
-from tokengym.sdk.chat_api.token_fields import TokenFieldOptions, TokenIds, with_token_fields
+from tokengym.sdk.chat_api.token_fields import (
+    LIST_NAME,
+    TokenFieldOptions,
+    TokenIds,
+    set_lists_aside,
+    with_token_fields,
+)
 from tokengym.sdk.options import Count, Stops
 
 _HARMLESS = {
@@ -138,7 +146,8 @@ class _ChatBody(TokenFieldOptions, kw_only=True):
 
 class ChatCompletionsRequest(ChatRequest):
     def __init__(self, body: bytes) -> None:
-        self.body = request = read_body(body, _ChatBody, _ONLY_AS, _HARMLESS, strict=True)
+        request, self._lists = _read(body)
+        self.body = request
         self.stream, token_data = request.stream, request.nvext.token_data if request.nvext else None
         self.items = [] if token_data else read_field("messages", request.messages, list[Raw])
         last = len(self.items) - 1
@@ -170,6 +179,7 @@ class ChatCompletionsRequest(ChatRequest):
 
         def ids(name: str) -> list[int]:
             raw = getattr(sent, name)
+            raw = self._lists.get(bytes(raw), raw)
             return [] if raw == NULL else read_field(f"messages[{index}].{name}", raw, TokenIds)
 
         prompt, generation = ids("prompt_token_ids"), ids("generation_token_ids")
@@ -212,6 +222,17 @@ class ChatCompletionsRequest(ChatRequest):
         if self.body.stream_options and self.body.stream_options.include_usage:
             chunks.append(head | {"choices": [], "usage": usage})
         return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks) + b"data: [DONE]\n\n"
+
+
+def _read(body: bytes) -> tuple[_ChatBody, dict[bytes, Raw]]:
+    """Read a body, and return with it the lists of its messages' token fields, if those could be set aside."""
+    shorter, lists = set_lists_aside(body) if len(body) > pacing.LONG else (body, {})
+    if lists:
+        with contextlib.suppress(ApiError):  # an error must describe the body as it was sent
+            request = read_body(shorter, _ChatBody, _ONLY_AS, _HARMLESS, strict=True)
+            if bytes(request.messages).count(LIST_NAME) == len(lists):  # so none is from a tool's schema
+                return request, lists
+    return read_body(body, _ChatBody, _ONLY_AS, _HARMLESS, strict=True), {}
 
 
 def _read_tool_choice(choice: str | _ChatToolChoice) -> tuple[list[str] | None, str | None]:

@@ -169,7 +169,8 @@ class EndpointServer(ChatApp):
         return self._seat(call).tree.settings
 
     async def _answer(self, call: HttpCall, body: bytes) -> HttpResponse:
-        seat, request = self._seat(call), APIS[call.route](body)
+        seat = self._seat(call)
+        request = seat.session.reader.request(APIS[call.route], body)
         await request.check_new_images()
         return await _run_on(seat.loop, answer(seat.session, call.route, request, call.scope["headers"]))
 

@@ -12,11 +12,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tokengym.environments.core.images import check_image_count, image_of, images_in
+from tokengym.environments.core.images import check_image_count, image_of
 from tokengym.environments.core.messages import Content, Message, Tool, joined_parts
 from tokengym.errors import UsageError
 from tokengym.sdk.chat_api.errors import OVERFLOW, ApiError, invalid, unsupported, warn_once
-from tokengym.sdk.chat_api.history import shared_length
 from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.options import SamplingOptions
@@ -26,6 +25,8 @@ from tokengym.serving.guards import check_nesting
 S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1)]
+Fingerprint = tuple[int, int]
+"""The length and the hash of an item's JSON."""
 
 NULL = Raw(b"null")
 _READ_AHEAD = 4
@@ -95,6 +96,8 @@ class ChatRequest:
     stream: bool
     items: list[Raw]
     """The history, still as JSON. A session reads only the items that are new to it."""
+    known_items: Sequence[Fingerprint] = ()
+    """Its first items, where they are known to be those of the session's previous request."""
     history_tools: Sequence[Any] = ()
     """The tools that items of the history add to the request's own."""
 
@@ -107,7 +110,7 @@ class ChatRequest:
 
     async def check_new_images(self) -> None:
         """Decode the latest images on a thread, so that other episodes go on meanwhile. They are then in the cache."""
-        for index in range(max(len(self.items) - _READ_AHEAD, 0), len(self.items)):
+        for index in range(max(len(self.items) - _READ_AHEAD, len(self.known_items)), len(self.items)):
             if b"base64" in bytes(self.items[index]):
                 with contextlib.suppress(ApiError, UsageError):  # the session meets it again, and refuses the request
                     await asyncio.to_thread(self.read_item, index, [])
@@ -138,35 +141,6 @@ class ChatRequest:
         body = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
         # Dynamo's clients look for an overflow in `details`.
         return body | {"details": {"type": "context_length"}} if error.code == OVERFLOW else body
-
-
-class HistoryReader:
-    """Reads a session's histories. If one begins as the last one did, only the rest of it is read."""
-
-    def __init__(self) -> None:
-        self._hashes: list[object] = []
-        self._messages: list[Message] = []
-        self._counts: list[int] = []
-        """For each item, the number of messages up to its end, or 0 if the next item may still change the last one."""
-
-    def messages(self, request: ChatRequest) -> list[Message]:
-        hashes = [type(request), *map(hash, map(bytes, request.items))]
-        start = max(shared_length(hashes, self._hashes) - 1, 0)
-        while start and not self._counts[start - 1]:
-            start -= 1
-        counts, messages = self._counts[:start], self._messages[: self._counts[start - 1] if start else 0]
-        new_images = 0
-        for index in range(start, len(request.items)):
-            read = len(messages)
-            request.read_item(index, messages)
-            for message in messages[read:]:
-                if type(message["content"]) is list:
-                    if message["role"] not in ("user", "tool"):
-                        raise unsupported("messages", "an image may be in a user's message or in a tool's result only")
-                    check_image_count(new_images := new_images + len(images_in([message])))
-            counts.append(len(messages) if messages and messages[-1]["role"] != "assistant" else 0)
-        self._hashes, self._messages, self._counts = hashes, messages, counts
-        return messages
 
 
 def read_body(body: bytes, kind: type[S], only_as: Mapping[str, Any], harmless: Collection[str], strict: bool) -> S:

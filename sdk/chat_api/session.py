@@ -22,8 +22,9 @@ from tokengym.sdk import spawned
 from tokengym.sdk.chat_api import matching
 from tokengym.sdk.chat_api.errors import ApiError, invalid, unsupported
 from tokengym.sdk.chat_api.history import THINK, ChatHistory, call_ids
+from tokengym.sdk.chat_api.history_reader import HistoryReader
 from tokengym.sdk.chat_api.matching import ChatTurn
-from tokengym.sdk.chat_api.request import ChatRequest, HistoryReader, Json, RequestOptions
+from tokengym.sdk.chat_api.request import ChatRequest, Json, RequestOptions
 from tokengym.sdk.episodes.tree import Limit, Node, Tree
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.policies.token import TokenCompleter
@@ -94,7 +95,7 @@ class ChatSession:
         self.turns: list[ChatTurn] = []
         self.closed = False
         self._model: str | None = None
-        self._reader, self._deliveries = HistoryReader(), 0
+        self.reader, self._deliveries = HistoryReader(), 0
         self._began, self._seeds_drawn = spawned.now(), itertools.count()
         self._latest: ChatHistory | None = None
         self._attempts: dict[int, list[_SamplingTask]] = {}
@@ -170,7 +171,7 @@ class ChatSession:
     def _read_history(self, request: ChatRequest) -> ChatHistory:
         """Return the whole conversation that a request stands for."""
         asked, completer = request.options, self.tree.completer
-        messages = self._reader.messages(request)
+        messages = self.reader.messages(request)
         if asked.previous is not None:
             previous = self.named(asked.previous, "previous_response_id")
             earlier = [message for turn in previous.path() for message in turn.messages]

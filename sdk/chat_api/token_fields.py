@@ -1,5 +1,7 @@
-"""Adds token IDs and logprobs to a chat completion, in the fields of NeMo Gym, vLLM and Dynamo."""
+"""Token IDs and logprobs in the fields of NeMo Gym, vLLM and Dynamo, on their way out and on their way back."""
 
+import re
+import secrets
 from typing import Annotated
 
 import msgspec
@@ -9,6 +11,27 @@ from tokengym.sdk.chat_api.request import Json, ReplyContext
 from tokengym.sdk.episodes.tree import Node
 
 TokenIds = list[Annotated[int, Meta(ge=0, lt=2**31)]]
+
+_LIST_START = re.compile(rb'"(?:prompt_token_ids|generation_token_ids|generation_log_probs)": ?(?=\[[-\d])')
+_OBJECT_ARGUMENTS = re.compile(rb'"arguments"\s*:\s*{')
+LIST_NAME = secrets.token_hex(8).encode()
+"""How the name of each list that is set aside begins. It is random, so that no client sends it."""
+
+
+def set_lists_aside(body: bytes) -> tuple[bytes, dict[bytes, msgspec.Raw]]:
+    """Return a body with a short name in place of each token field's list, and the list of each name.
+
+    Such lists are nearly all of a long history, and slow even to pass over. A session seldom reads one.
+    """
+    parts, lists, done, whole = list[bytes](), dict[bytes, msgspec.Raw](), 0, memoryview(body)
+    while (found := _LIST_START.search(body, done)) and (end := body.find(b"]", found.end()) + 1):
+        lists[name := b'"%b%d"' % (LIST_NAME, len(lists))] = msgspec.Raw(whole[found.end() : end])
+        parts += body[done : found.end()], name
+        done = end
+    # A call's arguments might have such a field of their own, which must stay as it is.
+    if not lists or _OBJECT_ARGUMENTS.search(shorter := b"".join([*parts, body[done:]])):
+        return body, {}
+    return shorter, lists
 
 
 class Nvext(Struct, forbid_unknown_fields=True):
@@ -36,8 +59,8 @@ def with_token_fields(reply: Json, nodes: list[Node], asked: TokenFieldOptions, 
     for choice, node in zip(reply["choices"][::-1], nodes[::-1], strict=True):
         if node.completion.tokens is None:
             continue
-        start, all_ids = _last_run(node), node.completion.tokens.ids()
-        prompt, ids = msgspec.Raw(msgspec.json.encode(all_ids[:start])), all_ids[start:]
+        start, tokens = _last_run(node), node.completion.tokens
+        prompt, ids = msgspec.Raw(tokens.first(start).json()), tokens.ids(start)
         has_logprobs = bool(ids) and not any(span.end > start for span in node.completion.untrained)
         logprobs = node.completion.logprobs[-len(ids) :].tolist() if has_logprobs else None
         # A client trains on these fields, and they have no room for what a schema left to choose from.

@@ -95,6 +95,8 @@ class Engine:
     """False where logprobs may come after the temperature, and yet never after top-p and top-k."""
     needs_running = True
     """False where `running` only checks health, so that `Policy.chat` need enter it just once."""
+    sends_json = False
+    """Whether it takes prompts from `Request.prompt_json`, so that no list of IDs need be made for it."""
     weight_changes = 0
     """How often it has seen its weights change under it, as those of a live module can."""
 

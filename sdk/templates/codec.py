@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from tokengym.errors import TemplateError
@@ -22,14 +23,20 @@ Runs = dict[_Run, tuple[_Run, "array[int]"]]
 """Each run's IDs. The run is there too, so that later prompts share this one copy of its text."""
 
 
-class _Texts(dict[int, str]):
-    """Each token's text, found when it is first asked for."""
+class _Texts:
+    """Each token's text, found when it is first asked for. An array looks up a long turn's texts in one call."""
 
-    def __init__(self, find: Callable[[int], str]) -> None:
+    def __init__(self, find: Callable[[int], str], vocab_size: int) -> None:
         self._find = find
+        self._texts, self._is_missing = np.full(vocab_size + 1, None), np.ones(vocab_size + 1, bool)
+        # The last is for every ID past the vocabulary, to which a model's embeddings may be padded.
+        self._texts[-1], self._is_missing[-1] = "", False
 
-    def __missing__(self, id_: int) -> str:
-        return self.setdefault(id_, self._find(id_))
+    def joined(self, ids: Sequence[int]) -> str:
+        if np.count_nonzero(missing := self._is_missing.take(ids, mode="clip")):
+            for id_ in set(np.compress(missing, ids).tolist()):
+                self._texts[id_], self._is_missing[id_] = self._find(id_), False
+        return "".join(self._texts.take(ids, mode="clip").tolist())
 
 
 class Codec:
@@ -58,8 +65,8 @@ class Codec:
         self._at_start, self._after_control, self._mid_text = map(plain.__getitem__, places)
         self._tokens_decode_alone = _decodes_token_by_token(backend.decoder)
         self._special = frozenset(id_ for id_, token in added.items() if token.special)
-        self._texts = _Texts(lambda id_: self._decode([id_]))
-        self._plain_texts = _Texts(lambda id_: "" if id_ in self._special else self._texts[id_])
+        self._texts = _Texts(lambda id_: self._decode([id_]), self.vocab_size)
+        self._plain_texts = _Texts(lambda id_: "" if id_ in self._special else self._decode([id_]), self.vocab_size)
         # A decoder may drop the space that starts a text, so a plain token goes first.
         self._anchor = [next((id_ for id_ in range(self.vocab_size) if backend.decode([id_]).isalnum()), 0)]
         self._anchor_length = len(backend.decode(self._anchor, skip_special_tokens=False))
@@ -106,7 +113,7 @@ class Codec:
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """Return the text of tokens that follow others, so a leading space is kept."""
         if self._tokens_decode_alone:
-            text = "".join(map((self._plain_texts if skip_special else self._texts).__getitem__, ids))
+            text = (self._plain_texts if skip_special else self._texts).joined(ids)
             if "\ufffd" not in text:  # Otherwise a character is spread over several tokens.
                 return text
         return self._decode([id_ for id_ in ids if id_ not in self._special] if skip_special else ids)

@@ -144,19 +144,15 @@ class Renderer:
 
     def rewind(self, state: RenderState, length: int) -> RenderState:
         """Keep only the first `length` tokens of the current turn, which has not ended."""
-        prompt, end = state.prompt, state.turn_start + length
-        while prompt.parent and prompt.length > end:
-            prompt = prompt.parent
-        return replace(state, prompt=prompt.extended(state.prompt.ids(prompt.length)[: end - prompt.length]))
+        return replace(state, prompt=state.prompt.first(state.turn_start + length))
 
     def turn_ids(self, state: RenderState) -> list[int]:
         """Return the tokens of the current turn, without its stop token."""
-        ids = state.prompt.ids(state.turn_start)
-        return ids[:-1] if ids and ids[-1] in self.chat_format.stop_token_ids else ids
+        return self._packed_turn(state).tolist()
 
     def in_reasoning(self, state: RenderState) -> bool:
         opening, closing = self.chat_format.reasoning_tags
-        text = state.open_reasoning + self._codec.decode(self.turn_ids(state))
+        text = state.open_reasoning + self._codec.decode(self._packed_turn(state))
         return text.lstrip().startswith(opening) and closing not in text
 
     def close_reasoning(self, state: RenderState) -> RenderState:
@@ -169,7 +165,7 @@ class Renderer:
         """End the current turn, and read its reasoning, text and calls."""
         if state.reply is not None:
             return state, state.reply
-        reply = self.read(state, self._codec.decode(self.turn_ids(state)))
+        reply = self.read(state, self._codec.decode(self._packed_turn(state)))
         return self.end_turn(state, reply), reply
 
     def read(self, state: RenderState, text: str) -> Reply:
@@ -184,13 +180,17 @@ class Renderer:
         reply.number_calls(state.turns)
         return replace(state, reply=reply, turns=state.turns + 1)
 
+    def _packed_turn(self, state: RenderState) -> "array[int]":
+        ids = state.prompt.packed(state.turn_start)
+        return ids[:-1] if ids and ids[-1] in self.chat_format.stop_token_ids else ids
+
     def _open(self, messages: list[Message], tools: list[Tool] | None) -> RenderState:
         if images := self._images_in(messages):
             images = images_in(messages := _in_call_order(messages))
         context = self.chat_format.context(messages, tools)
         turns, shown = sum(m["role"] == "assistant" for m in messages), self.chat_format.template.render(context)
         state = RenderState(Prompt(), self.chat_format.offered(tools), context, turns)
-        return self._begin_turn(state, Prompt.of(*self._expanded(self._codec.encode(shown), images, 0)), shown)
+        return self._begin_turn(state, Prompt().extended(*self._expanded(self._codec.encode(shown), images, 0)), shown)
 
     def _begin_turn(self, state: RenderState, prompt: Prompt, shown: str) -> RenderState:
         opening = self.chat_format.reasoning_tags[0]

@@ -13,7 +13,7 @@ def decode_turn(chat_format: ChatFormat, completion: Completion, parent: Complet
     tokens, start, decode = completion.tokens, completion.sampled_from, chat_format.codec.decode
     assert tokens is not None
     if parent and parent.tokens and tokens.extends(parent.tokens):
-        added, between = tokens.ids(parent.tokens.length), start - parent.tokens.length
+        added, between = tokens.packed(parent.tokens.length), start - parent.tokens.length
         return {
             "before": decode(added[:between], skip_special=True),
             "text": decode(added[between:], skip_special=True),

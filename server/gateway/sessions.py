@@ -44,6 +44,7 @@ _FOR_ENDED_SESSIONS = 0.1
 _SESSION_BYTES = 3072
 _TURN_BYTES = 3072
 _MESSAGE_BYTES = 768
+_JSON_ID_BYTES = 7
 
 
 @dataclass(eq=False, slots=True)
@@ -203,9 +204,9 @@ class SessionTable:
         self.ended.pop(id_, None)
 
     def _count_turn(self, chat: ChatSession, matched: MatchedRequest, turn: ChatTurn) -> None:
-        self._completer.forget_ids(chat.tree.key)  # the next request may be long in coming
         if not chat.closed:
-            session, size = self._open[chat.name], _size_of(turn)
+            has_json = self._settings.token_fields or self._completer.sampler.engine.sends_json
+            session, size = self._open[chat.name], _size_of(turn, has_json)
             session.size += size
             self.size += size
             self._touch(session)
@@ -219,8 +220,8 @@ class SessionTable:
         return ApiError(429, "gateway_full", message)
 
 
-def _size_of(turn: ChatTurn) -> int:
-    """Estimate the bytes that a turn adds to its session."""
+def _size_of(turn: ChatTurn, has_json: bool) -> int:
+    """Estimate the bytes that a turn adds to its session. With `has_json`, its prompt keeps its IDs as JSON too."""
     completion, earlier = turn.node.completion, turn.parent and turn.parent.node.completion.tokens
     # A text is held up to three times, and one emoji makes each of its characters take four bytes.
     texts = [msgspec.json.encode(each | {"content": text_of(each["content"])}).decode() for each in turn.messages]
@@ -229,6 +230,6 @@ def _size_of(turn: ChatTurn) -> int:
     size += len(kept.gaps) + 40 * (len(kept.index) + len(kept.sizes)) if (kept := completion.kept) else 0
     if tokens := completion.tokens:
         shared = earlier.length if earlier and tokens.extends(earlier) else 0
-        size += 4 * (tokens.length - shared) + 8 * len(completion.logprobs)
+        size += (4 + _JSON_ID_BYTES * has_json) * (tokens.length - shared) + 8 * len(completion.logprobs)
     size += len(routing.data) if (routing := completion.routed_experts) else 0
     return size if turn.parent else size + 8 * len(msgspec.json.encode(turn.node.query.tools))

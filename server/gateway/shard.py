@@ -67,7 +67,9 @@ class Shard:
         )
 
     async def answer(self, route: str, body: bytes, session_id: str, headers: Headers) -> HttpResponse:
-        sessions, request = self._sessions, APIS[route](body)
+        sessions = self._sessions
+        session = sessions.get(session_id) if session_id else None
+        request = session.chat.reader.request(APIS[route], body) if session else APIS[route](body)
         if isinstance(request, ChatCompletionsRequest) and request.options.token_data:
             return await self._relay(request, request.options.token_data, session_id)
         await request.check_new_images()
@@ -82,7 +84,6 @@ class Shard:
             return await answer(chat, route, request, headers)
         finally:
             chat.close()
-            self._completer.forget_ids(chat.tree.key)
 
     async def record(self, id_: str, finish: Outcome, run_id: str) -> Trajectory | bytes:
         """Return a session's record, and leave the session open. If it was finished before, return the saved line."""
@@ -140,7 +141,7 @@ class Shard:
         completion = Completion(
             reply,
             cut_off=None if generation.finish_reason == "stop" else "length",
-            tokens=Prompt.of(prompt_ids + ids),
+            tokens=Prompt.of(prompt_ids).extended(ids),
             spans=spans_of(generation, len(prompt_ids), len(ids)),
             logprobs=array("d", generation.logprobs),
             cached_tokens=generation.cached_tokens,

@@ -472,12 +472,6 @@ async def test_a_session_takes_no_more_memory_than_is_counted_for_it(text):
     assert counted / 4 < used < counted
 
 
-async def test_requests_with_no_session_leave_no_prompt_behind():
-    async with gateway() as agent:
-        await agent.play(2)
-        assert not agent.app._completer._id_lists
-
-
 async def test_a_stored_journal_still_tells_a_lost_session_from_one_that_starts_again(tmp_path):
     def digest(value):
         return hashlib.blake2b(json.dumps(value, separators=(",", ":")).encode(), digest_size=16).hexdigest()

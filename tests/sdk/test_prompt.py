@@ -1,8 +1,9 @@
 """A `Prompt` reads as the list of its IDs, however it was built."""
 
+import json
 import random
 
-from tokengym.sdk.types import Prompt
+from tokengym.sdk.types import Prompt, Request
 
 
 def test_any_tree_of_prompts_reads_as_its_lists():
@@ -29,3 +30,23 @@ def test_a_prompt_that_is_rendered_again_shares_its_unchanged_chunks():
     later = Prompt.of([*range(2500), 7], reusing=earlier.all_chunks())
     assert [new is old for new, old in zip(later.chunks, earlier.chunks, strict=True)] == [True, True, False]
     assert not later.extends(earlier)
+
+
+def test_every_prompt_of_a_tree_gives_its_own_json_and_its_own_beginnings():
+    rng = random.Random(0)
+    prompts = [(Prompt(), [], 0), (Prompt.of([7] * 2000), [7] * 2000, 2000)]
+    for _ in range(300):
+        prompt, ids, root = rng.choice(prompts)
+        added = rng.choices([0, 1, 11, 150_000], k=rng.randrange(4))
+        prompts.append((prompt := prompt.extended(added), ids := ids + added, root))
+        length = rng.randint(root, len(ids))
+        assert json.loads(prompt.json()) == ids
+        assert json.loads(prompt.first(length).json()) == prompt.first(length).ids() == ids[:length]
+
+
+def test_a_request_sends_the_ids_that_an_engine_has_changed():
+    prompt = Prompt.of([1]).extended([2])
+    request = Request(prompt_ids=prompt, max_tokens=1)
+    assert request.prompt_json() == b"[1,2]"
+    request.prompt_ids.append(3)
+    assert (request.prompt_json(), prompt.json()) == (b"[1,2,3]", b"[1,2]")
