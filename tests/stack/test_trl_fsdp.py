@@ -35,8 +35,11 @@ def test_the_engine_gets_the_whole_of_a_sharded_model_or_adapter(tmp_path):
 class Receiver(sdk.Engine, sdk.Worker):
     """Takes any weights, and samples a token that depends on the seed alone."""
 
+    def __init__(self, kept):
+        self.kept = kept
+
     async def generate(self, request):
-        return sdk.Generation([5 + request.seed % 50], [-1.0], "length")
+        return sdk.Generation([5 + request.seed % 50], [-1.0], "length", kept=self.kept)
 
     async def list_workers(self):
         return [self]
@@ -64,7 +67,9 @@ def in_each_process(base, out):
     join_ranks()
     shard_on_a_cpu_too()
     for kind, lora in ("full", None), ("lora", peft.LoraConfig(task_type="CAUSAL_LM")):
-        policy = sdk.Policy(Receiver(), tokenizer=hazard_tokenizer())
+        # Kept sets on one process alone must not put the two out of step.
+        kept = [torch.arange(60).numpy()] if kind == "full" and torch.distributed.get_rank() == 0 else None
+        policy = sdk.Policy(Receiver(kept), tokenizer=hazard_tokenizer())
         trainer = train_with_trl(
             Path(out, kind),
             TRLAdapter(None, policy, agent=tree_agent, sync_weights=True),
