@@ -42,6 +42,7 @@ nav:
       - guide/training-loop.md
       - guide/servers.md
       - vocabulary.md
+  - How to: [repositories.md, images.md, sampling.md, objectives.md, reward-hacks.md]
   - Playing: [rollouts.md, agents.md, harnesses.md, sandbox.md, gateway.md, records.md, reports.md]
   - Environments:
       - environments.md

@@ -20,7 +20,7 @@ from tokengym.environments.core.messages import Message, Reply, ToolCall
 from tokengym.environments.sandbox import Bubblewrap, Container, Limits, Sandbox, SetUp, ShellSandbox, Unconfined
 from tokengym.environments.sandbox.base import WORKSPACE_MB
 from tokengym.environments.sandbox.disk import DiskFull
-from tokengym.environments.sandbox.local import checked_workspace_mb
+from tokengym.environments.sandbox.shell import checked_workspace_mb
 from tokengym.errors import EnvError, UsageError
 
 _MOST_STOPPED_TESTS = 8

@@ -10,7 +10,7 @@ import msgspec
 
 from tokengym.environments.code import evalplus
 from tokengym.environments.code.scripts import read_script
-from tokengym.environments.sandbox.local import checked_path
+from tokengym.environments.sandbox.archives import checked_path
 
 _FILE = "solution.py"
 

@@ -18,13 +18,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokengym.environments.sandbox import watchdog
-from tokengym.environments.sandbox.archives import checked_path as checked_path
 from tokengym.environments.sandbox.base import MEGABYTE, WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Channel, Launch, serving
 from tokengym.environments.sandbox.disk import Disk, DiskWatch, size_of
 from tokengym.environments.sandbox.process import Process
-from tokengym.environments.sandbox.shell import ShellSandbox, check_set_up, existing, refusal_of, words_of
-from tokengym.environments.sandbox.shell import checked_workspace_mb as checked_workspace_mb
+from tokengym.environments.sandbox.shell import (
+    ShellSandbox,
+    check_set_up,
+    existing,
+    refusal_of,
+    words_of,
+)
 from tokengym.environments.sandbox.watchdog import SYSTEM_PATH
 from tokengym.errors import EnvError, UsageError
 

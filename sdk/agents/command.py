@@ -13,7 +13,9 @@ from msgspec.structs import asdict, replace
 from yarl import URL
 
 from tokengym.environments.core.credentials import Credentials
+from tokengym.environments.core.images import images_in
 from tokengym.environments.core.messages import text_of
+from tokengym.environments.core.task_images import images_anywhere
 from tokengym.environments.sandbox import Bubblewrap, Container, Limits, Ran, Sandbox
 from tokengym.environments.sandbox.base import WORKSPACE_MB
 from tokengym.environments.sandbox.container import expecting
@@ -21,7 +23,7 @@ from tokengym.environments.sandbox.disk import DiskFull
 from tokengym.environments.sandbox.installed import with_installation, with_installation_in_image
 from tokengym.environments.sandbox.process import Process
 from tokengym.environments.sandbox.shell import checked_workspace_mb, existing
-from tokengym.errors import EnvError, SetupError, TokengymError, UsageError
+from tokengym.errors import EnvError, SetupError, TokengymError, Unsupported, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
 from tokengym.sdk.chat_api.endpoint import Endpoint, ServedSeat
 from tokengym.sdk.chat_api.errors import MAYBE_CACHED, warn_once
@@ -172,6 +174,8 @@ async def _unless_out_of_turns(seat: ServedSeat, running: asyncio.Future[Ran]) -
 async def _prompt_of(episode: Episode) -> str:
     """A program takes one text, so the opening's instructions and requests are joined."""
     given = (await episode.env.start()).messages if episode.env else episode.task.get("prompt", "")
+    if images_in(given) if isinstance(given, list) else not episode.env and images_anywhere(episode.task):
+        raise Unsupported("The task has an image, and a command takes only text. Let a tool return the image to it.")
     if not isinstance(given, list):
         return str(given)
     return "\n\n".join(text_of(m.get("content")) for m in given if m.get("role") not in ("assistant", "tool"))

@@ -170,3 +170,9 @@ def test_base64_that_the_model_wrote_comes_back_as_text_and_the_episode_is_score
     env = make_environment(tasks=[{"prompt": "Go."}], tools=[echo, search, refuse], reward=lambda completion: 0.0)
     (episode,) = sdk.rollout(env, testing.ScriptedEngine([ToolCall(tool, {"text": text}), "Done."]).policy())
     assert (episode.reward, type(result := episode.messages[-2]["content"]), text in result) == (0, str, True)
+
+
+def test_a_command_refuses_a_task_whose_image_it_could_not_be_shown():
+    env = make_environment(tasks=[{"prompt": "What?", "image": picture(0)}], reward=lambda completion: 1.0)
+    with pytest.raises(sdk.Unsupported, match="a command takes only text"):
+        sdk.rollout(env, testing.ScriptedEngine(["A cat."]).policy(), agent=sdk.Command("true", sandbox=False))
