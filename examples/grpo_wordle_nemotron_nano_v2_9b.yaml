@@ -1,5 +1,5 @@
 # Nemotron Nano 9B v2 learns Wordle, sampled by vLLM 0.35. The commands are tested on a tiny model like it.
-# The 9B model itself has not been run, and the memory is arithmetic: see docs/training.md.
+# The 9B model itself has not been run, and the memory is arithmetic: see docs/recipes.md.
 #
 # tests/stack/test_recipe.py runs each command for three steps on two CPU processes. It changes only the address, the
 # sizes (three words among them) and the model: a tiny one of this architecture, with the real chat template. vLLM

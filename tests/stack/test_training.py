@@ -83,12 +83,13 @@ def test_a_run_that_plays_while_it_learns_trains_on_tokens_that_each_steps_weigh
     assert not httpx.get(f"{url}/is_paused").json()["is_paused"]
 
 
-def test_two_processes_train_as_one_does(tmp_path):
+@pytest.mark.parametrize("objective", [[], ["objective=gspo", "updates_per_step=2", "curriculum=true", "refill=1"]])
+def test_two_processes_train_as_one_does(tmp_path, objective):
     one, two, warm = tmp_path / "one", tmp_path / "two", "warm_start={steps: 2, episodes: 4, batch_size: 3}"
-    train(toy_config(warm), one)
+    train(toy_config(warm, *objective), one)
     # --multi_gpu is accelerate's switch for several processes, on a CPU too.
     launch = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes=2"]
-    command = [*launch, "-m", "tokengym", "train", CONFIG, warm, "micro_batch_tokens=40", "--out", two]
+    command = [*launch, "-m", "tokengym", "train", CONFIG, warm, *objective, "micro_batch_tokens=40", "--out", two]
     done = subprocess.run(on_loopback_alone(*command), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     for shared, single in zip(metrics(two), metrics(one), strict=True):

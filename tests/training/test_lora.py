@@ -7,11 +7,14 @@ import torch
 from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
+from tests.local.test_images import qwen3_5
 from tests.support.models import forward_logprobs, save_tiny_model, tiny_model
+from tests.support.tiny_vlms import save_tiny_vlm
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.test_gradient import VOCABULARY, random_episodes
 from tests.training.toy import toy_config
 from tokengym import sdk
+from tokengym.sdk.engines.local.model import load
 from tokengym.training.grpo.config import Config, Lora
 from tokengym.training.grpo.dry_run import rehearse
 from tokengym.training.grpo.experience import Experience
@@ -101,6 +104,12 @@ def test_modules_that_a_server_cannot_follow_are_refused_before_training(archite
         Learner.load(folder, served, Accelerator(cpu=True))
     with pytest.raises(sdk.UsageError, match="vllm cannot"):
         next(rehearse(served, tmp_path / "run", resume=False))
+
+
+def test_an_adapter_that_was_trained_without_a_models_vision_encoder_resumes(tmp_path):
+    qwen3_5(save_tiny_vlm(tmp_path / "parts", "qwen3_vl")).save_pretrained(base := tmp_path / "base")
+    save_trained(model := trained(AutoModelForCausalLM.from_pretrained(base)), tmp_path / "adapter")
+    assert torch.equal(logprobs(add_lora(load(base), Lora(), tmp_path / "adapter").eval()), logprobs(model))
 
 
 def test_fsdp_with_lora_and_kl_in_bfloat16_takes_the_steps_of_a_whole_model(monkeypatch):

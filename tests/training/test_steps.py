@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.training.toy import TOKENIZER, largest_difference, metrics, run, weights
+from tests.support.tiny_vlms import picture
+from tests.training.toy import TOKENIZER, Uneven, largest_difference, metrics, run, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
 
@@ -47,6 +48,13 @@ def test_a_run_that_refills_and_skips_resumes_bit_for_bit(tmp_path, source):
     (cut / "checkpoints" / "step-8" / "tasks.json").write_text("{}")
     with pytest.raises(UsageError, match=r"tasks\.json"):
         run(cut, *settings, "steps=9", resume=True)
+
+
+def test_a_path_in_a_task_that_an_environment_made_is_not_opened(tmp_path, monkeypatch):
+    picture(0).save(private := tmp_path / "private.png")
+    monkeypatch.setattr(Uneven, "tasks", classmethod(lambda *_: [{"topic": 0, "image": str(private)}]))
+    with pytest.raises(UsageError, match="needs them in a `task_file`"):
+        run(tmp_path / "run", *UNEVEN, "curriculum=true")
 
 
 def test_a_run_that_plays_while_it_learns_refills_and_skips_too(tmp_path):

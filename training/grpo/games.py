@@ -12,7 +12,8 @@ from typing import Any
 from tokengym import sdk
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.core.messages import Task
-from tokengym.environments.tasks.reading import iter_tasks
+from tokengym.environments.tasks import TaskRow
+from tokengym.environments.tasks.image_files import mentions_images
 from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.keywords import read_options
@@ -173,16 +174,22 @@ class Games:
         chosen: list[tuple[_Supply, list[Assignment]]] = [(supply, []) for supply in self._supplies]
         while missing := count - sum(len(rows) for _, rows in chosen):
             for supply, numbers in self._shares(first, missing):
-                if supply.rows:
-                    drawn = [supply.row(number) for number in numbers]
-                else:
-                    source, seed = await self._sources.get(supply.key), derive_seed(supply.seed, "made", first)
-                    made = await source.make_tasks("train", seed, len(numbers))
-                    drawn = await self._sources.assign(list(iter_tasks(made)), supply.key)
+                drawn = list(map(supply.row, numbers)) if supply.rows else await self._made(supply, first, len(numbers))
                 own = next(rows for owner, rows in chosen if owner is supply)
                 own += [row for row in drawn if curriculum.should_play(row.task)]
             first += missing
         return [(supply, rows) for supply, rows in chosen if rows], first
+
+    async def _made(self, supply: _Supply, first: int, count: int) -> list[Assignment]:
+        """Have an environment make tasks, in the form that their records will hold."""
+        source = await self._sources.get(supply.key)
+        made = list(await source.make_tasks("train", derive_seed(supply.seed, "made", first), count))
+        # The chosen ones are played as a list, in which an image's path would be opened, even on a server's word.
+        if any(map(mentions_images, made)):
+            raise UsageError(
+                f"The tasks that {source.name} makes hold images, so `curriculum` needs them in a `task_file`."
+            )
+        return await self._sources.assign([TaskRow(f"A task of {source.name}", task) for task in made], supply.key)
 
     def _shares(self, first: int, count: int) -> list[tuple[_Supply, range]]:
         """Which of each part's own tasks are among these of the run. A light part has none in some steps."""
