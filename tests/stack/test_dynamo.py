@@ -66,7 +66,7 @@ def test_dynamos_own_worker_gives_kept_sets_obeys_a_schema_and_teaches(tmp_path)
     folder = save_tiny_model(tmp_path, hazard_tokenizer(), head_dim=32, hidden_size=64)
     model = AutoModelForCausalLM.from_pretrained(folder)
     with dynamo_with_vllm(folder, "--enable-rl") as dynamo:
-        policy = sdk.Policy.dynamo(dynamo.url, retries=1, **USUAL)
+        policy = sdk.Policy.dynamo(dynamo.url, retries=1, thinking=False, **USUAL)
         taught = sdk.rollout(None, scripted().policy(), [{}], agent=branching, teacher=policy, teacher_top_k=3)
         truncated = sdk.rollout(Chat, policy, 2, max_tokens=8, on_length="continue")
         constrained = sdk.rollout(None, policy, [{}] * 4, agent=asking_for(COLOUR), max_tokens=40)

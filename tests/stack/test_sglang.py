@@ -89,7 +89,7 @@ def test_logprobs_come_after_the_temperature_and_are_not_called_processed_under_
 
 
 def test_kept_sets_replay_with_and_without_a_schema(url, folders):
-    policy, model = sdk.Policy.sglang(url, **USUAL), load(folders[0])
+    policy, model = sdk.Policy.sglang(url, thinking=False, **USUAL), load(folders[0])
     assert_replayed(sdk.rollout(Chat, policy, 2, **PLAY), model)
     assert_replayed(batch := sdk.rollout(None, policy, [{}] * 4, agent=asking_for(COLOUR), max_tokens=40), model)
     assert "stop" in [episode.turns[0].finish_reason for episode in batch]  # the policy has checked those replies
