@@ -18,7 +18,7 @@ import msgspec
 
 from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import line_to
-from tokengym.sdk.records.segment import Segment, pack
+from tokengym.sdk.records.segment import PackedSegment, Segment, pack
 from tokengym.sdk.records.stored_images import GZIP_START as GZIP_START
 from tokengym.sdk.records.stored_images import StoredImages, with_names, with_urls
 from tokengym.sdk.records.trajectory import NEWEST_FORMAT, Trajectory, Turn, format_of, held_segments
@@ -142,7 +142,7 @@ def is_torn(line: _Bytes) -> bool:
 def _pieces(record: Trajectory, stored: set[str] | None) -> Iterator[bytes]:
     fields = {name: value for name, value in msgspec.structs.asdict(record).items() if value is not msgspec.UNSET}
     urls: dict[str, str] = {}
-    if stored is not None and _may_show_images(record):
+    if stored is not None and may_show_images(record):
         fields, urls = with_names(fields)
     fields["format"] = NEWEST_FORMAT if urls else format_of(record)
 
@@ -151,10 +151,9 @@ def _pieces(record: Trajectory, stored: set[str] | None) -> Iterator[bytes]:
         return _json({name: fields[name] for name in names if name in fields})[1:-1]
 
     yield b"{" + members(None, "turns") + b',"turns":['
-    yield from _items(fields["turns"])
+    yield from _items(map(_json, fields["turns"]))
     yield b"]," + members("turns", "segments") + b',"segments":['
-    # A new Segment, so that what is no segment fails here, and not when the file is read.
-    yield from _items(Segment(row.token_ids, row.loss_mask, row.logprobs) for row in held_segments(record))
+    yield from _items(map(_segment_json, held_segments(record)))
     yield b"]," + members("segments", None)
     if urls and stored is not None:
         yield b',"image_data":' + _json({name: url for name, url in urls.items() if name not in stored})
@@ -162,7 +161,7 @@ def _pieces(record: Trajectory, stored: set[str] | None) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _may_show_images(record: Trajectory) -> bool:
+def may_show_images(record: Trajectory) -> bool:
     """Tell quickly whether a record is worth searching for images."""
     messages = itertools.chain(record.messages, *(turn.messages for turn in record.turns))
     return (
@@ -172,8 +171,15 @@ def _may_show_images(record: Trajectory) -> bool:
     )
 
 
-def _items(values: Iterable[object]) -> Iterator[bytes]:
-    return (b"," + _json(value) if number else _json(value) for number, value in enumerate(values))
+def _items(values: Iterable[bytes]) -> Iterator[bytes]:
+    return (b"," + value if number else value for number, value in enumerate(values))
+
+
+def _segment_json(row: Segment | PackedSegment) -> bytes:
+    if isinstance(row, PackedSegment):
+        return row.json()
+    # A new Segment, so that what is no segment fails here, and not when the file is read.
+    return _json(Segment(row.token_ids, row.loss_mask, row.logprobs))
 
 
 def _json(value: object) -> bytes:

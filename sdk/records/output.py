@@ -11,14 +11,14 @@ import secrets
 import sys
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.records.files import GZIP_START, FilePath, decode, encode_all, scan
+from tokengym.sdk.records.files import GZIP_START, FilePath, decode, encode_all, may_show_images, scan
 from tokengym.sdk.records.stored_images import StoredImages
 from tokengym.sdk.records.trajectory import RunSettings, StopReason, Trajectory
 
@@ -137,7 +137,17 @@ class Output:
             raise CannotWrite(f"Cannot write {self.path}: {error.strerror}.") from None
 
     def write(self, *records: Trajectory) -> None:
-        """All of them, or none."""
+        """Write all of these records, or none."""
+        self._append(lambda: encode_all(records, self._stored))
+
+    def write_encoded(self, record: Trajectory, line: bytes) -> None:
+        """Write a record for which `encode` has given `line`. Only one with images must be encoded again."""
+        if may_show_images(record):
+            self.write(record)
+        else:
+            self._append(lambda: [line])
+
+    def _append(self, pieces: Callable[[], Iterable[bytes]]) -> None:
         if self._torn:
             raise self._torn  # a further line would bury the torn one in the middle of the file
         written = 0
@@ -146,7 +156,7 @@ class Output:
                 _log.warning("%s was deleted. The episodes from here on go to a new file of that name.", self.path)
                 deleted, self._file, self._stored = self._file, self._open_locked(self.path), set()
                 deleted.close()
-            for piece in encode_all(records, self._stored):
+            for piece in pieces():
                 start = written
                 while written < start + len(piece):
                     written += self._file.write(piece[written - start :])

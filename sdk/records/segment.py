@@ -1,9 +1,11 @@
 """One training row, and the compact form in which a record holds it until someone asks for its lists."""
 
+import itertools
 from array import array
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -41,6 +43,22 @@ class PackedSegment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedSegment, (self._chunks, self._edges, self._trained)
+
+    def json(self) -> bytes:
+        """Return the JSON of its Segment. Most of that is zeros and ones, which need no list."""
+        ids, trained, used = self.token_ids, array("d", self._trained), 0
+        mask, logprobs = list[bytes](), list[bytes]()
+        for number, (start, end) in enumerate(itertools.pairwise([0, *self._edges, len(ids)])):
+            if not (count := end - start):
+                continue
+            if number % 2:
+                mask.append(b"1" + b",1" * (count - 1))
+                logprobs.append(msgspec.json.encode(trained[used : (used := used + count)].tolist())[1:-1])
+            else:
+                mask.append(b"0" + b",0" * (count - 1))
+                logprobs.append(b"0.0" + b",0.0" * (count - 1))
+        lists = msgspec.json.encode(ids), b",".join(mask), b",".join(logprobs)
+        return b'{"token_ids":%b,"loss_mask":[%b],"logprobs":[%b]}' % lists
 
     def _spread(self, trained: list[Any], other: float) -> list[Any]:
         values, used = [other] * (sum(map(len, self._chunks)) // 4), 0

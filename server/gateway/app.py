@@ -155,16 +155,16 @@ class _RecordSaver:
             group = hash((record.run_id, record.group))
             if finish.sample is None:
                 record.sample = self._group_sizes.get(group, 0)
-            self._save(id_, record)
+            self._save(id_, record, line := encode(record))
             self._group_sizes[group] = record.sample + 1
             with contextlib.suppress(ApiError):  # its worker has died, and a retry would save a second record
-                await shard.close(id_, finish, record.stop_reason, line := encode(record))
+                await shard.close(id_, finish, record.stop_reason, line)
             return line
 
-    def _save(self, id_: str, record: Trajectory) -> None:
+    def _save(self, id_: str, record: Trajectory, line: bytes) -> None:
         try:
             if self._file:
-                self._file.write(record)
+                self._file.write_encoded(record, line)
         except CannotWrite as error:
             self.problem = str(error)
             log.error("The record of session %r was not saved. %s", id_, error)

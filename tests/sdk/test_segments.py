@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import random
 import tracemalloc
 
 import msgspec
@@ -10,6 +11,7 @@ import pytest
 
 from tests.tokens.families import tokenizer_for
 from tokengym import sdk
+from tokengym.sdk.records.segment import pack
 from tokengym.testing import ScriptedEngine
 
 
@@ -43,6 +45,14 @@ def test_it_is_the_struct_that_was_released(out):
     }
     episode.segments.append(segment)
     assert episode.segments == [segment, segment] and episode != packed
+
+
+def test_its_json_is_that_of_its_lists():
+    rng = random.Random(0)
+    for _ in range(200):
+        mask = rng.choices([0, 1], k=rng.randrange(8))
+        segment = sdk.Segment(rng.choices(range(10**5), k=len(mask)), mask, [-rng.random() if m else 0.0 for m in mask])
+        assert pack(segment).json() == msgspec.json.encode(segment)
 
 
 def test_rendering_history_again_holds_what_repeats_once():
