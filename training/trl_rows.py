@@ -229,7 +229,7 @@ def _rows_if_needed(records: list[Trajectory]) -> Rows | None:
 def _as_trl_reads_it(record: Trajectory) -> Trajectory:
     """TRL needs no teacher, and takes its gradient at the sampler's temperature, whatever the engine reported."""
     turns = [replace(turn, teacher=None) for turn in record.turns]
-    return replace(record, turns=turns, run=replace(record.run, logprob_mode="processed"))
+    return replace(record, turns=turns, notes={}, run=replace(record.run, logprob_mode="processed"))
 
 
 def _joined(segments: list[_Trained]) -> tuple[list[int], list[int], list[float], list[_Piece]]:

@@ -132,10 +132,10 @@ class Sampler:
         self, info: EngineInfo, sampling: Sampling, encode: Callable[[str], list[int]]
     ) -> LogprobMode:
         """Which kind of logprobs the engine gives under `sampling`. `encode` turns text into its IDs."""
-        if info.logprob_mode != "unknown":
-            return info.logprob_mode
         if not sampling.changes_logprobs:
             return "raw"  # nothing is processed, so the two modes agree
+        if info.logprob_mode != "unknown":
+            return info.logprob_mode
         if self._probed_mode == "unknown" and self.engine.probe_logprob_mode:
             with suppress(EngineError):
                 self._probed_mode = "processed" if await self._processes(encode("a, 7 or the")) else "raw"

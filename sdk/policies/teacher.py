@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokengym.errors import TokengymError, UsageError
+from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.policies.base import Completer
-from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
-from tokengym.sdk.types import ScoreRequest, Scores, Span
+from tokengym.sdk.types import PromptImage, ScoreRequest, Scores, Span
 
 ERROR_NOTE = "teacher_error"
 _AT_ONCE = 64
@@ -25,8 +25,10 @@ _log = logging.getLogger("tokengym")
 class Teacher:
     """Scores records through an engine that is running."""
 
-    def __init__(self, sampler: Sampler, tokenizer: Any, top_k: int) -> None:
-        self._sampler, self._tokenizer, self._top_k = sampler, tokenizer, top_k
+    def __init__(self, completer: TokenCompleter, info: EngineInfo, top_k: int) -> None:
+        self.name = completer.model or info.model or completer.sampler.engine.name
+        self._sampler, self._tokenizer, self._top_k = completer.sampler, completer.load_tokenizer(info), top_k
+        self._images = completer.image_expander(self._tokenizer)
         self._has_warned = False
 
     def check_student(self, student: Completer) -> None:
@@ -70,12 +72,23 @@ class Teacher:
                     )
                     if record.images and (images := tuple(each for each in record.images[number] if each.end <= end)):
                         await self._sampler.require("images")
-                        request.images, request.vision = images, record.vision
+                        await asyncio.to_thread(self._check_images, request.token_ids, images)
+                        request.images, request.vision = images, self._images.vision
                     scored[number] = start, await self._sampler.score(request)
         finally:
             self._sampler.engine.release(session)
         record.turns = [replace(turn, teacher=_of_spans(turn.spans, scored)) for turn in record.turns]
+        record.run = replace(record.run, teacher=self.name)
         record.notes = {name: note for name, note in record.notes.items() if name != ERROR_NOTE}
+
+    def _check_images(self, ids: list[int], images: tuple[PromptImage, ...]) -> None:
+        """The teacher reads pixels with its own processor, which must write the same tokens as the student's."""
+        for placed in images:
+            if (own := self._images.tokens_of(placed.image)) != ids[placed.start : placed.end]:
+                raise UsageError(
+                    f"The teacher writes {len(own)} tokens for {placed.image}, and the student wrote "
+                    f"{placed.end - placed.start} others. Give both the same `processor_options`."
+                )
 
 
 @asynccontextmanager
@@ -87,7 +100,7 @@ async def teaching(completer: Completer, top_k: int) -> AsyncIterator[Teacher]:
         await completer.sampler.require("scoring")
         if top_k:  # so that a server which allows fewer says so before any episode
             await completer.sampler.score(ScoreRequest(token_ids=[1, 2, 3], start=1, top_k=top_k))
-        yield Teacher(completer.sampler, await asyncio.to_thread(completer.load_tokenizer, info), top_k)
+        yield await asyncio.to_thread(Teacher, completer, info, top_k)
 
 
 async def score_saved(completer: Completer, records: list[Trajectory], top_k: int, tokenizer: Any) -> list[Trajectory]:

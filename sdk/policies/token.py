@@ -141,6 +141,7 @@ class TokenCompleter(Completer):
             thinking=self.thinking,
             thinking_budget=self.thinking_budget,
             routed_experts=self.routed_experts,
+            processor_options=self.processor_options or {},
             sampling=settings.sampling or Sampling(),
             max_tokens=settings.max_tokens or DEFAULT_MAX_TOKENS,
             max_context=min(filter(None, (settings.max_context, self._info.max_context)), default=None),
@@ -188,8 +189,12 @@ class TokenCompleter(Completer):
         )
         if self.thinking_budget:
             chat_format.check_thinking_budget()
+        return Renderer(chat_format, self.image_expander(tokenizer))
+
+    def image_expander(self, tokenizer: Any) -> ImageExpander:
+        """Return what writes the tokens of an image, for the model whose tokenizer was loaded."""
         source = self.tokenizer if self._has_processor else getattr(tokenizer, "name_or_path", "")
-        return Renderer(chat_format, ImageExpander(source, self.processor_options))
+        return ImageExpander(source, self.processor_options)
 
     def load_tokenizer(self, info: EngineInfo) -> Any:
         """Load the tokenizer that was asked for, or else that of the model which the engine says it runs."""

@@ -22,7 +22,7 @@ from tokengym.sdk.records.attention import TreeMask, can_share_prefixes, check_s
 from tokengym.sdk.records.packing_check import check_packing
 
 Data = Mapping[str, Tensor]
-Extra = Literal["entropy", "raw_logprobs", "raw_top_logprobs", "aux_loss"]
+Extra = Literal["entropy", "raw_logprobs", "aux_loss"]
 Warp = Callable[[Tensor, Tensor], Tensor]
 """Takes logits, [token, vocabulary], with the column of each one's token, and returns other logits."""
 
@@ -55,13 +55,12 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
     """Return the model's `logprobs`, and any `extras`, each shaped like `data["input_ids"]` and 0 outside the mask.
 
     `entropy` is that of the distribution that sampled, and has no gradient. `raw_logprobs` are at temperature 1 over
-    the whole vocabulary, and so are `raw_top_logprobs`, which are those of `data["teacher_top_ids"]`. `aux_loss`
-    is one number: the load-balancing loss of a mixture of experts.
+    the whole vocabulary. `aux_loss` is one number: the load-balancing loss of a mixture of experts.
     """
     for unknown in set(extras) - set(get_args(Extra)):
         raise unknown_name("value", unknown, get_args(Extra))
     core = core_of(model)
-    _check_data(core, data, extras)
+    _check_data(core, data)
     device = core.get_input_embeddings().weight.device
     adjust = _scale_and_cap_of(model, core, device)
     trained = data["loss_mask"].to(device).nonzero(as_tuple=True)
@@ -83,9 +82,8 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
     else:
         output, values = _through_output_layer(model, inputs, tokens, predicting, adjust)
     found = {"aux_loss": output.aux_loss} if "aux_loss" in extras else {}
-    for name, part in zip(tokens.names, torch.split(values.to(device), tokens.widths, dim=1), strict=True):
-        part = part if name == "raw_top_logprobs" else part[:, 0]
-        whole = part.new_zeros(data["loss_mask"].shape + part.shape[1:]).index_put(trained, part)
+    for name, part in zip(tokens.names, values.to(device).unbind(1), strict=True):
+        whole = part.new_zeros(data["loss_mask"].shape).index_put(trained, part)
         found[name] = whole.detach() if name == "entropy" else whole
     return found
 
@@ -120,7 +118,7 @@ class _Tokens:
 
     def __init__(self, data: Data, trained: tuple[Tensor, ...], extras: tuple[Extra, ...], warp: Warp | None) -> None:
         rows, columns = trained
-        wanted = "input_ids", "temperature", "kept_slices", "teacher_top_ids"
+        wanted = "input_ids", "temperature", "kept_slices"
         self._each = {name: data[name].to(rows.device)[trained] for name in wanted if name in data}
         self._each["column"], self._warp = columns, warp
         if "temperature" in data and (self._each["temperature"] == 1).all():
@@ -131,7 +129,6 @@ class _Tokens:
                 raise UsageError('data["kept_ranges"] has been cut short. It has no token dimension to slice.')
             self._ranges, self._each["kept_slices"] = ranges.flatten(0, 1), slices + rows[:, None] * ranges.shape[1]
         self.names = ["logprobs", *(name for name in dict.fromkeys(extras) if name != "aux_loss")]
-        self.widths = [data["teacher_top_ids"].shape[-1] if name == "raw_top_logprobs" else 1 for name in self.names]
 
     def in_chunks(self, states: Tensor, logits_of: Callable[[Tensor], Tensor], size: int) -> Tensor:
         """Return the values of `names` side by side, for each token. `states` has what each one's logits come from."""
@@ -148,10 +145,7 @@ class _Tokens:
 
     def _reduced(self, logits: Tensor, each: dict[str, Tensor]) -> Tensor:
         targets, found = each["input_ids"][:, None], {}
-        if "raw_top_logprobs" in self.names:
-            raw, _ = _log_softmax_at(logits, torch.cat([targets, each["teacher_top_ids"]], dim=1))
-            found = {"raw_logprobs": raw[:, :1], "raw_top_logprobs": raw[:, 1:]}
-        elif "raw_logprobs" in self.names:
+        if "raw_logprobs" in self.names:
             found["raw_logprobs"], _ = _log_softmax_at(logits, targets)
         if self._warp:
             logits = self._warp(logits, each["column"])
@@ -187,8 +181,8 @@ def _log_softmax_at(logits: Tensor, ids: Tensor, temperature: Tensor | None = No
     return chosen - weights.sum(-1, keepdim=True).log(), weights.detach()
 
 
-def _check_data(core: Any, data: Data, extras: tuple[Extra, ...]) -> None:
-    needed = ["input_ids", "loss_mask", *(["teacher_top_ids"] if "raw_top_logprobs" in extras else [])]
+def _check_data(core: Any, data: Data) -> None:
+    needed = ["input_ids", "loss_mask"]
     if not isinstance(data, Mapping):
         raise UsageError(f"`data` must be to_torch()'s dict, or one of to_packed()'s, not a {type(data).__name__}.")
     for together in ("kept_slices", "kept_ranges"), ("same_as", "seq_idx", "position_ids"):
@@ -207,7 +201,8 @@ def _check_data(core: Any, data: Data, extras: tuple[Extra, ...]) -> None:
     pixel_id = getattr(core.config, "image_token_id", None)
     if "pixel_values" not in data and pixel_id is not None and (ids[~is_trained] == pixel_id).any():
         raise UsageError("`data` has an image's tokens, and no 'pixel_values' for them.")
-    if "image_grid_thw" in data and data["image_grid_thw"].prod(-1).sum() != len(data["pixel_values"]):
+    is_sliced = "row_number" in data and data["row_number"].tolist() != list(range(len(ids)))
+    if is_sliced or ("image_grid_thw" in data and data["image_grid_thw"].prod(-1).sum() != len(data["pixel_values"])):
         raise UsageError(
             "This model's image tensors have no row dimension, so they cannot be sliced by row. Slice the batch before "
             "to_torch(), or use to_packed()."

@@ -87,6 +87,8 @@ def _padded(chosen: list[Row], rows: Rows, pad_token_id: int) -> Arrays:
     if (vision := rows.vision) and any(row.images for row in chosen):
         is_pixel = (arrays["input_ids"] == vision.pixel_id) & filled
         arrays |= _image_inputs(vision, is_pixel, pixel_inputs(vision, [[i.image for i in r.images] for r in chosen]))
+        if arrays["pixel_values"].ndim < 5:  # It lists images or patches, so a slice of the rows must be noticed.
+            arrays["row_number"] = np.arange(len(chosen))
         grids = iter(arrays.get("image_grid_thw", ()))
         if positions := _mrope(vision, chosen, [next(grids, None) for row in chosen for _ in row.images]):
             arrays["position_ids"] = np.zeros((4, *filled.shape), np.int64)

@@ -47,9 +47,10 @@ def temperature_of(episode: Trajectory, turn: Turn) -> float:
 def check_mode(episodes: Iterable[Trajectory], wanted: str | None) -> None:
     """Refuse logprobs that are not of the `wanted` kind. With None, refuse those that are not the sampler's own."""
     if wanted is None:
+        episodes = list(episodes)
         for episode in episodes:
             for turn in episode.turns:
-                _check_exact(episode, turn)
+                _check_exact(episode, turn, episodes)
     elif wanted not in ("raw", "processed"):
         raise unknown_name("logprob_mode", wanted, ("raw", "processed"))
     elif others := modes_of(episodes) - {wanted}:
@@ -60,7 +61,7 @@ def check_mode(episodes: Iterable[Trajectory], wanted: str | None) -> None:
         )
 
 
-def _check_exact(episode: Trajectory, turn: Turn) -> None:
+def _check_exact(episode: Trajectory, turn: Turn, batch: list[Trajectory]) -> None:
     mode, sampling = mode_of(episode, turn), sampling_of(episode, turn)
     if mode is None or turn.kept or (mode == "processed" and not sampling.truncates):
         return
@@ -71,7 +72,8 @@ def _check_exact(episode: Trajectory, turn: Turn) -> None:
         remedy = _FOR_KEPT_SETS
     else:
         cause, remedy = f"temperature={sampling.temperature:g}, and {_MEANINGS[mode]}", _FOR_A_TEMPERATURE
-    anyway = "" if mode == "unknown" else f' If your trainer allows for this, pass logprob_mode="{mode}" to to_torch().'
+    is_one_kind = modes_of(batch) == {mode} != {"unknown"}
+    anyway = f' If your trainer allows for this, pass logprob_mode="{mode}" to to_torch().' if is_one_kind else ""
     raise UsageError(
         f"These episodes were sampled with {cause}. A gradient from their logprobs would be biased. {remedy}{anyway}"
     )

@@ -190,10 +190,10 @@ def _teacher_top_k(scored: _Scored) -> int | None:
                 first_with.setdefault(top_k, (index, episode))
         if not episode.on_policy:
             first_with.setdefault(None, (index, episode))
-    if len(first_with) > 1 and None in first_with:
+    if None in first_with and (len(first_with) > 1 or "teacher_error" in first_with[None][1].notes):
         index, episode = first_with[None]
         raise UsageError(
-            f"Episode {index} has no scores from a teacher, and others have. Score them all with "
+            f"Episode {index} lacks its teacher's scores. Score the whole batch with "
             f"teacher.score(batch). {episode.notes.get('teacher_error', '')}".strip()
         )
     if len(first_with) > 1:

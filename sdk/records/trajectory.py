@@ -118,6 +118,9 @@ class RunSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seats: tuple[str, ...] = ()
     """Those that another policy plays than the main one."""
     routed_experts: bool = False
+    processor_options: dict[str, Any] = {}
+    teacher: str | None = None
+    """The model that scored the sampled tokens, if one did."""
 
 
 class Trajectory(Struct, kw_only=True):

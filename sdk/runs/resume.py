@@ -164,11 +164,13 @@ def _differ(one: float | None, other: float | None) -> bool:
 
 def _changes(old: RunSettings, new: RunSettings) -> str:
     old = replace(old, env_options=Credentials(old.env_options).options)  # older files hold them
+    # An agent's own sampling values may show the engine's mode in one episode and not in the next.
+    if new.agent or not (new.sampling and new.sampling.changes_logprobs):
+        old = replace(old, logprob_mode=new.logprob_mode)
     return "; ".join(
         f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
         for name in new.__struct_fields__
-        # An agent's own sampling values may show the engine's mode in one episode and not in the next.
-        if getattr(old, name) != getattr(new, name) and not (name == "logprob_mode" and new.agent)
+        if getattr(old, name) != getattr(new, name)
     )
 
 

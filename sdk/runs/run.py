@@ -77,17 +77,19 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             if not (options.ray or options.workers):  # there, each worker sets up its own
                 await stack.enter_async_context(self._sources.running())
-            players: dict[str | None, Player] = {}
-            for seat, policy in self._policies.items():
-                running = completer_of(policy).running(self._describe(self._asked[seat], seed, tasks.count))
-                players[seat] = Player(completer_of(policy), await stack.enter_async_context(running))
-            players |= {seat: players[None] for seat in options.seats or () if seat not in players}
             teacher = None
             if options.teacher:
                 teacher = await stack.enter_async_context(
                     teaching(completer_of(options.teacher), options.teacher_top_k)
                 )
+                self._asked[None] = msgspec.structs.replace(self._asked[None], teacher=teacher.name)
+            players: dict[str | None, Player] = {}
+            for seat, policy in self._policies.items():
+                running = completer_of(policy).running(self._describe(self._asked[seat], seed, tasks.count))
+                players[seat] = Player(completer_of(policy), await stack.enter_async_context(running))
+            if teacher:
                 teacher.check_student(players[None].completer)
+            players |= {seat: players[None] for seat in options.seats or () if seat not in players}
             if output:
                 stack.enter_context(output.held())
                 self._output = output

@@ -3,8 +3,10 @@
 import pytest
 
 from tests.support.scripted_engine import ScriptedEngine, wordle_script
+from tests.support.tiny_vlms import picture, save_tiny_processor
 from tests.support.tokenizers import HAZARD_TEMPLATE, NEMOTRON_MARKERS, hazard_tokenizer, small_backend, wrap
 from tokengym import sdk
+from tokengym.sdk.templates.tokenizer.processor import load_processor
 from tokengym.sdk.types import Scores
 
 
@@ -70,6 +72,8 @@ def test_an_outage_keeps_tokens_and_rewards_and_the_batch_is_scored_later():
 
     assert [(e.reward, e.segments) for e in batch] == [(e.reward, e.segments) for e in plain]
     assert {e.notes["teacher_error"] for e in batch} == {"The teacher is down."}
+    with pytest.raises(sdk.UsageError, match=r"teacher.score\(batch\). The teacher is down"):
+        batch.to_torch()
     with pytest.raises(sdk.EngineUnavailable):
         teacher.score(batch, tokenizer=hazard_tokenizer())
     engine.is_down = False
@@ -100,3 +104,28 @@ def test_what_cannot_teach_or_be_taught_is_refused():
 
 def test_episodes_of_worker_processes_are_scored_too():
     assert_scored(sdk.rollout("wordle", student().policy(), 2, workers=1, teacher=TeacherEngine().policy()))
+
+
+def test_a_run_does_not_resume_under_another_teacher(tmp_path):
+    def play(teacher, **options):
+        teacher = sdk.Policy(TeacherEngine(), model=teacher, tokenizer=hazard_tokenizer())
+        return sdk.rollout("wordle", student().policy(), teacher=teacher, out=tmp_path / "run.jsonl", **options)
+
+    assert play("large")[0].run.teacher == play("large", resume=True)[0].run.teacher == "large"
+    with pytest.raises(sdk.UsageError, match="teacher was 'large' and is now 'larger'"):
+        play("larger", resume=True)
+
+
+def test_a_teacher_reads_images_with_its_own_processor(tmp_path):
+    async def looking(episode):
+        await episode.sample(episode.open([{"role": "user", "content": [{"type": "image", "image": picture(0)}]}]))
+        return 1.0
+
+    save_tiny_processor(tmp_path, "idefics3")
+    engine = TeacherEngine(load_processor(tmp_path).tokenizer)
+    engine.script = ["hello"]
+    batch = sdk.rollout(None, sdk.Policy(engine, tokenizer=tmp_path), [{}], agent=looking)
+    sdk.Policy(engine, tokenizer=tmp_path, processor_options={"image_mean": [0.1] * 3}).score(batch)
+    assert engine.asked[-1].vision.image_processor["image_mean"] == [0.1] * 3
+    with pytest.raises(sdk.UsageError, match="the same `processor_options`"):
+        sdk.Policy(engine, tokenizer=tmp_path, processor_options={"do_image_splitting": True}).score(batch)

@@ -154,3 +154,15 @@ def test_a_conversation_with_images_is_flattened_as_the_processor_would(played):
     again = sdk.flatten(batch)
     assert again[0].vision == batch[0].vision and again[0].format == 2 and again[2].format == 1
     assert training.logprobs(model, again.to_torch(off_policy=True)).isfinite().all()
+
+
+def test_reordered_rows_never_get_each_others_pixels(played):
+    model, _, batch = played
+    data = batch.to_torch()
+    rows = len(data["episode"])
+    backwards = {name: tensor.flip(0) if len(tensor) == rows else tensor for name, tensor in data.items()}
+    if "row_number" in data:
+        with pytest.raises(sdk.UsageError, match="no row dimension"):
+            training.logprobs(model, backwards)
+    else:
+        assert (training.logprobs(model, backwards) - backwards["logprobs"]).abs().max() < 1e-4

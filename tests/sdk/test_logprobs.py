@@ -318,13 +318,10 @@ def test_a_teachers_scores_line_up_with_the_logprobs():
         assert data["teacher_logprobs"].tolist() == [[0, -1, -2, 0, -3]]
         assert data["teacher_top_ids"].tolist() == [[[0, 0], [7, 8], [9, 6], [0, 0], [1, 0]]]
         assert data["teacher_top_logprobs"][0, 2].tolist() == [-1, -3]
-        found = forward.predict(
-            model, data | {"temperature": data["temperature"] / 2}, "raw_logprobs", "raw_top_logprobs"
-        )
+        found = forward.predict(model, data | {"temperature": data["temperature"] / 2}, "raw_logprobs")
         plain = model(data["input_ids"]).logits[0, 1].log_softmax(-1)
-        torch.testing.assert_close(found["raw_top_logprobs"][0, 2], plain[[9, 6]])
         torch.testing.assert_close(found["raw_logprobs"][0, 2], plain[3])
-    with pytest.raises(sdk.UsageError, match=r"Episode 2 has no scores.*teacher\.score\(batch\).*was down"):
+    with pytest.raises(sdk.UsageError, match=r"Episode 2 lacks its teacher.*teacher\.score\(batch\).*was down"):
         (batch + [two_turns(notes={"teacher_error": "It was down."})]).to_torch()  # noqa: RUF005
     with pytest.raises(sdk.UsageError, match="top_k of 2 and 0"):
         (batch + [two_turns((Scores([-1, -2]), Scores([-3])))]).to_torch()  # noqa: RUF005
