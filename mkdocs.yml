@@ -55,6 +55,6 @@ nav:
       - server.md
       - nemo-gym.md
   - Models: [exact-tokens.md, tool-formats.md, engines.md, local-engine.md, routers.md]
-  - Training: [training.md, trainers.md]
+  - Training: [training.md, recipes.md, trainers.md]
   - The project: [evidence.md, performance.md, architecture.md]
   - Reference: [reference/sdk.md, reference/environments.md, reference/servers.md, reference/commands.md]

@@ -32,13 +32,14 @@ def load_processor(source: Any, options: Mapping[str, Any] | None = None) -> Any
 def _from_pretrained(name: str) -> Any:
     import transformers
 
-    if not name or not (load_config(name, "preprocessor_config.json") or load_config(name, "processor_config.json")):
+    files = [load_config(name, file) for file in ("processor_config.json", "preprocessor_config.json")] if name else []
+    if not any(files):
         raise _cannot_see(name)
     try:
         try:
             return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
         except ImportError:  # A video processor needs torchvision, but images do not.
-            kind = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(name))]
+            kind = getattr(transformers, next(file["processor_class"] for file in files if "processor_class" in file))
             parts = [part for part in kind.get_attributes() if part != "video_processor"]
             return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)}).from_pretrained(name)
     except Exception as error:  # transformers raises many kinds
