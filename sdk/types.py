@@ -6,7 +6,6 @@ An episode asks a policy a `Query`. A token policy renders it as a `Prompt`, sen
 parses the engine's `Generation` into a `Completion`, which the episode keeps as a turn.
 """
 
-import functools
 import math
 import zlib
 from array import array
@@ -93,7 +92,7 @@ class Vision(Struct, frozen=True):
     """Whether the processor gives the model `mm_token_type_ids`, which M-RoPE needs."""
 
 
-class Prompt(Struct, frozen=True, eq=False, dict=True):
+class Prompt(Struct, frozen=True, eq=False):
     """A sequence of token IDs that never changes. It is an earlier prompt and the chunks that it adds.
 
     The turns of a conversation, and all its branches, therefore share the tokens that they have in common.
@@ -101,10 +100,12 @@ class Prompt(Struct, frozen=True, eq=False, dict=True):
 
     parent: "Prompt | None" = None
     chunks: tuple[bytes, ...] = ()
-    """Each holds some token IDs, in 32 bits each."""
+    """Each holds some token IDs, in 32 bits each. A prompt with a parent has one."""
     length: int = 0
     images: tuple[PromptImage, ...] = ()
     """All its images in order, those of its ancestors included."""
+    added_json: bytes = b""
+    """The IDs that it adds to its parent, as part of a JSON list. `json` fills this in."""
 
     @classmethod
     def of(cls, ids: Sequence[int], images: Iterable[PromptImage] = (), reusing: Iterable[bytes] = ()) -> "Prompt":
@@ -149,16 +150,14 @@ class Prompt(Struct, frozen=True, eq=False, dict=True):
         """Return the token IDs as a JSON list. What `extended` added is encoded once, however many turns send it."""
         parts, prompt = [b"]"], self
         while prompt.parent:
-            parts.append(prompt._added_json)
+            if not prompt.added_json:
+                added = msgspec.json.encode(memoryview(prompt.chunks[0]).cast("I").tolist())[1:-1]
+                msgspec.structs.force_setattr(prompt, "added_json", b"," + added if prompt.parent.length else added)
+            parts.append(prompt.added_json)
             prompt = prompt.parent
         # This part is not kept, since `history="template"` may give every turn a long one of its own.
-        parts.append(msgspec.json.encode(prompt.ids())[:-1])
+        parts.append(msgspec.json.encode(prompt.ids())[:-1] if prompt.length else b"[")
         return b"".join(reversed(parts))
-
-    @functools.cached_property
-    def _added_json(self) -> bytes:
-        start = self.parent.length if self.parent else 0
-        return (b"," if start else b"") + msgspec.json.encode(self.ids(start))[1:-1]
 
     def all_chunks(self, start: int = 0) -> tuple[bytes, ...]:
         """Return its chunks after those of its ancestors, leaving out the ancestors that end before `start`."""
@@ -375,7 +374,7 @@ class Completion(Struct, frozen=True, eq=False):
 
     @property
     def untrained_tokens(self) -> int:
-        return sum([span.end - span.start for span in self.untrained])
+        return sum([span.end - span.start for span in self.untrained]) if self.untrained else 0
 
 
 class ScoreRequest(Struct, kw_only=True):

@@ -138,7 +138,7 @@ class DynamoEngine(VllmSampler):
     ) -> tuple[Generation, _EngineData, _Choice]:
         if request.images:
             await self.require("images")
-        prompt = self.prompts.encode(request.prompt_ids, request.session)
+        prompt = request.prompt_json()
         fields = self.chat_fields(request, top_logprobs) | more
         fields["nvext"] = {"token_data": Raw(prompt), "extra_fields": ("engine_data",)}
         body = msgspec.json.encode(fields)

@@ -12,7 +12,7 @@ import msgspec
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
 from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo
 from tokengym.sdk.engines.image_prompts import other_expansion
-from tokengym.sdk.engines.prompt_json import AS_SENT, PromptEncoder
+from tokengym.sdk.engines.prompt_json import AS_SENT
 from tokengym.sdk.engines.workers import StockWorker
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.types import Request, ScoreRequest, Scores
@@ -63,6 +63,7 @@ class Usage(msgspec.Struct):
 class HttpEngine(HttpServer, Engine):
     probe_logprob_mode = True
     needs_running = False
+    sends_json = True
     processor_flag = "--mm-processor-kwargs"
     """The server's flag for the options of its image processor."""
 
@@ -76,7 +77,6 @@ class HttpEngine(HttpServer, Engine):
     ) -> None:
         super().__init__(url, api_key=api_key, headers=headers)
         self.model = model
-        self.prompts = PromptEncoder()
         self._route_checked = False
 
     @asynccontextmanager
@@ -132,13 +132,6 @@ class HttpEngine(HttpServer, Engine):
             return  # that says nothing about the route, and every reply is checked anyway
         except EngineError as error:
             raise UsageError(f"Exact tokens cannot cross this router. {error}") from None
-
-    def release(self, session: str) -> None:
-        self.prompts.forget(session)
-
-    def decode_field(self, field: msgspec.Raw, kind: type[T]) -> T | None:
-        """Decode a part of a reply that was left unread, or return None if the reply lacks it."""
-        return None if field == NULL else self.decode(bytes(field), kind)
 
     def check_echo(self, echo: msgspec.Raw, request: Request, advice: str) -> None:
         """Raise unless the server read exactly the request's prompt, with its images expanded as they are there."""

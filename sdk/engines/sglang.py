@@ -152,7 +152,7 @@ class SglangEngine(FleetEngine):
 
     async def _post(self, request: Request, more: Mapping[str, object]) -> http.Response:
         """Send a request with `more` fields. In the reply, an echo that is right has been marked as such."""
-        prompt, sampling = self.prompts.encode(request.prompt_ids, request.session), request.sampling
+        prompt, sampling = request.prompt_json(), request.sampling
         # All are sent, so that the server's --preferred-sampling-params fill in none.
         values = {
             "max_new_tokens": request.max_tokens,

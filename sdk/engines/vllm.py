@@ -110,7 +110,6 @@ class VllmEngine(VllmSampler, FleetEngine):
         return not self._lacks_generate_route
 
     def release(self, session: str) -> None:
-        super().release(session)
         self._images_sent.pop(session, None)
 
     async def ask(self, request: Request, top_logprobs: int | None = None) -> Answer:
@@ -151,7 +150,7 @@ class VllmEngine(VllmSampler, FleetEngine):
             await super().check_route()
 
     async def _post_completion(self, request: Request, top_logprobs: int | None, **more: object) -> _Completion:
-        prompt, through_chat = self.prompts.encode(request.prompt_ids, request.session), self._through_chat
+        prompt, through_chat = request.prompt_json(), self._through_chat
         if through_chat:
             top_logprobs = top_logprobs and min(top_logprobs, _CHAT_TOP_LOGPROBS)
             path, fields = "/v1/chat/completions", self.chat_fields(request, top_logprobs)
@@ -178,7 +177,7 @@ class VllmEngine(VllmSampler, FleetEngine):
         """Use the generate route, with `more` sampling values. If it is off, return None or refuse any images."""
         if not self._lacks_generate_route:
             known = self._images_sent.get(request.session, set())
-            prompt = self.prompts.encode(request.prompt_ids, request.session)
+            prompt = request.prompt_json()
             body = msgspec.json.encode(self._generate_fields(request, prompt, known, more))
             status, body = response = await self.send("POST", _GENERATE, body, session=request.session)
             reply = self.decode(with_echo_marked(body, prompt), _Completion) if status == 200 else None

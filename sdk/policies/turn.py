@@ -55,7 +55,7 @@ class OpenTurn:
     @property
     def sampled(self) -> int:
         """How many sampled tokens the turn has."""
-        return sum([part.length for part in self._parts])
+        return sum([part.length for part in self._parts]) if self._parts else 0
 
     @property
     def has_mixed_parts(self) -> bool:
@@ -118,21 +118,23 @@ class OpenTurn:
         cut_reply(reply, self.stop_text)
         if single_call:
             del reply.calls[1:]
-        trained, untrained = list[_Part](), list[Span]()
+        trained: list[_Part] = []
+        spans: list[Span] = []
+        untrained: list[Span] = []
+        logprobs = array("d")
         for part in self._parts:
             if not part.is_constrained if part.generation.kept is None else plain_is_exact:
                 trained.append(part)
+                spans += spans_of(part.generation, part.start, part.length)
+                logprobs.fromlist(part.generation.logprobs[: part.length])
             else:
                 untrained += spans_of(part.generation, part.start, part.length)
-        logprobs = array("d")
-        for part in trained:
-            logprobs.fromlist(part.generation.logprobs[: part.length])
         return Completion(
             reply,
             self.ending if self.ending in ("length", "context") else None,
             state,
             state.prompt,
-            [span for part in trained for span in spans_of(part.generation, part.start, part.length)],
+            spans,
             logprobs,
             self._first.cached_tokens if self._first else None,
             next(filter(self.stop_text.startswith, self.settings.stop)) if self.stop_text else None,

@@ -47,7 +47,8 @@ class PackedSegment:
     def json(self) -> bytes:
         """Return the JSON of its Segment. Most of that is zeros and ones, which need no list."""
         ids, trained, used = self.token_ids, array("d", self._trained), 0
-        mask, logprobs = list[bytes](), list[bytes]()
+        mask: list[bytes] = []
+        logprobs: list[bytes] = []
         for number, (start, end) in enumerate(itertools.pairwise([0, *self._edges, len(ids)])):
             if not (count := end - start):
                 continue

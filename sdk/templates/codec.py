@@ -17,26 +17,32 @@ from tokengym.errors import TemplateError
 from tokengym.sdk.templates.controls import Controls
 from tokengym.sdk.templates.plain_tokenizer import PlainTokenizer, steps_of
 
+_MANY_TOKENS = 256
+"""From this many on, NumPy looks up their texts faster than a dictionary does."""
+
 _Run = tuple[str, bool]
 """A stretch of text between control tokens, and whether it begins its prompt."""
 Runs = dict[_Run, tuple[_Run, "array[int]"]]
 """Each run's IDs. The run is there too, so that later prompts share this one copy of its text."""
 
 
-class _Texts:
-    """Each token's text, found when it is first asked for. An array looks up a long turn's texts in one call."""
+class _Texts(dict[int, str]):
+    """Each token's text, found when it is first asked for."""
 
     def __init__(self, find: Callable[[int], str], vocab_size: int) -> None:
         self._find = find
-        self._texts, self._is_missing = np.full(vocab_size + 1, None), np.ones(vocab_size + 1, bool)
-        # The last is for every ID past the vocabulary, to which a model's embeddings may be padded.
-        self._texts[-1], self._is_missing[-1] = "", False
+        # The last place is for every ID past the vocabulary, to which a model's embeddings may be padded.
+        self._array, self._is_missing = np.full(vocab_size + 1, "", object), np.arange(vocab_size + 1) < vocab_size
+
+    def __missing__(self, id_: int) -> str:
+        return self.setdefault(id_, self._find(id_))
 
     def joined(self, ids: Sequence[int]) -> str:
-        if np.count_nonzero(missing := self._is_missing.take(ids, mode="clip")):
-            for id_ in set(np.compress(missing, ids).tolist()):
-                self._texts[id_], self._is_missing[id_] = self._find(id_), False
-        return "".join(self._texts.take(ids, mode="clip").tolist())
+        if len(ids) < _MANY_TOKENS:
+            return "".join(map(self.__getitem__, ids))
+        for id_ in set(np.compress(self._is_missing.take(ids, mode="clip"), ids).tolist()):
+            self._array[id_], self._is_missing[id_] = self[id_], False
+        return "".join(self._array.take(ids, mode="clip").tolist())
 
 
 class Codec:
@@ -66,7 +72,7 @@ class Codec:
         self._tokens_decode_alone = _decodes_token_by_token(backend.decoder)
         self._special = frozenset(id_ for id_, token in added.items() if token.special)
         self._texts = _Texts(lambda id_: self._decode([id_]), self.vocab_size)
-        self._plain_texts = _Texts(lambda id_: "" if id_ in self._special else self._decode([id_]), self.vocab_size)
+        self._plain_texts = _Texts(lambda id_: "" if id_ in self._special else self._texts[id_], self.vocab_size)
         # A decoder may drop the space that starts a text, so a plain token goes first.
         self._anchor = [next((id_ for id_ in range(self.vocab_size) if backend.decode([id_]).isalnum()), 0)]
         self._anchor_length = len(backend.decode(self._anchor, skip_special_tokens=False))

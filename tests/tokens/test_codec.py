@@ -1,4 +1,6 @@
 import functools
+import random
+from array import array
 
 import fastokens
 import pytest
@@ -67,6 +69,17 @@ def test_text_that_continues_a_turn_gets_no_prefix_space(name):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_fastokens_encodes_where_it_can_read_the_tokenizer(name):
     assert codec_for(name)[1]._after_control.is_fast == (name not in ("first", "always"))
+
+
+@pytest.mark.parametrize("skip_special", [False, True])
+def test_a_long_turn_decodes_as_the_tokenizer_does(skip_special):
+    tokenizer, rng = load_tokenizer(SMALL_MODEL), random.Random(0)
+    codec, backend = Codec(tokenizer), tokenizer.backend_tokenizer
+    whole = [id_ for id_ in range(3000) if "\ufffd" not in backend.decode([id_])]
+    for choices in whole, whole, range(3000):
+        ids = rng.choices(choices, k=1000)
+        text = backend.decode(ids, skip_special_tokens=skip_special)
+        assert codec.decode(array("I", [*ids, codec.vocab_size + 5]), skip_special=skip_special) == text
 
 
 def test_a_fast_library_that_gives_other_ids_is_not_used(monkeypatch):
