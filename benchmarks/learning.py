@@ -23,6 +23,7 @@ Finding = tuple[str, bool]
 """What was measured, and whether it is as it should be."""
 
 EXAMPLES = ROOT / "examples"
+_FEWER = "validation.tasks=1000"
 
 
 def run(out: Path, recipe: str, *overrides: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -67,9 +68,9 @@ def smollm2(folder: Path) -> Iterator[Finding]:
 
 
 def objectives(folder: Path) -> Iterator[Finding]:
-    for name in OBJECTIVES:
+    for name in sorted(OBJECTIVES.keys() - {"default"}):
         # Several updates on each batch, since the losses differ only once the ratios have left 1.
-        before, after = from_the_warm_start(folder, name, f"objective={name}", "steps=30", "updates_per_step=2")
+        before, after = from_the_warm_start(folder, name, f"objective={name}", "steps=20", "updates_per_step=2", _FEWER)
         yield f"{name}: {before:.1%} to {after:.1%} of held-out codes", after > 2 * before
 
 
@@ -88,7 +89,7 @@ _KINDS = dict(zip(_TRAINING_CODES, ["real"] * 32 + ["trivial", "impossible"] * 1
 def curriculum(folder: Path) -> Iterator[Finding]:
     (tasks := folder / "mostly-useless.jsonl").write_text("".join(json.dumps({"code": c}) + "\n" for c in _KINDS))
     for seed in range(3):
-        common = (f"env={__file__}:MostlyUseless", f"task_file={tasks}", f"seed={seed}")
+        common = (f"env={__file__}:MostlyUseless", f"task_file={tasks}", f"seed={seed}", _FEWER)
         _, plain = from_the_warm_start(folder, f"every-task-{seed}", *common, "steps=160")
         before, skipping = from_the_warm_start(folder, f"curriculum-{seed}", *common, "steps=80", "curriculum=true")
         text = f"seed {seed}: from {before:.1%} to {plain:.1%} in 160 steps, and with `curriculum` {skipping:.1%} in 80"

@@ -14,8 +14,8 @@ untrained:
   max_position_embeddings: 512
 
 warm_start:
-  episodes: 100000
-  steps: 20000
+  episodes: 80000
+  steps: 19000
   batch_size: 32
   learning_rate: 2.0e-3
   warmup_steps: 100

@@ -5,11 +5,13 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers import AutoTokenizer
 
 from tests.training.test_runs import Killed, dies_after
 from tests.training.toy import TOKENIZER, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
+from tokengym.training.grpo.curve import draw_curve
 from tokengym.training.grpo.dry_run import rehearse
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.supervised_data import read_examples
@@ -33,7 +35,8 @@ def chats(tmp_path):
     return saved(tmp_path / "chats.jsonl", [chat("a", "xy"), chat("b", "zw"), chat("c", "xw")])
 
 
-def test_a_chat_file_is_the_whole_job(tmp_path, chats):
+def test_a_chat_file_is_the_whole_job(tmp_path, chats, monkeypatch):
+    monkeypatch.setattr("tokengym.training.grpo.monitor.draw_curve", draw_curve)
     block = f"warm_start={{data: {chats}, validation_data: {chats}, epochs: 80, batch_size: 3, learning_rate: 0.02}}"
     assert {finding.status for finding in rehearse(toy_config(*ALONE, block), tmp_path / "run", False)} <= {
         "ok",
@@ -72,8 +75,6 @@ def test_only_the_assistants_words_and_calls_are_trained(tmp_path, monkeypatch, 
     seen, step = [], Learner.imitation_step
     monkeypatch.setattr(Learner, "imitation_step", lambda *args: seen.extend(args[1]) or step(*args))
     out = run(tmp_path / "run", *ALONE, f"warm_start={{data: {file}, steps: 1, batch_size: 1}}")
-    from transformers import AutoTokenizer
-
     decode, ((segment,),) = AutoTokenizer.from_pretrained(out / "model").decode, [record.segments for record in seen]
     trained = decode([id_ for id_, on in zip(segment.token_ids, segment.loss_mask, strict=True) if on])
     assert trained == '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call><|end|>Done.<|end|>'

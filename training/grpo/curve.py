@@ -13,6 +13,7 @@ _PANELS = {
     "teacher_kl": "Divergence from the teacher",
     "entropy": "Entropy (nats a token)",
 }
+_STYLES: list[dict[str, Any]] = [{"alpha": 0.45, "linewidth": 0.8}, {"marker": "o"}]
 
 
 def draw_curve(lines: list[dict[str, Any]], path: Path) -> None:
@@ -24,7 +25,7 @@ def draw_curve(lines: list[dict[str, Any]], path: Path) -> None:
         phases, steps = ("", "warm_start"), "Step"
     figure = Figure(figsize=(3.8 * len(names), 3.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        for phase, style in zip(phases, ({"alpha": 0.45, "linewidth": 0.8}, {"marker": "o"}), strict=True):
+        for phase, style in zip(phases, _STYLES, strict=True):
             points = [line for line in lines if line["phase"] == phase and name in line]
             axes.plot([line["step"] for line in points], [line[name] for line in points], label=phase, **style)
         axes.set(title=_PANELS.get(name, name), xlabel=steps)

@@ -215,7 +215,7 @@ def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> 
 
 
 def _make_teacher(teacher: Teacher) -> sdk.Policy:
-    if teacher.engine == "local":
+    if teacher.engine == "local" and teacher.model:
         return sdk.Policy.local(teacher.model, **teacher.policy)
     policy: sdk.Policy = getattr(sdk.Policy, teacher.engine)(teacher.url, **{"model": teacher.model} | teacher.policy)
     return policy

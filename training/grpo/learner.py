@@ -229,7 +229,7 @@ class Learner:
     def _logprobs(self, model: Any, batch: _MicroBatch, raw: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the logprobs under the distribution that sampled, and those that compare with the recorded ones."""
         with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            found = predict(model, batch.data, *["raw_logprobs"] if raw else [])
+            found = predict(model, batch.data, "raw_logprobs") if raw else predict(model, batch.data)
         logprobs = batch.trained(found["logprobs"])
         return logprobs, batch.trained(found["raw_logprobs"]) if raw else logprobs
 
