@@ -133,6 +133,10 @@ class HttpEngine(HttpServer, Engine):
         except EngineError as error:
             raise UsageError(f"Exact tokens cannot cross this router. {error}") from None
 
+    def decode_field(self, field: msgspec.Raw, kind: type[T]) -> T | None:
+        """Decode a part of a reply that was left unread, or return None if the reply lacks it."""
+        return None if field == NULL else self.decode(bytes(field), kind)
+
     def check_echo(self, echo: msgspec.Raw, request: Request, advice: str) -> None:
         """Raise unless the server read exactly the request's prompt, with its images expanded as they are there."""
         # A proxy may space the same list differently.
