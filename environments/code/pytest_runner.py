@@ -43,6 +43,7 @@ class Reporter:
         self.lines, self.stream = itertools.count(), os.fdopen(os.dup(1), "w")
         self.names: dict[str, str] = {}
         self.outcomes: dict[str, tuple[str, str]] = {}
+        self.traps_tear_down = True
 
     def report(self, *parts: Any) -> None:
         text = json.dumps(parts)
@@ -76,16 +77,20 @@ class Reporter:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
         report = (yield).get_result()
-        name = self.names.get(item.nodeid)
+        name, error = self.names.get(item.nodeid), call.excinfo and call.excinfo.value
+        cause = traceback.format_exception_only(type(error), error)[-1].strip()[:200] if error else ""
+        if report.when == "teardown" and item is item.session.items[-1]:
+            # The session's fixtures end here. A fixture that fails after every trap says nothing of the model's code.
+            self.report("torn down", "", cause if report.failed and self.traps_tear_down else "")
         if name is None:
+            if report.when == "teardown":
+                self.traps_tear_down = report.passed
             if report.when == "call" and report.passed:
                 self.report("trap passed", "", None)
             return
         outcome, why = self.outcomes.get(name, ("", ""))
         if outcome != "failed" and (report.when == "call" or not report.passed):
-            error = call.excinfo and call.excinfo.value
-            why = traceback.format_exception_only(type(error), error)[-1].strip()[:200] if error else ""
-            outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
+            outcome, why = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome, cause
             self.outcomes[name] = outcome, why
         if report.when == "teardown":
             is_marked = any(mark in item.keywords for mark in ("skip", "skipif", "xfail"))

@@ -186,7 +186,7 @@ class SuiteGrader:
                 env=grading.SAME_EVERYWHERE,
                 limits=replace(self.limits, output_bytes=32 * MEGABYTE),
             )
-            is_first, ended = not waiting, {}
+            is_first, ended, teardown_error = not waiting, {}, None
             for kind, name, value in grading.signed_reports(ran, key):
                 if kind == "trap passed":
                     raise Forfeit("A test that cannot pass has passed, so the code has tampered with the test runner.")
@@ -197,6 +197,14 @@ class SuiteGrader:
                     results.trouble = value[1]
                 elif kind == "ended" and name in waiting:
                     ended[name] = _Outcome(*value)
+                elif kind == "torn down":
+                    teardown_error = value
+            # The last test to pass answers for the session's teardown, and is not over until that is.
+            if len(ended) == len(waiting) and (passed := [name for name in ended if ended[name].kind == "passed"]):
+                if teardown_error is None:
+                    del ended[passed[-1]]
+                elif teardown_error:
+                    ended[passed[-1]] = _Outcome("failed", teardown_error)
             why = f"stopped at the limit on {ran.stopped}" if ran.stopped else "The tests' process was ended."
             if not (waiting or results.not_collected):
                 results.trouble = why if ran.stopped else ran.text.strip() or "pytest found none of the tests"

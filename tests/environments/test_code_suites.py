@@ -147,6 +147,20 @@ async def test_a_test_that_exits_or_hangs_fails_alone(mishap, seconds, play):
     assert (await play(LISTED, {"maths.py": code}, seconds=seconds)).reward == 2 / 3
 
 
+@pytest.mark.parametrize(
+    ("scope", "teardown", "reward"),
+    [
+        ("session", "assert False", 3 / 4),
+        ("session", "__import__('os')._exit(0)", 3 / 4),
+        ("function", "assert 'sum' not in request.node.name", 1),  # which fails only after the grader's own tests
+    ],
+)
+async def test_a_teardown_that_fails_after_all_the_tests_fails_one(scope, teardown, reward, play):
+    fixture = f"@pytest.fixture(scope={scope!r}, autouse=True)\ndef check(request):\n    yield\n    {teardown}"
+    row = ROW | {"tests": ROW["tests"] | {"tests/conftest.py": CONFTEST + fixture}}
+    assert (await play(row, {"maths.py": RIGHT})).reward == reward
+
+
 async def test_the_model_cannot_take_tests_away(play):
     test = "import maths, pytest\n@pytest.mark.parametrize('n', maths.CASES)\n"
     test += "def test_it(n): assert maths.double(n) == n + n"
