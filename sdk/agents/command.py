@@ -7,6 +7,7 @@ import shlex
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
+from signal import Signals
 from typing import Unpack
 
 from msgspec.structs import asdict, replace
@@ -23,7 +24,7 @@ from tokengym.environments.sandbox.disk import DiskFull
 from tokengym.environments.sandbox.installed import with_installation, with_installation_in_image
 from tokengym.environments.sandbox.process import Process
 from tokengym.environments.sandbox.shell import checked_workspace_mb, existing
-from tokengym.errors import EnvError, SetupError, TokengymError, Unsupported, UsageError
+from tokengym.errors import EnvError, LimitReached, SetupError, TokengymError, Unsupported, UsageError
 from tokengym.sdk.agents.episode import Episode, driver_of, tree_of
 from tokengym.sdk.chat_api.endpoint import Endpoint, ServedSeat
 from tokengym.sdk.chat_api.errors import MAYBE_CACHED, warn_once
@@ -34,6 +35,8 @@ _PLACEHOLDER = re.compile(r"\{(prompt|openai_url|anthropic_url|mcp_url|key|max_c
 _NO_KNOWN_LIMIT = 1_000_000
 _SECONDS_TO_GIVE_UP = 5.0
 """How long a program may at least go on after it was refused a turn for good. Some retry for minutes."""
+_SENT_SIGNALS = "SIGHUP", "SIGINT", "SIGQUIT", "SIGKILL", "SIGTERM", "SIGUSR1", "SIGUSR2"
+"""Another process sends these. The others, such as SIGSEGV, come of a program's own fault."""
 _SEES_LITTLE = "It ran in a sandbox, where it has only its own installation, its `mounts` and its `env`."
 _NOT_THE_LAST = (
     "The program's last request was taken for a side request, such as one for a title, so an earlier reply is its "
@@ -48,15 +51,16 @@ class Command:
     In `argv` and `env`, `{prompt}` is the task's prompt, and `{openai_url}`, `{anthropic_url}`, `{mcp_url}` and `{key}`
     are the endpoint's. `{max_context}` is the model's. If nothing holds `{prompt}`, the prompt comes on standard input.
 
+    The model's commands can kill a sandboxed program, or take it to a limit. Its episode is then scored as it stands,
+    as one that reaches `max_steps` is. A crash, an outage and a slow engine make it an error.
+
     Args:
-        timeout: Seconds after which the program is ended, and its episode is an error. They are counted as a sandbox's
-            `Limits.seconds` are.
+        timeout: Seconds after which the program is ended. They are counted as a sandbox's `Limits.seconds` are.
         sandbox: The program runs in the environment's sandbox, or else in an empty one. With False it runs on this
             machine, where the model's commands can read your files and environment variables.
         mounts: What it may read in a sandbox, beside its own installation.
         memory_mb: Its limit in a sandbox, with all that it starts. A container has one limit of its own for everything.
-        workspace_mb: The size limit of the empty sandbox. An environment's sandbox has its own. A program that passes
-            either is ended, and its episode is scored as it stands.
+        workspace_mb: The size limit of the empty sandbox. An environment's sandbox has its own.
         **sampling: Values that replace those of its requests.
     """
 
@@ -101,13 +105,18 @@ class Command:
             running = asyncio.ensure_future(self._launch(episode, seat.endpoint, prompt))
             try:
                 await _unless_out_of_turns(seat, running)
+                was_waiting = seat.session.is_busy
             finally:
                 running.cancel()
                 await asyncio.wait([running])
         ran = running.result()
-        # A full workspace is the model's mistake, and an error would keep it from ever costing anything.
-        if (ran.status and ran.stopped != "disk") or seat.final is None:
-            raise (None if ran.stopped else seat.cause_of_failure()) or self._failure(ran, seat)
+        if ran.status or seat.final is None:
+            failure = self._failure(ran, seat)
+            if seat.final and self._is_the_models_doing(ran, seat, was_waiting):
+                # An error would never cost the model anything. After a limit, it cannot escape costs by stopping early.
+                seat.tree.add_score(None, {}, {"program": failure})
+                raise LimitReached(str(failure), "max_steps")
+            raise (None if ran.stopped else seat.cause_of_failure()) or failure
         has_later_reply = any(turn.delivered > seat.final.delivered for turn in seat.session.turns)
         if has_later_reply and not seat.final.node.query.tools:
             warn_once(_NOT_THE_LAST)
@@ -148,6 +157,16 @@ class Command:
         finally:
             if not own:
                 await sandbox.close()
+
+    def _is_the_models_doing(self, ran: Ran, seat: ServedSeat, was_waiting: bool) -> bool:
+        """Tell whether the model's commands can have ended the program. `was_waiting` says that a request was open."""
+        if not self._is_confined or seat.tree.outages:
+            return False
+        if ran.stopped == "time":
+            waited = sum(turn.node.engine_seconds for turn in seat.session.turns)
+            may_have_retried = seat.refusal and not seat.tree.limit
+            return not (was_waiting or may_have_retried or waited > self._limits.seconds / 2)
+        return bool(ran.stopped) or ran.status - 128 in (Signals[name] for name in _SENT_SIGNALS)
 
     def _failure(self, ran: Ran, seat: ServedSeat) -> TokengymError:
         what = f"exited with status {ran.status}" if ran.status else "exited with no reply from the model"

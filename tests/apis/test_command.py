@@ -1,5 +1,6 @@
 """A program as the agent, on this machine and in a sandbox."""
 
+import asyncio
 import pickle
 import secrets
 import shlex
@@ -175,6 +176,45 @@ def test_an_episode_whose_model_fills_the_workspace_is_scored_as_it_stands():
     script = [sh("head -c 3M /dev/zero > big; sleep 600"), "Yes."]
     (episode,), _ = play(script, sdk.Command(HARNESS, workspace_mb=1, timeout=60))
     assert (episode.reward, episode.error, len(episode.turns)) == (0, None, 1)
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    ("mistake", "options", "cause"),
+    [
+        ("kill $PPID", {}, "status 143"),
+        ("sleep 600", {"timeout": 3}, "`timeout`"),
+        ("for n in 1 2 3 4; do python -c 'import time; a = b\"a\" * 10**8; time.sleep(60)' & done", {}, "`memory_mb`"),
+    ],
+)
+def test_a_model_that_ends_its_program_is_scored_as_at_a_limit(mistake, options, cause):
+    script = [sh(f"exec bash -c {shlex.quote(mistake)}")]
+    (episode,), _ = play(script, sdk.Command(HARNESS, memory_mb=300, **options))
+    assert (episode.reward, episode.error, episode.stop_reason) == (0, None, "max_steps")
+    assert "environment" in episode.unscored_by and cause in episode.notes["program"]
+
+
+@needs_bubblewrap
+def test_a_crash_or_an_outage_in_a_sandbox_is_an_error():
+    def ending(script, then):
+        command = sdk.Command(["sh", "-c", f"python3 {HARNESS[1]}; {then}"], mounts=HARNESS[1:])
+        (episode,), _ = play(script, command)
+        return episode.reward, len(episode.turns), episode.error
+
+    assert ending(["Yes."], "kill -SEGV $$") == (None, 1, "sh exited with status 139.")
+    assert ending([sh("true"), sdk.EngineError("broken")], "kill $$") == (None, 1, "broken")
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(("delays", "line"), [([0, 600], "true"), ([2], "sleep 600")])
+def test_a_timeout_that_a_slow_engine_explains_is_an_error(delays, line):
+    class Slow(ScriptedEngine):
+        async def generate(self, request):
+            await asyncio.sleep(delays.pop(0))
+            return await super().generate(request)
+
+    (episode,) = sdk.rollout(Quiz, Slow([sh(line)]).policy(), [{}], agent=sdk.Command(HARNESS, timeout=3))
+    assert (episode.reward, len(episode.turns)) == (None, 1) and "`timeout`" in episode.error
 
 
 def test_the_command_line_runs_and_resumes_it(tmp_path):
