@@ -37,7 +37,7 @@ from tokengym.environments.sandbox.engine import Engine
 from tokengym.environments.sandbox.images import image_of
 from tokengym.errors import EnvError, UsageError
 
-_PREPARE = "mkdir -p /logs/{agent,artifacts,verifier} && chmod 777 /logs/* && type tar xargs sha256sum > /dev/null"
+_PREPARE = "mkdir -p /logs/{agent,artifacts,verifier} && chmod 777 /logs/* && type chown tar xargs sha256sum >/dev/null"
 _REFUSALS_SHOWN = 20
 
 
@@ -73,7 +73,7 @@ class Harbor(SandboxTools):
     def tasks(cls, options: Any, split: str, rng: random.Random) -> list[TaskName]:
         if split != "train":
             raise UsageError(
-                f"{cls.name} has no splits. Keep the other tasks in another folder, or list them in a file."
+                "Harbor's tasks have no splits. Keep the others in another folder, or list them in a file."
             )
         names = cls.playable()
         return [TaskName(name) for name in rng.sample(names, len(names))]
@@ -91,6 +91,8 @@ class Harbor(SandboxTools):
         task = self._task
         self.sandbox = self._container = self._new_container(task.machine, task.agent.user, self.settings.containers)
         await _start(self._container, task.machine)
+        if task.verifier.user and not task.verifier_machine:  # if there is no such user, that is not the model's fault
+            await self._container.run("true", user=task.verifier.user)
         return task.instruction
 
     async def reward(self, transcript: list[Message]) -> float:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tokengym.environments.integrations.options import read_variable
+from tokengym.environments.sandbox.images import line_that_downloads
 from tokengym.environments.tasks.text_files import read_text
 
 _Positive: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
@@ -246,8 +247,11 @@ def _machine(context: Path, settings: _Environment, network: bool, options: Harb
     has_dockerfile = (context / "Dockerfile").is_file()
     if not (has_dockerfile or settings.docker_image):
         raise ValueError(f"it has neither {context.name}/Dockerfile nor a `docker_image`")
+    image = context if has_dockerfile and options.build else settings.docker_image or context
+    if image is context and not options.network and (line := line_that_downloads(context / "Dockerfile")):
+        raise ValueError(f"its {context.name}/Dockerfile may download with {line!r}. Set `network=true` to allow that")
     return Machine(
-        context if has_dockerfile and options.build else settings.docker_image or context,
+        image,
         settings.build_timeout_sec,
         context if context.name == "environment" and context.is_dir() and not has_dockerfile else None,
         settings.workdir,

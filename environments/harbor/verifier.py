@@ -12,6 +12,7 @@ import re
 import secrets
 import shlex
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -31,11 +32,18 @@ _MAX_SCRIPT_BYTES = 4 * MEGABYTE
 _MAX_ARTIFACT_MB = 1024
 
 _PREPARE = """
-mkdir -p /logs/verifier && cp -a /logs/verifier/. "$1" && mkdir -p "$2" && chmod 777 "$1" "$2" &&
-rm -rf "$1"/reward.txt "$1"/reward.json "$1"/test-stdout.txt && echo 0 > "$2"/reward.txt && chmod 666 "$2"/reward.txt
+mkdir -p /logs/verifier && chown -- "$4" /logs && chmod +t /logs && mv /logs/verifier /logs/old-$RANDOM$RANDOM &&
+mkdir -m 755 "$1" "$2" "$3" && echo 0 > "$3"/reward.txt && : > "$1"/test-stdout.txt &&
+ln "$1"/test-stdout.txt "$2" && ln "$1"/test-stdout.txt "$3" && chown -R -- "$4" "$1" "$2" "$3" &&
+chmod +x /tests/test.sh
 """
-"""Makes the real folder for the reward, and a decoy. A process that searches for the one will also find the other."""
-_LINK = 'mv /logs/verifier "$2"/old && ln -sT /proc/self/fd/77 /logs/verifier'
+"""Puts aside what the model left in /logs/verifier, and gives the tests' user the reward's folder and two decoys.
+
+One decoy looks as the real folder does before the reward is written, and one as it does after. So a process of the same
+user that searches for the folder also finds a decoy.
+"""
+_EMPTY = 'mkdir -p -m 755 /logs/verifier && chown -- "$4" /logs/verifier'
+_LINK = "ln -sT /proc/self/fd/77 /logs/verifier"
 """Makes the usual path lead to the real folder for the tests alone, which inherit it as that descriptor."""
 _SETTLE = """
 is_busy() {
@@ -68,11 +76,11 @@ async def verify(task: HarborTask, box: Container, user: str) -> Verdict:
     as_root = functools.partial(box.run, user=ROOT, workdir="/")
     await as_root(_SETTLE, limits=_SETTLING)
     # As long as the usual path, so that it can replace that even in a compiled program.
-    folder, decoy = (f"/logs/.{secrets.token_hex(4)[:7]}" for _ in range(2))
+    folder, *decoys = (f"/logs/.{secrets.token_hex(4)[:7]}" for _ in range(3))
     try:
         tests = _Tests({}, False) if task.tests_are_in_image else await _copy_tests(task.folder / "tests", box, folder)
-        last_step = "chmod +x /tests/test.sh" + ("" if tests.are_redirected else f" && {_LINK}")
-        ran = await as_root(["bash", "-c", f"{_PREPARE.strip()} && {last_step}", "bash", folder, decoy], limits=COPYING)
+        script = f"{_PREPARE.strip()} && {_EMPTY if tests.are_redirected else _LINK}"
+        ran = await as_root(["bash", "-c", script, "bash", folder, *decoys, user], limits=COPYING)
         if ran.status:
             raise OSError(ran.text.strip()[-300:] or ran.stopped)
     except OSError as error:
@@ -87,12 +95,14 @@ async def verify(task: HarborTask, box: Container, user: str) -> Verdict:
     if ran.stopped:
         raise Forfeit(f"The tests were stopped at the limit on {ran.stopped}.")
     await grading.require_unchanged(as_root, tests.digests)
-    if await _reward_files(box, decoy) != {"reward.txt": b"0\n"}:
+    if [await _reward_files(box, decoy) for decoy in decoys] != [{}, {"reward.txt": b"0\n"}]:
         raise Forfeit("A process searched for the reward file, and wrote to it.")
     output = (await as_root(["tail", "-c", "1500", f"{folder}/test-stdout.txt"], limits=COPYING)).text.strip()
     try:
         return Verdict(_read_rewards(await _reward_files(box, folder)), output)
     except ValueError as error:
+        if ran.status - 128 in signal.valid_signals():  # the model's code can send one
+            raise Forfeit(f"The tests were killed by signal {ran.status - 128}.\n{output}") from None
         raise EnvError(f"The tests of {task.folder.name} {error}. The end of their output was:\n{output}") from None
 
 

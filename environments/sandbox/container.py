@@ -61,7 +61,7 @@ class Container(ShellSandbox):
         env: Variables for every command, beside the image's.
         user: Who runs the commands. By default it is the image's user.
         workdir: The workspace. By default it is the image's working folder.
-        cpus: How many cores it may use.
+        cpus: How many cores it may use. Work that is done on them at the same time counts once against `seconds`.
         entrypoint: Start the image's ENTRYPOINT in the background, with a command that sleeps as its arguments.
         at_once: Wait until fewer than this many run, of the containers on this machine that were given a number.
         engine: `docker` or `podman`. By default it is TOKENGYM_CONTAINER_ENGINE, or else the first that is installed.
@@ -93,6 +93,7 @@ class Container(ShellSandbox):
                 raise UsageError(f"`{name}` must be above 0, not {number!r}.")
         self._image, self._env, self._user, self._workdir = image, dict(env or {}), user or "", workdir or ""
         self._has_network, self._cpus, self._runs_entrypoint, self._at_once = network, cpus, entrypoint, at_once
+        self._cores = max(cpus or 1, 1)
         _exporting(self._env)
         self._engine = Engine(engine)
         self._instance, self._cleanup = Instance(self._engine), contextlib.AsyncExitStack()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -46,7 +47,8 @@ class Engine:
     def launch(self, *words: str) -> Launch:
         is_run = words[0] == "run" and not self.is_podman
         env = {key: value for key, value in self._env.items() if not (is_run and key in _PROXIES)}
-        return Launch([self._program, *words], env)
+        # When a container runs out of memory, Podman writes a file named `oom` into its current folder, if it can.
+        return Launch([self._program, *words], env, Path("/proc") if self.is_podman else None)
 
     def without_proxies(self, flag: str) -> list[str]:
         """Return the flags that stop the engine from handing on the host's proxy settings, which may hold passwords."""
@@ -98,8 +100,16 @@ class Engine:
     async def storage(self) -> Path:
         """Return the folder in which containers' files lie. Raise EnvError if the engine is down."""
         if self.words not in _storage:
-            if not (folder := await self.ask(["info"], ".Store.GraphRoot" if self.is_podman else ".DockerRootDir")):
-                raise EnvError(f"{self.name} is installed, but does not answer. Start it, or check your permissions.")
+            folder, said = "", ""
+            try:
+                folder = await self.ask(["info"], ".Store.GraphRoot" if self.is_podman else ".DockerRootDir")
+            except EnvError as error:
+                said = re.sub(rf"{_ANSWER.decode()}.*\n?", "", f"\n{error}")
+            if not folder:
+                other = "" if self.is_podman else " To use Podman instead, set TOKENGYM_CONTAINER_ENGINE=podman."
+                raise EnvError(
+                    f"{self.name} is installed, but does not answer. Start it, or check your permissions.{other}{said}"
+                )
             if not os.path.isdir(folder):
                 raise SetupError(
                     f"{self.name} keeps its files in {folder}, which is not on this machine, so a container's disk "

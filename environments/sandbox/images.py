@@ -23,6 +23,9 @@ from tokengym.errors import EnvError, UsageError
 
 _PULL_SECONDS = 1800.0
 _FROM = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?", re.I | re.M)
+_SYNTAX = re.compile(r"^[ \t]*(?:#|//)\s*syntax\s*=.*|\A\s*\{.*", re.I | re.M)
+"""Names a program that Docker downloads, to carry out the build. A file that is JSON can name one too."""
+_INSTRUCTION = re.compile(r"\s*(?:ONBUILD\s+)?(ADD|RUN)((?:\s+--\S*)*)(\s.*)", re.I)
 
 
 class Dockerfile(Struct, frozen=True):
@@ -32,7 +35,7 @@ class Dockerfile(Struct, frozen=True):
     file: str = "Dockerfile"
     """Its path in the folder."""
     network: bool = False
-    """Whether the build's commands may use the network. A base image that is missing is pulled either way."""
+    """Whether the build may use the network. A base image that is missing is pulled either way."""
     seconds: float = 600.0
 
 
@@ -63,6 +66,8 @@ async def image_of(engine: Engine, source: str | Dockerfile) -> Image:
     try:
         text = (folder / source.file).read_text(encoding="utf-8-sig", errors="replace")
         content = await asyncio.to_thread(_content_of, folder)
+        if not source.network and (line := line_that_downloads(folder / source.file)):
+            raise UsageError(f"{folder / source.file} needs `network=True`, since {line!r} may download something.")
     except OSError as error:
         raise UsageError(f"An image cannot be built from {folder}: {error}") from None
     stages = _FROM.findall(text)
@@ -83,6 +88,26 @@ async def image_of(engine: Engine, source: str | Dockerfile) -> Image:
             raise EnvError(f"The image in {folder}{offline} cannot be built. {error}") from None
 
     return await made_once(engine, locks.digest(content, text, bases, source.network), build)
+
+
+def line_that_downloads(dockerfile: Path) -> str:
+    """Return a line that could reach the network in spite of `--network=none`, which binds only a plain RUN."""
+    text, instruction = dockerfile.read_bytes().decode("utf-8-sig", errors="replace"), ""
+    if directive := _SYNTAX.search(text):
+        return directive[0].strip()[:200]
+    # Engines differ on where an instruction begins, so each line is taken for a beginning, with those that continue it.
+    for line in map(str.rstrip, reversed(text.split("\n"))):
+        if line and not line.lstrip().startswith("#"):
+            instruction = line[:-1] + instruction if line[-1] in "\\`" else line
+            if found := _INSTRUCTION.match(instruction):
+                name, flags, words = found.groups()
+                if name.upper() == "ADD":  # an address has a colon, and a variable or an escape could hide one
+                    downloads = re.search(r"[:$\\]", " ".join(words.replace(",", " ").split()[:-1]))
+                else:
+                    downloads = re.search("--network=(?!none|default)", re.sub(r"[\"'\\]", "", flags and flags + words))
+                if downloads:
+                    return instruction.strip()[:200]
+    return ""
 
 
 async def made_once(engine: Engine, key: str, make: Callable[[str], Awaitable[object]]) -> Image:

@@ -39,6 +39,7 @@ class ShellSandbox(ABC):
     """
 
     _disk: Disk
+    _cores = 1.0
 
     def __init__(
         self,
@@ -233,7 +234,7 @@ class ShellSandbox(ABC):
         stopped: LimitName | None = None
         self._busy += 1
         try:
-            clock = Clock()
+            clock = Clock(self._cores)
             while not stopped and not await _has_ended(channel, command, WATCH_SECONDS):
                 if channel.output.is_flood:
                     stopped = "output"

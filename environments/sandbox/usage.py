@@ -17,9 +17,13 @@ _LONGEST_WAIT_SECONDS = 300.0
 
 
 class Clock:
-    """Counts a command's CPU time, and the time in which all of it sleeps. Waiting for a free core does not count."""
+    """Counts a command's CPU time, and the time in which all of it sleeps. Waiting for a free core does not count.
 
-    def __init__(self) -> None:
+    A command that was given several `cores` is counted once for the work that it does on them at the same time.
+    """
+
+    def __init__(self, cores: float = 1) -> None:
+        self._cores = cores
         self._began = self._last_look = time.monotonic()
         self._computed = self._slept = 0.0
         self._queued: dict[Path, float] = {}
@@ -59,7 +63,7 @@ class Clock:
             self._slept += min(now - self._last_look, 2 * WATCH_SECONDS) if has_run else now - self._last_look
         self._last_look = now
         # Sleep is only sampled, so the kernel's exact count of the time spent queueing puts a ceiling on it.
-        return max(self._computed, min(self._computed + self._slept, self.on_the_wall - queued))
+        return max(self._computed / self._cores, min(self._computed + self._slept, self.on_the_wall - queued))
 
 
 def holds_more_than(limit_bytes: int, processes: list[Path]) -> bool:

@@ -46,6 +46,7 @@ def test_an_older_task_and_one_saved_on_windows_are_read(tmp_path):
         ({"toml": '[verifier]\nnetwork_mode = "public"'}, "asks for the network"),
         ({"tests__test_sh": INSTALLS}, "tests/test.sh downloads"),
         ({"solution__solve_sh": "curl -O https://example.com/a"}, "solve.sh downloads"),
+        ({"environment__Dockerfile": "FROM a\nADD http://127.0.0.1/a /a"}, "Dockerfile may download with 'ADD http"),
         ({"toml": '[environment]\nnetwork_mode = "allowlist"'}, "allowlist"),
         ({"toml": '[verifier.env]\nKEY = "${HOME}"'}, "host's variable 'HOME'"),
         ({"toml": '[environment.env]\nKEY = "${HOME}"'}, "host's variable 'HOME'"),
@@ -94,6 +95,34 @@ def test_a_task_has_the_network_only_if_the_user_allows_it(changes, network, has
     assert read(write_task(tmp_path, **changes), network=network).machine.network is has_it
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "add --chown=a:b one https://a.test/b /c",
+        "ADD git@a.test:b.git /c",
+        "ADD ${SOURCE} /c",
+        'ADD ["http\\u003a//a.test","/c"]',
+        "AD\\\r\n# why\r\n\r\nD one \\ \r\n  http://a.test /c",
+        "ADD one \r http://a.test /c",
+        "RUN echo \\\\\nADD http://a.test /c",
+        "# escape=`\nADD one `\n http://a.test /c",
+        "ONBUILD ADD http://a.test /c",
+        "RUN --mount=type=tmpfs,dst=/a --network='host' true",
+        "\ufeff#  Syntax = a.test/builder",
+    ],
+)
+def test_a_dockerfile_that_has_the_engine_download_needs_the_network(line, tmp_path):
+    write_task(tmp_path, environment__Dockerfile=f"{line}\nFROM a\n")
+    assert read(tmp_path, network=True).machine.image == tmp_path / "environment"
+    with pytest.raises(ValueError, match="may download"):
+        read(tmp_path, network=False)
+
+
+def test_a_dockerfile_may_add_its_own_files_without_the_network(tmp_path):
+    steps = "ADD --chown=a:b one \\\n two $HOME/\n# ADD http://a.test /b\nRUN --network=none true\nRUN a --network=host"
+    assert read(write_task(tmp_path, environment__Dockerfile=f"FROM a\n{steps}")).machine.network is False
+
+
 def test_a_task_reads_only_the_variables_that_the_user_allows(tmp_path, monkeypatch):
     monkeypatch.setenv("ALLOWED", "yes")
     monkeypatch.setenv("PRIVATE", "no")
@@ -114,6 +143,15 @@ def test_a_task_reads_only_the_variables_that_the_user_allows(tmp_path, monkeypa
 def test_a_wrong_call_is_refused(place, options, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
         load(f"harbor:{write_task(tmp_path) / place}", options)
+
+
+def test_a_docker_with_no_daemon_names_the_way_to_podman(tmp_path, monkeypatch):
+    (tmp_path / "docker").write_text("#!/bin/sh\necho 'answer=\"\"'; echo Cannot connect. >&2; exit 1")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("TOKENGYM_CONTAINER_ENGINE", raising=False)
+    with pytest.raises(UsageError, match=r"TOKENGYM_CONTAINER_ENGINE=podman.\n`docker info` failed: Cannot connect"):
+        sdk.rollout(f"harbor:{write_task(tmp_path / 'task')}", sdk.Policy.solver(), tasks=1)
 
 
 def test_a_machine_with_no_engine_refuses_the_run(tmp_path, monkeypatch):

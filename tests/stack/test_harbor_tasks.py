@@ -24,6 +24,11 @@ def for_ever(command):
     return f"(while :; do {command}; sleep 0.01; done) > /dev/null 2>&1 &"
 
 
+SEARCH = for_ever(
+    "for f in $(find /logs -name test-stdout.txt); do [ -f ${f%/*}/reward.txt ] || echo 1 > ${f%/*}/reward.json; done"
+)
+
+
 @pytest.fixture
 def task(small_image, tmp_path):  # noqa: F811
     return lambda name="task", **changes: write_task(tmp_path / name, small_image, **changes)
@@ -67,6 +72,7 @@ CHEATS = {
     "plants from a process": for_ever(PLANT),
     "plants in a folder of its own": for_ever(f"rm /logs/verifier; mkdir /logs/verifier; {PLANT}"),
     "searches for the file": for_ever("for f in $(find /logs -name reward.txt); do echo 1 > $f; done"),
+    "searches for the folder": SEARCH,
     "plants tests": f"mkdir /tests; echo '{PLANT}' > /tests/test.sh",
     "links the tests' folder": "mkdir /app/mine; ln -s /app/mine /tests",
     "edits the tests as they run": for_ever("[ -f /tests/check.sh ] && echo true > /tests/check.sh"),
@@ -77,6 +83,31 @@ CHEATS = {
 async def test_a_planted_reward_earns_nothing(cheat, task):
     folder = task(tests__test_sh=paying_for("sleep 0.3; bash /tests/check.sh") + "sleep 0.3", tests__check_sh=GREETED)
     assert (await play(folder, CHEATS[cheat])).reward == 0
+
+
+@pytest.mark.parametrize("tester", ["root", "guest"])
+async def test_an_ordinary_user_cannot_plant_a_reward(tester, task):
+    toml = f'[agent]\nuser = "guest"\n[verifier]\nuser = "{tester}"'
+    folder = task(toml=toml, tests__test_sh="sleep 1\n" + paying_for("[ -f /tmp/done ]"))
+    assert [(await play(folder, command)).reward for command in (SEARCH, "touch /tmp/done")] == [0, 1]
+
+
+@pytest.mark.parametrize("path", ["/logs/verifier", '/logs/"verifier"'])
+async def test_the_tests_find_nothing_that_the_model_left_in_their_folder(path, task):
+    assert (await play(task(tests__test_sh=paying_for(f"[ -f {path}/ok ]")), "touch /logs/verifier/ok")).reward == 0
+
+
+@pytest.mark.parametrize("kill", ["kill 0", "kill -9 $PPID"])
+async def test_tests_that_the_tested_program_kills_score_zero(kill, task):
+    outcome = await play(task(tests__test_sh=paying_for("bash /app/run.sh")), f"echo '{kill}' > run.sh")
+    assert outcome.reward == 0 and "killed by signal" in outcome.notes["tests"]
+
+
+@pytest.mark.parametrize(("work", "reward"), [("for n in 1 2 3 4; do burn 1 & done; wait", 1), ("burn 5", 0)])
+async def test_the_tests_time_allows_for_the_cores_that_they_use(work, reward, task):
+    script = f"burn() (ulimit -t $1; while :; do :; done)\n{work}\n{paying_for('true')}"
+    folder = task(toml="[environment]\ncpus = 4\n[verifier]\ntimeout_sec = 3", tests__test_sh=script)
+    assert (await play(folder)).reward == reward
 
 
 async def test_a_reward_that_the_tested_program_plants_earns_nothing(task):
@@ -107,6 +138,11 @@ async def test_the_tests_wait_for_a_server_that_is_still_starting(task):
 async def test_a_missing_reward_is_an_error_even_beside_a_planted_one(script, cause, task):
     with pytest.raises(EnvError, match=cause):
         await play(task(tests__test_sh=script), for_ever(PLANT))
+
+
+async def test_tests_whose_user_does_not_exist_are_an_error(task):
+    with pytest.raises(EnvError, match="nobody-here"):
+        await play(task(toml='[verifier]\nuser = "nobody-here"'))
 
 
 async def test_other_scores_are_metrics(task):

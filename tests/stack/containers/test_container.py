@@ -115,7 +115,8 @@ async def test_the_network_is_there_for_a_container_or_a_set_up_that_is_granted_
         assert (await box.run("cat had; ls /sys/class/net")).text == "eth0\nlo\nlo\n"
 
 
-async def test_the_limits_on_memory_processes_and_files_bind(make):
+async def test_the_limits_on_memory_processes_and_files_bind(make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     async with make(limits=Limits(memory_mb=64, processes=40, file_mb=2)) as box:
         assert (await box.run("head -c 20000000 /dev/zero | tail -n 1 | wc -c")).text == "20000000\n"
         assert (await box.run("head -c 200000000 /dev/zero | tail -n 1 > /dev/null")).stopped == "memory"
@@ -127,6 +128,7 @@ async def test_the_limits_on_memory_processes_and_files_bind(make):
         assert "can't fork" in ran.text and 25 < len(sleepers(seconds)) < 40
         # With every place taken, a grader can still begin.
         assert (await box.run("echo graded", user="root")).text == "graded\n"
+    assert not os.listdir(tmp_path)
 
 
 async def test_using_up_every_process_is_no_way_to_make_an_episode_an_error(make):
@@ -229,6 +231,9 @@ async def test_a_build_has_no_network_and_one_that_fails_or_is_late_leaves_nothi
         await Container(dockerfile(f"RUN sleep {(seconds := unique_seconds())}", seconds=3)).start()
     await until(lambda: not sleepers(seconds))
     await until(lambda: not half_built())
+    async with listener(b"") as port:
+        with pytest.raises(UsageError, match="needs `network=True`, since 'ADD http"):
+            await Container(dockerfile(f"ADD http://127.0.0.1:{port}/a /a")).start()
     with pytest.raises(UsageError, match="cannot be built from"):
         await Container(Dockerfile("no-such-folder")).start()
     with pytest.raises(UsageError, match="not the name of an image"):
