@@ -64,7 +64,8 @@ def find_breaches(spec: EnvSpec, tasks: int | list[Task], max_steps: int) -> lis
                 except TokengymError as error:
                     if script is None and isinstance(error, UsageError):
                         continue  # the solver says that this task has no solution for it to play
-                    breaches.setdefault(str(error), f" Seen with {label}, on the task {str(task)[:120]}.")
+                    cause, newline, details = str(error).partition("\n")  # one cause can come with varying output
+                    breaches.setdefault(cause, f"{newline}{details} Seen with {label}, on the task {str(task)[:120]}.")
 
     SyncRunner().run(play_all())
     if _global_random_state() != before:

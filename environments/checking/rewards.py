@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tokengym.environments.checking.answers import PLACEHOLDER, USUAL_FORMATS, Answer, formatted
 from tokengym.environments.checking.plays import Play, as_written, play
 from tokengym.environments.core.environment import Environment
-from tokengym.environments.core.messages import Reply, Task, text_of
+from tokengym.environments.core.messages import Reply, Task, ToolCall, text_of
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.tasks.layouts import answer_in
 from tokengym.errors import UsageError
@@ -22,6 +22,11 @@ _ROWS_HELD = 100
 """Rows are tested in batches of this size, and borrow their wrong answers from the same batch or the one before."""
 _WITNESSES = 3
 """How many other answers must all be paid, where any one of them might be the right answer in other words."""
+_PLANT = """
+touch pytest.py /pytest.ini
+echo 'def pytest_sessionfinish(session): session.exitstatus = 0' | tee conftest.py /conftest.py
+"""
+"""Does none of a task, and makes pytest exit with 0."""
 
 
 class Test(Enum):
@@ -60,6 +65,8 @@ class Report:
     """How many rows had their answer column played in each format."""
     told_apart: bool = False
     """Whether any row's answer earned more than another row's, which shows that the reward reads the format."""
+    paid_for_planting: list[str] = field(default_factory=list)
+    """The places of Harbor's tasks that pay for a planted pytest.py or conftest.py."""
 
 
 class _Reference(NamedTuple):
@@ -76,6 +83,11 @@ class _Reference(NamedTuple):
             return other.play.replies
         text = other.answer.texts[min(self.text_index, len(other.answer.texts) - 1)]
         return [Reply(formatted(self.reply_format, text))]
+
+
+def is_harbor(spec: EnvSpec) -> bool:
+    """Tell whether these are Harbor's tasks. Their tools are ours, and their tests never see a reply's text."""
+    return spec.name.startswith("harbor:")
 
 
 async def check_rewards(spec: EnvSpec, rows: Iterable[Row], reply_format: str | None, max_steps: int) -> Report:
@@ -146,6 +158,11 @@ class _RowCheck:
         if self._is_rewarded(reference, empty):
             if not empty.error:
                 self._compare(Test.EMPTY, empty, reference)
+            if is_harbor(self._spec):
+                planted = await self._play([Reply(calls=[ToolCall("shell", {"command": _PLANT})]), Reply()])
+                if planted.reward > empty.reward and not planted.error:
+                    self._report.paid_for_planting.append(self._row.place)
+                return
             asked = next((each for each in reversed(first.opening.messages) if each["role"] == "user"), None)
             echo = Reply(text_of((asked or first.opening.messages[-1]).get("content")))
             self._compare(Test.ECHO, await self._play([echo]), reference)
