@@ -203,7 +203,10 @@ class Request(Struct, kw_only=True):
     """What an engine is asked to sample."""
 
     prompt_ids: list[int]
-    """For an engine with `sends_json`, a policy puts the `Prompt` here, which becomes a list only if this is read."""
+    """Lent to the engine until `generate` returns: never change it, and copy it to keep it.
+
+    For an engine with `sends_json`, a policy puts the `Prompt` here, which becomes a list only if this is read.
+    """
     max_tokens: int
     sampling: Sampling = Sampling()
     seed: int = 0

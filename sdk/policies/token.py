@@ -16,7 +16,7 @@ from tokengym.sdk.engines.base import EngineInfo
 from tokengym.sdk.policies import constraints
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.sampler import Sampler
-from tokengym.sdk.policies.turn import OpenTurn
+from tokengym.sdk.policies.turn import IdLists, OpenTurn
 from tokengym.sdk.policies.turn import spans_of as spans_of
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
@@ -46,11 +46,12 @@ class TokenCompleter(Completer):
     def __post_init__(self) -> None:
         self._renderer: Renderer | None = None
         self._info = EngineInfo()
+        self._id_lists = IdLists()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy on another machine gets the tokenizer itself, which it may be unable to load, and no caches."""
         tokenizer = self.chat_format.tokenizer if self._renderer and not self._has_processor else self.tokenizer
-        return vars(self) | {"tokenizer": tokenizer, "_renderer": None}
+        return vars(self) | {"tokenizer": tokenizer, "_renderer": None, "_id_lists": IdLists()}
 
     @property
     def renderer(self) -> Renderer:
@@ -84,7 +85,9 @@ class TokenCompleter(Completer):
             await self._prepare(images)
         state = self.render(query)
         experts_from = _first_new_position(query, state.prompt) if self.routed_experts else None
-        turn = OpenTurn(self.sampler, self.renderer, settings, state, seed, session, experts_from, query.needs_kept)
+        turn = OpenTurn(
+            self.sampler, self.renderer, self._id_lists, settings, state, seed, session, experts_from, query.needs_kept
+        )
         await constraints.sample_reply(turn, query, self.thinking_budget)
         plain_is_exact = not turn.has_mixed_parts or await self._gives_exact_logprobs(settings)
         return turn.completion(query.single_call, plain_is_exact)
@@ -111,7 +114,12 @@ class TokenCompleter(Completer):
         )
 
     def release(self, session: str) -> None:
+        self.forget_ids(session)
         self.sampler.engine.release(session)
+
+    def forget_ids(self, session: str) -> None:
+        """Free the list of a session's IDs, which takes ten times the room of its prompt."""
+        self._id_lists.pop(session, None)
 
     def check_fits(self, messages: list[Message], settings: RunSettings) -> None:
         """Refuse a flood of text for the price of what would fit, so that it does not hold up the other episodes."""

@@ -14,7 +14,27 @@ from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.templates import Renderer, RenderState
 from tokengym.sdk.templates.stops import cut_reply, stop_at
-from tokengym.sdk.types import Completion, Generation, KeptSets, Request, Routing, Sampling, Span
+from tokengym.sdk.types import Completion, Generation, KeptSets, Prompt, Request, Routing, Sampling, Span
+
+_LISTS_KEPT = 3
+"""For how many of an episode's conversations, such as those of two seats, a list of IDs is kept."""
+
+
+class IdLists(dict[str, list[tuple[Prompt, list[int]]]]):
+    """Each session's latest prompts as lists, for an engine that reads `prompt_ids`. The next turn adds to one."""
+
+    def take(self, prompt: Prompt, session: str) -> list[int]:
+        """Return the prompt's IDs, in a list that no other request is using."""
+        latest = self.get(session, [])
+        for index, (earlier, ids) in enumerate(latest):
+            if prompt.extends(earlier):
+                del latest[index]
+                ids += prompt.ids(earlier.length)
+                return ids
+        return prompt.ids()
+
+    def give_back(self, prompt: Prompt, session: str, ids: list[int]) -> None:
+        self[session] = [(prompt, ids), *self.get(session, ())][:_LISTS_KEPT]
 
 
 class _Part(NamedTuple):
@@ -33,6 +53,7 @@ class OpenTurn:
 
     sampler: Sampler
     renderer: Renderer
+    id_lists: IdLists
     settings: RunSettings
     state: RenderState
     seed: int
@@ -76,8 +97,9 @@ class OpenTurn:
         elif room <= 0:
             limit = settings.max_context
             raise ContextOverflow(f"The prompt has {prompt.length} tokens, and the context holds {limit}.")
+        sends_json = self.sampler.engine.sends_json
         request = Request(
-            prompt_ids=prompt if self.sampler.engine.sends_json else prompt.ids(),  # type: ignore[arg-type]
+            prompt_ids=prompt if sends_json else self.id_lists.take(prompt, self.session),  # type: ignore[arg-type]
             max_tokens=int(min(left, room, most or left)),
             sampling=settings.sampling or Sampling(),
             seed=self.seed,
@@ -97,6 +119,8 @@ class OpenTurn:
                 raise
             return self._cut_short("context")
         self._first = self._first or generation
+        if not sends_json:
+            self.id_lists.give_back(prompt, self.session, request.prompt_ids)
         return self._add(request, generation, room)
 
     def rewind(self, length: int) -> None:

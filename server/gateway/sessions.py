@@ -204,6 +204,7 @@ class SessionTable:
         self.ended.pop(id_, None)
 
     def _count_turn(self, chat: ChatSession, matched: MatchedRequest, turn: ChatTurn) -> None:
+        self._completer.forget_ids(chat.tree.key)  # the next request may be long in coming
         if not chat.closed:
             has_json = self._settings.token_fields or self._completer.sampler.engine.sends_json
             session, size = self._open[chat.name], _size_of(turn, has_json)

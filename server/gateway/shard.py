@@ -84,6 +84,7 @@ class Shard:
             return await answer(chat, route, request, headers)
         finally:
             chat.close()
+            self._completer.forget_ids(chat.tree.key)
 
     async def record(self, id_: str, finish: Outcome, run_id: str) -> Trajectory | bytes:
         """Return a session's record, and leave the session open. If it was finished before, return the saved line."""

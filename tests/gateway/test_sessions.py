@@ -495,3 +495,9 @@ async def test_the_engine_gets_one_key_for_each_episode():
         keys = [sent.session for sent, _ in agent.engine.log]
         assert len(set(keys)) == 4 and keys == [key for key in keys[::3] for _ in range(3)]
         assert "run-1" not in json.dumps(keys)
+
+
+async def test_requests_with_no_session_leave_no_prompt_behind():
+    async with gateway() as agent:
+        await agent.play(2)
+        assert not agent.app._completer._id_lists
