@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from benchmarks import stage
-from benchmarks.coding import POLICY, ROUNDS, Repository, coding_engine, cpu_for_a_turn
+from benchmarks.coding import POLICY, Repository, coding_engine, cpu_for_a_turn
 from benchmarks.figures import Row, interleaved, milliseconds_each, within
 from benchmarks.workload import CODING_AT_ONCE, CODING_TURNS, source_text
 from tests.support.gateway import TOKEN_FIELDS
@@ -19,6 +19,7 @@ from tests.support.processes import TOKENGYM
 from tokengym import sdk
 from tokengym.sdk import http
 
+_ROUNDS = 2
 _TOOLS = Repository().tools()
 
 
@@ -64,7 +65,7 @@ def measure() -> Iterator[Row]:
         policy = sdk.Policy.vllm(engine.url, **POLICY)
         cpu = interleaved(
             "ms",
-            ROUNDS,
+            _ROUNDS,
             own=lambda: cpu_for_a_turn(policy),
             plain=lambda: cpu_in_gateway(gateway, False),
             back=lambda: cpu_in_gateway(gateway, True),

@@ -25,12 +25,18 @@ _pace = _Pace()
 
 
 async def before_long_work() -> None:
-    """Return at once if this pass of the loop has time left, and otherwise in a later pass, one caller in each."""
+    """Return at once if the loop has time left, and otherwise in a later pass, to one caller after another."""
     if _pace.loop is not (loop := asyncio.get_running_loop()):
         _pace.loop, _pace.queue, _pace.began = loop, asyncio.Lock(), None
-    if _pace.began is not None and monotonic() - _pace.began > _SECONDS_IN_A_PASS:
+    if _pace.queue.locked() or _is_time_up():
         async with _pace.queue:
-            await asyncio.sleep(0)
+            while _is_time_up():
+                await asyncio.sleep(0)
     if _pace.began is None:
         _pace.began = monotonic()
-        loop.call_soon(setattr, _pace, "began", None)
+        # It takes two passes for a timer or a socket to wake its task, so they count as one.
+        loop.call_soon(loop.call_soon, setattr, _pace, "began", None)
+
+
+def _is_time_up() -> bool:
+    return _pace.began is not None and monotonic() - _pace.began > _SECONDS_IN_A_PASS

@@ -40,7 +40,13 @@ def clock(monkeypatch):
 async def test_no_pass_holds_many_long_pieces(clock):
     clock.count_passes()
     await asyncio.gather(*(clock.piece(0.004) for _ in range(100)))
-    assert clock.now == pytest.approx(0.4) and max(clock.work.values()) < 0.013
+    assert clock.now == pytest.approx(0.4) and max(clock.work.values()) < 0.009
+
+
+async def test_a_pass_with_no_work_follows_each_long_piece(clock):
+    clock.count_passes()
+    await asyncio.gather(*(clock.piece(1) for _ in range(10)))
+    assert len(clock.work) == 10 and not any(number + 1 in clock.work for number in clock.work)
 
 
 async def test_pieces_that_fit_in_a_pass_do_not_wait(clock):
@@ -80,4 +86,4 @@ async def test_a_group_does_not_encode_all_its_long_results_in_one_pass(clock):
     policy = sdk.Policy(Slow(tokenizer := hazard_tokenizer(), ["Yes."]), tokenizer=tokenizer)
     clock.count_passes()
     await sdk.arollout(None, policy, [{}], agent=agent, group_size=8)
-    assert clock.now == 8 and max(clock.work.values()) <= 2
+    assert clock.now == 8 and max(clock.work.values()) == 1
