@@ -105,7 +105,7 @@ def _behaviour(behaviour: Behaviour) -> Iterator[tuple[str, ...]]:
     if not behaviour.changes:
         yield ("No tool, argument or phrase moved by more than chance.",)
         return
-    yield "", "", "share of episodes", "reward with", "without", "advantage", ""
+    yield "", "", "share of episodes", "reward with", "without", "advantage", "", ""
     for change in behaviour.changes:
         rewards = [(change.reward_with, ""), (change.reward_without, ""), (change.advantage, "+")]
         yield (
@@ -113,6 +113,7 @@ def _behaviour(behaviour: Behaviour) -> Iterator[tuple[str, ...]]:
             change.text.replace("\n", "\\n"),
             f"{change.first:6.1%} -> {change.second:6.1%}",
             *("-" if value is None else f"{value:{sign}{_digits(value)}}" for value, sign in rewards),
+            ("favoured" if (change.advantage or 0) > 0 else "penalised") if change.advantage_is_clear else "",
             "may be chance" if change.may_be_chance else "",
         )
 
@@ -124,18 +125,11 @@ def _digits(*values: float) -> str:
 
 
 def _difference(change: Difference, spec: str) -> str:
-    low, high = change.difference.low, change.difference.high
-    if low is None or high is None:
-        verdict = "too few tasks to tell, or all rewards equal"
-    elif low > 0 or high < 0:
-        verdict = "the second is higher" if low > 0 else "the second is lower"
-    else:
-        verdict = "no verdict, given the episodes with no score" if any(change.left_out) else "no clear difference"
     first, second = (
         f"{mean:{spec}}{_left_out(count)}"
         for mean, count in zip((change.first, change.second), change.left_out, strict=True)
     )
-    return f"{first} -> {second}, {_interval(change.difference, '+' + spec)}: {verdict}"
+    return f"{first} -> {second}, {_interval(change.difference, '+' + spec)}: {change.verdict}"
 
 
 def _mean(value: Estimate | None, spec: str) -> str:

@@ -12,7 +12,7 @@ from tokengym.cli.terminal import printable
 from tokengym.errors import UsageError
 from tokengym.sdk.records.search import FileSearch, Match, Search, Within
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.report.steps import StepFile, step_files
+from tokengym.sdk.report.steps import StepFile, step_files, unsaved_steps
 
 _BAR = 30
 
@@ -58,6 +58,8 @@ def _show_steps(console: Console, steps: list[StepFile], wanted: Search, limit: 
         bar = "#" * (max(round(_BAR * share), 1) if count else 0)
         console.print(f"step {each.step:<5} {each.phase:<10} {count:>6,} of {found.searched:<6,} {share:>6.1%} {bar}")
         first = first or (each if count else None)
+    if unsaved := unsaved_steps(steps):
+        console.print(f"\n{unsaved}")
     if first is None:
         console.print("\nNo saved episode matches.")
         return

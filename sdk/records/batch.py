@@ -3,13 +3,14 @@
 import inspect
 import os
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tokengym.errors import UsageError, require_extra, unknown_name
 from tokengym.sdk.records import notebook
-from tokengym.sdk.records.credit import Advantage, Credit, by_episode, group_indices
+from tokengym.sdk.records.credit import Advantage, Credit, by_episode, by_turn, group_indices
 from tokengym.sdk.records.files import FilePath, read_episodes
 from tokengym.sdk.records.layouts import Layout, plan, tensors
 from tokengym.sdk.records.logprob_modes import modes_of
@@ -29,6 +30,9 @@ Trajectory._repr_html_ = notebook.episode_html  # type: ignore[attr-defined]
 
 
 class Batch(Sequence[Trajectory]):
+    _searched: Sequence[Trajectory] = ()
+    """If a search found these episodes, all those that it looked through. Advantages are taken among them."""
+
     def __init__(self, trajectories: Iterable[Trajectory] = ()) -> None:
         self._trajectories = list(trajectories)
 
@@ -37,13 +41,13 @@ class Batch(Sequence[Trajectory]):
     @overload
     def __getitem__(self, index: slice) -> "Batch": ...
     def __getitem__(self, index: int | slice) -> "Trajectory | Batch":
-        return Batch(self._trajectories[index]) if isinstance(index, slice) else self._trajectories[index]
+        return self._part(self._trajectories[index]) if isinstance(index, slice) else self._trajectories[index]
 
     def __len__(self) -> int:
         return len(self._trajectories)
 
     def __add__(self, other: Iterable[Trajectory]) -> "Batch":
-        return Batch([*self, *other])
+        return self._part([*self, *other], other._searched if isinstance(other, Batch) else ())
 
     def __repr__(self) -> str:
         rewards = [episode.reward for episode in self if episode.reward is not None]
@@ -56,23 +60,32 @@ class Batch(Sequence[Trajectory]):
     @property
     def groups(self) -> list["Batch"]:
         """The episodes that played the same task in the same run."""
-        return [Batch(self[index] for index in members) for members in group_indices(self)]
+        return [self._part(self[index] for index in members) for members in group_indices(self)]
 
     def seat(self, name: str | None) -> "Batch":
         """The records of one seat. None is the main seat."""
-        return Batch(episode for episode in self if episode.seat == name)
+        return self._part(episode for episode in self if episode.seat == name)
 
     def search(self, text: str, *, within: Within = "all") -> "Batch":
         """Return the episodes whose messages or calls hold `text`, in any case.
 
         `within` narrows it to the `prompt`, to what the model `said`, `thought` or `called`, or to what was `returned`.
+        `arguments` is the values in its calls. Each episode keeps the advantage that it has in this batch.
         """
         wanted = Search(text, within)
-        return Batch(episode for episode in self if wanted.finds(episode))
+        return self._part(filter(wanted.finds, self), self._trajectories)
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Return a table with a row for each episode: its place, reward, advantage, sizes, task and metrics."""
-        return notebook.data_frame(self, self.advantages())
+        """Return a table with a row for each episode: its place, reward, advantage, sizes, task and metrics.
+
+        The advantage is empty where some of the episode's group is missing, as it may be in a slice.
+        """
+        sizes = Counter((episode.run_id, episode.group) for episode in self._whole())
+        advantages = [
+            advantage if sizes[episode.run_id, episode.group] >= (episode.run.group_size or 0) else None
+            for episode, advantage in zip(self, self.advantages(), strict=True)
+        ]
+        return notebook.data_frame(self, advantages)
 
     @property
     def logprob_mode(self) -> LogprobMode:
@@ -88,7 +101,7 @@ class Batch(Sequence[Trajectory]):
 
         `normalize` divides by the sample standard deviation of the group's rewards, plus 1e-6.
         """
-        return by_episode(self, normalize)
+        return self._credit(by_episode, normalize)
 
     def to_torch(
         self,
@@ -129,11 +142,9 @@ class Batch(Sequence[Trajectory]):
         require_extra("local", "torch")
         rows = Rows(
             self,
-            normalize=normalize,
+            **self._credit_options(normalize, credit, advantages),
             off_policy=off_policy,
             logprob_mode=logprob_mode,
-            credit=credit,
-            advantages=advantages,
             weight_steps=weight_steps,
             routed_experts=routed_experts,
         )
@@ -170,7 +181,8 @@ class Batch(Sequence[Trajectory]):
             from tokengym.sdk.records.packing_check import check_packing
 
             (check_sharing if share_prefixes else check_packing)(model)
-        rows = Rows(self, **options)
+        credit = {name: options.pop(name) for name in ("normalize", "credit", "advantages") if name in options}
+        rows = Rows(self, **self._credit_options(**credit), **options)
         if rows and (row := max(rows, key=lambda row: row.length)).length > max_tokens:
             episode = self[row.episode]
             raise UsageError(
@@ -187,6 +199,26 @@ class Batch(Sequence[Trajectory]):
         if output.has_content and not overwrite:
             raise UsageError(f"{output.path} exists. Pass overwrite=True to replace it.")
         output.replace_with(self)
+
+    def _whole(self) -> Sequence[Trajectory]:
+        """Return these episodes together with those that a search left out."""
+        return list({id(each): each for each in [*self._searched, *self]}.values()) if self._searched else self
+
+    def _credit(self, method: Callable[[Sequence[Trajectory], bool], list[Any]], normalize: bool) -> list[Any]:
+        found = dict(zip(map(id, whole := self._whole()), method(whole, normalize), strict=True))
+        return [found[id(episode)] for episode in self]
+
+    def _credit_options(self, normalize: bool = False, credit: Credit = "episode", advantages: Any = None) -> Any:
+        """Return the options of `Rows` that decide advantages. By itself it would compare only a search's matches."""
+        if self._searched and advantages is None and credit in ("episode", "turn"):
+            return {"advantages": self._credit(by_turn if credit == "turn" else by_episode, normalize)}
+        return {"normalize": normalize, "credit": credit, "advantages": advantages}
+
+    def _part(self, episodes: Iterable[Trajectory], searched: Sequence[Trajectory] = ()) -> "Batch":
+        """Make a batch of episodes that keep this one's baselines, and those in `searched`."""
+        batch = Batch(episodes)
+        batch._searched = [*self._searched, *searched] if searched else self._searched
+        return batch
 
 
 @overload

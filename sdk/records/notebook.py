@@ -1,8 +1,10 @@
 """How a batch and an episode show in a notebook, and a batch as a pandas table."""
 
+import html
 import importlib.util
+import re
 from collections.abc import Sequence
-from html import escape
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from tokengym.errors import UsageError
@@ -11,10 +13,11 @@ from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.sdk.records.transcript import IMAGE_URL, Entry, Part, entries, faults_of, readable
 
 if TYPE_CHECKING:
-    import pandas  # type: ignore[import-untyped]
+    import pandas
 
 _ROWS_SHOWN = 10
 _MESSAGES_SHOWN = 24
+_FAULTS_SHOWN = 8
 _CHARACTERS_SHOWN = 600
 _COLUMNS = (
     *("run_id", "env", "task_id", "group", "sample", "seat", "reward", "advantage", "stop_reason", "error"),
@@ -24,6 +27,7 @@ _COLUMNS = (
 _FRAME = '<div class="tex2jax_ignore mathjax_ignore" style="text-align:left">{}</div>'
 _TEXT = '<div style="white-space:pre-wrap;overflow-wrap:anywhere;{}">{}</div>'
 _STYLES = {"text": "", "reasoning": "font-style:italic;opacity:.75", "call": "font-family:monospace"}
+_CONTROL_CODES = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def episode_repr(episode: Trajectory) -> str:
@@ -32,24 +36,32 @@ def episode_repr(episode: Trajectory) -> str:
 
 
 def episode_html(episode: Trajectory) -> str:
-    """Show an episode's final conversation, with its opening, its long texts and the middle of a long one folded."""
+    """Show an episode's final conversation, with its opening, its long texts and the middle of a long one folded.
+
+    A reply with a fault stays out of the fold, with its answer. If there are many, the fold says how many it holds.
+    """
     episode = with_tree(episode)
     line = line_to(episode, episode.final)
     shown = list(entries(episode, line))
     first = next((index for index, entry in enumerate(shown) if entry.is_reply), len(shown))
     messages = [_message(entry, episode) for entry in shown]
-    earlier, played = messages[: max(first - 1, 0)], messages[max(first - 1, 0) :]
-    if len(played) > _MESSAGES_SHOWN + 1:
-        half = _MESSAGES_SHOWN // 2
-        played[half:-half] = [_folded(f"{len(played) - 2 * half} more messages", "".join(played[half:-half]))]
+    start, half = max(first - 1, 0), _MESSAGES_SHOWN // 2
+    earlier, played, middle = messages[:start], [], range(start + half, len(shown) - half)
+    faulty = [index for index in middle if _faults(shown[index], episode)]
+    hidden = set(middle) - {index + after for index in faulty[:_FAULTS_SHOWN] for after in (0, 1)}
+    for is_hidden, indices in groupby(range(start, len(shown)), hidden.__contains__):
+        run = {index: messages[index] for index in indices}
+        faults = f", ⚠ {count} with a fault" if (count := len(run.keys() & faulty)) else ""
+        text = "".join(run.values())
+        played.append(_folded(f"{len(run)} more messages{faults}", text) if is_hidden and len(run) > 1 else text)
     others = len(episode.turns) - len(line)
     blocks = [
-        f"<b>{escape(_summary(episode))}</b>",
-        _TEXT.format("", escape(readable(episode.task)[:_CHARACTERS_SHOWN])),
+        f"<b>{_escape(_summary(episode))}</b>",
+        _TEXT.format("", _escape(readable(episode.task)[:_CHARACTERS_SHOWN])),
         _folded("Earlier messages of the opening", "".join(earlier)) if earlier else "",
         *played,
         f"<i>Turns in other branches: {others}.</i>" if others else "",
-        _TEXT.format("", "⚠ " + escape(episode.error)) if episode.error else "",
+        _TEXT.format("", "⚠ " + _escape(episode.error)) if episode.error else "",
     ]
     return _FRAME.format("".join(blocks))
 
@@ -66,10 +78,10 @@ def batch_html(episodes: Sequence[Trajectory], title: str) -> str:
     )
     more = f"and {len(episodes) - len(rows):,} more" if len(episodes) > len(rows) else ""
     table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-    return _FRAME.format(f"<b>{escape(title.strip('<>'))}</b>{table}{more}")
+    return _FRAME.format(f"<b>{_escape(title.strip('<>'))}</b>{table}{more}")
 
 
-def data_frame(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> "pandas.DataFrame":
+def data_frame(episodes: Sequence[Trajectory], advantages: Sequence[float | None]) -> "pandas.DataFrame":
     """Make a row for each episode. Each field of its task, metrics and notes gets a column such as `metrics.won`."""
     if importlib.util.find_spec("pandas") is None:
         raise UsageError("This needs pandas. Install it with `pip install pandas`.")
@@ -82,7 +94,7 @@ def data_frame(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> "
             row |= {f"{kind}.{name}": _without_images(value) for name, value in getattr(episode, kind).items()}
         rows.append(row)
     columns = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)])
-    return pandas.DataFrame(rows, columns=list(columns)).astype({"reward": float})
+    return pandas.DataFrame(rows, columns=list(columns)).astype({"reward": float, "advantage": float})
 
 
 def _row(episode: Trajectory) -> dict[str, Any]:
@@ -116,17 +128,21 @@ def _summary(episode: Trajectory) -> str:
 
 def _cell(value: object) -> str:
     text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-    return escape(text if len(text) <= 60 else text[:59] + "…")
+    return _escape(text if len(text) <= 60 else text[:59] + "…")
 
 
 def _message(entry: Entry, episode: Trajectory) -> str:
     label, colour = entry.role, "#8888"
     if entry.is_reply and entry.turn is not None:
-        faults = "".join(f" ⚠ {fault}" for fault in faults_of(episode.turns[entry.turn]))
-        label, colour = f"{entry.role}, turn {entry.turn + 1}{faults}", "#4a7fe0"
+        label, colour = f"{entry.role}, turn {entry.turn + 1}{_faults(entry, episode)}", "#4a7fe0"
     body = "".join(_part(part, entry.is_reply and part.place == "prompt") for part in entry.parts)
     style = f"border-left:3px solid {colour};margin:.4em 0;padding-left:.6em"
-    return f'<div style="{style}"><small>{escape(label)}</small>{body}</div>'
+    return f'<div style="{style}"><small>{_escape(label)}</small>{body}</div>'
+
+
+def _faults(entry: Entry, episode: Trajectory) -> str:
+    faults = faults_of(episode.turns[entry.turn]) if entry.is_reply and entry.turn is not None else []
+    return "".join(f" ⚠ {fault}" for fault in faults)
 
 
 def _part(part: Part, is_prefill: bool) -> str:
@@ -135,12 +151,17 @@ def _part(part: Part, is_prefill: bool) -> str:
         return f'<img src="{part.text}" alt="image" style="max-height:16em;max-width:100%">' if is_safe else "[image]"
     text, style = _text(part), _STYLES[part.kind]
     start, rest = text[:_CHARACTERS_SHOWN], text[_CHARACTERS_SHOWN:]
-    shown = _TEXT.format(style, ("<small>prefill</small> " if is_prefill else "") + escape(start))
-    return shown + (_folded(f"{len(rest):,} more characters", _TEXT.format(style, escape(rest))) if rest else "")
+    shown = _TEXT.format(style, ("<small>prefill</small> " if is_prefill else "") + _escape(start))
+    return shown + (_folded(f"{len(rest):,} more characters", _TEXT.format(style, _escape(rest))) if rest else "")
 
 
 def _text(part: Part) -> str:
     return f"{part.tool} {part.text}" if part.kind == "call" else part.text
+
+
+def _escape(text: str) -> str:
+    """Escape markup, and spell out control codes, which would be invisible or would reorder the text around them."""
+    return html.escape(_CONTROL_CODES.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def _folded(summary: str, content: str) -> str:

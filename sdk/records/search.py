@@ -15,10 +15,11 @@ from tokengym.sdk.records.lines import with_tree
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.transcript import Part, Place, entries
 
-Within = Literal["all", "said", "thought", "called", "returned", "prompt"]
+Within = Literal["all", "said", "thought", "called", "arguments", "returned", "prompt"]
+"""`arguments` is a part of `called`: the values alone, without the names of tools and arguments."""
 
 _CONTEXT = 60
-_LITERAL_RUN = re.compile(r'(?:[^\x00-\x20"\\/(),=]|(?<=\w) (?=\w))+')
+_LITERAL_RUN = re.compile(r'(?:[^\x00-\x20"\\/(),=:]|(?<=\w) (?=\w))+')
 """A line spells such a run as it is. JSON may escape the other characters, or a call's spellings may add them."""
 _SEGMENTS, _NEXT_SEGMENT = b',"segments":[{"token_ids":[', b'},{"token_ids":['
 
@@ -63,12 +64,12 @@ class Search:
 
     def spelling_in(self, part: Part) -> str | None:
         """Return the part's text if it holds what is looked for. A call has several spellings, and any may hold it."""
-        if part.kind == "image" or self._within not in ("all", part.place):
-            return None
-        for text in _spellings(part) if part.kind == "call" else [part.text]:
-            if self._folded in text.casefold():
-                return text
-        return None
+        texts: Iterable[str] = ()
+        if self._within == "arguments" and part.place == "called":
+            texts = map(plain_value, part.arguments().values())
+        elif part.kind != "image" and self._within in ("all", part.place):
+            texts = _spellings(part) if part.kind == "call" else [part.text]
+        return next((text for text in texts if self._folded in text.casefold()), None)
 
     def candidate(self, line: bytes) -> bytes | None:
         """Return a file's line without its tokens, or None if its bytes alone show that it cannot match."""
@@ -122,12 +123,13 @@ def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
 
 
 def _spellings(call: Part) -> Iterator[str]:
-    """Yield a call as it is shown, then as it would be written in code, and then its strings without their escapes."""
+    """Yield a call as it is shown, then as code or JSON would have it, and then its strings without their escapes."""
     yield from [f"{call.tool} {call.text}"] if call.text.startswith("{") else [call.tool, call.text]
     arguments = call.arguments()
     named = [f"{name}={value}" for name, value in arguments.items()]
-    for inside in ", ".join(arguments.values()), ", ".join(named), *named:
+    for inside in ", ".join(arguments.values()), ", ".join(named), *named, *arguments.values():
         yield f"{call.tool}({inside})"
+    yield from (f'"{name}":{space}{value}' for name, value in arguments.items() for space in ("", " "))
     yield from (plain_value(value) for value in arguments.values() if "\\" in value)
 
 

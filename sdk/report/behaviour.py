@@ -9,13 +9,14 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from tokengym.sdk.records.lines import with_tree
-from tokengym.sdk.records.search import plain_value
+from tokengym.sdk.records.search import Within, plain_value
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.transcript import Place, entries
 from tokengym.sdk.report.digest import Digest
@@ -25,36 +26,41 @@ Kind = Literal["tool", "argument", "phrase"]
 _MOST_EPISODES, _MOST_TOKENS = 2000, 1_000_000
 _LISTED = 8
 """Of each kind, and of the phrases in each place."""
-_TRIED = 60
 _UNSURE_LISTED = 3
 _REWARDED = 2
-"""By how many standard errors the advantage must lie above 0, for a move that may be chance to be listed."""
+"""By how many standard errors the advantage must differ from 0 to be clear, or to list a move that may be chance."""
 _LEAST_MOVE, _LARGE_MOVE = 0.01, 0.3
 _STANDARD_ERRORS = 1.5
 """A move must be larger than this many, which the words of one or two tasks never are."""
 _ALIKE = 0.9
 _LONGEST = 80
-_WORDS = re.compile(r"\w+|[^\w\s]+")
-_PAIRS = re.compile(r"(?=\b(\w+[^\w\n]{1,4}\w+))")
-_INSIDE_A_WORD = re.compile(r"\w\w")
-_NEXT_WORD = re.compile(r"[^\S\n]*(?:\w+|\S)")
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff"
+"""Each character of Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean counts as a word."""
+_LETTER = rf"[^\W{_UNSPACED}]"
+_WORD = rf"(?:(?<!{_LETTER}){_LETTER}++|[{_UNSPACED}])"
+_WORDS = re.compile(rf"{_WORD}|[^\w\s]+")
+_PAIRS = re.compile(rf"(?=({_WORD}[^\w\n]{{0,4}}{_WORD}))")
+_INSIDE_A_WORD = re.compile(_LETTER * 2)
+_NEXT_WORD = re.compile(rf"[^\S\n]*(?:{_LETTER}+|\S)")
 
 
 class Change(Struct):
     """Something that the model does in another share of the second run's episodes than of the first's."""
 
     kind: Kind
-    within: Place
+    within: Within
     text: str
-    """`batch.search(text, within=within)` gives its episodes, and any that have it inside a longer word."""
+    """It is in lower case. `batch.search(text, within=within)` finds it, also inside a longer word."""
     first: float
     second: float
     """These two are the shares of episodes that have it."""
     reward_with: float | None
     reward_without: float | None
-    """These two are mean rewards, over the episodes of both runs."""
+    """These two are mean rewards, in the run where it is commoner."""
     advantage: float | None
     """The mean advantage of the episodes that have it, in groups where some do not. Training favours it if above 0."""
+    advantage_is_clear: bool
+    """Whether the advantage is more than 2 standard errors from 0."""
     may_be_chance: bool
     """Whether it is listed only because it goes with high reward, as a hack does while it is still rare."""
 
@@ -74,7 +80,7 @@ class _Feature(NamedTuple):
 
 
 class _Episode:
-    """What the model wrote in one episode, in lower case."""
+    """What the model wrote in one episode. Case is folded, as it is in a search."""
 
     def __init__(self, record: Trajectory, side: int) -> None:
         self.task, self.reward, self.advantage = record.task_id, record.reward, 0.0
@@ -85,13 +91,13 @@ class _Episode:
             if part.kind != "call":
                 texts[part.place].append(part.text)
                 continue
-            self.calls.add(_Feature("tool", "called", f"{part.tool}("))
+            self.calls.add(_Feature("tool", "called", f"{part.tool}(".casefold()))
             for name, value in part.arguments().items():
-                self.calls.add(_Feature("argument", "called", f"{part.tool}({name}="))
+                self.calls.add(_Feature("argument", "called", f"{part.tool}({name}=".casefold()))
                 if len(value) <= _LONGEST:
-                    self.calls.add(_Feature("argument", "called", f"{part.tool}({name}={value})"))
+                    self.calls.add(_Feature("argument", "called", f"{part.tool}({name}={value})".casefold()))
                 texts["called"].append(plain_value(value))
-        self.texts = {place: "\n".join(each).lower() for place, each in texts.items()}
+        self.texts = {place: "\n".join(each).casefold() for place, each in texts.items()}
 
     def features(self, kind: Kind, within: Place) -> set[str]:
         if kind == "phrase":
@@ -126,11 +132,22 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
     searches += [("phrase", "called"), ("phrase", "said"), ("phrase", "thought")]
     for kind, within in searches:
         room = len(listed) + _LISTED
-        for text, may_be_chance in _moved_most(sides, kind, within).items():
+        passages: dict[str, float] = {}
+        for text, move, may_be_chance in _moved_most(sides, kind, within):
+            # The other words of a listed passage came and went with it.
+            larger = [passage for passage, its_move in passages.items() if 0 < move / its_move <= 1 / _ALIKE]
+            if any(_find(text, passage) >= 0 for passage in larger):
+                continue
             feature = _Feature(kind, within, text)
             holders = _holders(feature, episodes)
             if kind == "phrase" and not _repeats(feature, holders, listed):
-                feature = feature._replace(text=_grown(feature, [each for each in episodes if each in holders]))
+                texts = [each.texts[within] for each in episodes if each in holders]
+                feature = feature._replace(text=_grown(text, texts[:: max(len(texts) // 40, 1)]))
+                passage, is_pair = _passage(feature.text, texts), not _WORDS.fullmatch(text)
+                # So did its pairs with whatever stood next to it. A neighbour that moved by itself is tried alone.
+                if is_pair and any(other in passage and len(passage) <= len(other + text) for other in larger):
+                    continue
+                passages[passage] = move
                 holders = _holders(feature, episodes)
             if holders and not _repeats(feature, holders, listed):
                 listed[feature] = holders
@@ -140,16 +157,16 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
     return Behaviour(sizes, sorted(changes, key=lambda change: -abs(change.second - change.first)))
 
 
-def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> dict[str, bool]:
+def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> list[tuple[str, float, bool]]:
     """Rank the features that moved by more than chance, after a few that grew less surely and go with high reward.
 
-    Each comes with whether its move may be chance. The more features there are, the further one moves by chance.
+    Each comes with its move, and whether that may be chance. The more there are, the further one moves by chance.
     """
     tasks = [{episode.task for episode in side} for side in sides]
     by_task = len(tasks[0] & tasks[1]) < _ALIKE * len(tasks[0] | tasks[1])
     before, after = (_Shares(side, kind, within, by_task) for side in sides)
     counts = before.counts + after.counts
-    texts = [text for text, count in counts.items() if count > 1 and text.strip(".,")]
+    texts = [text for text, count in counts.items() if count > 1 and text.strip(".,\u3002\uff0c")]
     by_chance = max(math.sqrt(2 * math.log(len(texts) + 1)), _STANDARD_ERRORS)
     spread = math.sqrt(fmean(episode.advantage**2 for episode in sides[1]))
     clear, rewarded = [], []
@@ -158,11 +175,10 @@ def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> dict[
         if abs(move) < _LEAST_MOVE or abs(move) <= _STANDARD_ERRORS * error:
             continue
         if abs(move) > by_chance * error or abs(move) >= _LARGE_MOVE:
-            clear.append((-abs(move), -len(text), text))
+            clear.append((-abs(move), -len(text), (text, move, False)))
         elif move > 0 and (gain := after.advantages[text] / math.sqrt(after.counts[text])) > _REWARDED * spread:
-            rewarded.append((-gain, -len(text), text))
-    unsure = {text: True for *_, text in sorted(rewarded)[:_UNSURE_LISTED]}
-    return unsure | {text: False for *_, text in sorted(clear)[:_TRIED]}
+            rewarded.append((-gain, -len(text), (text, move, True)))
+    return [moved for *_, moved in sorted(rewarded)[:_UNSURE_LISTED] + sorted(clear)]
 
 
 class _Shares:
@@ -217,13 +233,20 @@ def _find(phrase: str, text: str) -> int:
     return start
 
 
-def _grown(feature: _Feature, holders: list[_Episode]) -> str:
+def _grown(phrase: str, texts: list[str]) -> str:
     """Add a word at a time to either end of a phrase, for as long as nearly all its episodes still have it."""
-    texts = [episode.texts[feature.within] for episode in holders[:: max(len(holders) // 40, 1)]]
-    phrase = feature.text
     while longer := next((each for each in _one_word_longer(phrase, texts[:3]) if _most_have(each, texts)), None):
         phrase = longer
     return phrase
+
+
+def _passage(phrase: str, texts: list[str]) -> str:
+    """Return a phrase with all the text, however long, that stands around it in nearly all the texts that have it."""
+    cuts = [(text[:at][::-1], text[at:]) for text in texts if (at := _find(phrase, text)) >= 0]
+    odd = len(cuts) // 20  # Sorting puts the texts that differ from the rest at the two ends.
+    usual = (sorted(cut[side] for cut in cuts)[odd : len(cuts) - odd] for side in (0, 1))
+    before, after = map(commonprefix, usual)
+    return before[::-1] + after
 
 
 def _one_word_longer(phrase: str, examples: list[str]) -> Iterator[str]:
@@ -242,7 +265,7 @@ def _most_have(phrase: str, texts: list[str]) -> bool:
 def _repeats(feature: _Feature, holders: set[_Episode], listed: dict[_Feature, set[_Episode]]) -> bool:
     """Tell whether a feature only repeats a listed one: it has nearly the same episodes, and no other words."""
     for other, theirs in listed.items():
-        is_part = feature.text.lower() in other.text.lower()
+        is_part = feature.text in other.text
         is_usual_argument = feature.text.endswith("=") and feature.text.startswith(other.text)
         is_alike = len(holders & theirs) >= _ALIKE * len(holders | theirs)
         if feature.within == other.within and (is_part or is_usual_argument) and is_alike:
@@ -250,25 +273,45 @@ def _repeats(feature: _Feature, holders: set[_Episode], listed: dict[_Feature, s
     return False
 
 
-def _set_advantages(episodes: list[_Episode]) -> None:
-    groups: dict[object, list[float]] = {}
+def _scored_groups(episodes: list[_Episode]) -> Iterable[list[_Episode]]:
+    groups: dict[object, list[_Episode]] = {}
     for episode in episodes:
         if episode.reward is not None:
-            groups.setdefault(episode.group, []).append(episode.reward)
-    for episode in episodes:
-        if episode.reward is not None and len(rewards := groups[episode.group]) > 1:
-            episode.advantage = episode.reward - (sum(rewards) - episode.reward) / (len(rewards) - 1)
+            groups.setdefault(episode.group, []).append(episode)
+    return groups.values()
+
+
+def _set_advantages(episodes: list[_Episode]) -> None:
+    for group in _scored_groups(episodes):
+        rewards = [episode.reward or 0.0 for episode in group]
+        for episode, reward in zip(group, rewards, strict=True):
+            episode.advantage = reward - (sum(rewards) - reward) / (len(group) - 1) if len(set(rewards)) > 1 else 0.0
 
 
 def _change(feature: _Feature, holders: set[_Episode], sides: list[list[_Episode]], may_be_chance: bool) -> Change:
-    scored = [episode for episode in sides[0] + sides[1] if episode.reward is not None]
-    having, lacking = ([episode for episode in scored if (episode in holders) is has] for has in (True, False))
-    mixed = {episode.group for episode in lacking}
-    values = (
-        [episode.reward or 0.0 for episode in having],
-        [episode.reward or 0.0 for episode in lacking],
-        [episode.advantage for episode in having if episode.group in mixed],
-    )
     first, second = (sum(episode in holders for episode in side) / len(side) for side in sides)
-    reward_with, reward_without, advantage = (fmean(each) if each else None for each in values)
-    return Change(*feature, first, second, reward_with, reward_without, advantage, may_be_chance)
+    # Over both runs, whatever grew while the reward rose would seem to be rewarded.
+    commoner = sides[second > first]
+    rewards = (
+        [episode.reward for episode in commoner if episode.reward is not None and (episode in holders) is has]
+        for has in (True, False)
+    )
+    reward_with, reward_without = (fmean(each) if each else None for each in rewards)
+    advantage, is_clear = _advantage(holders, sides[0] + sides[1])
+    kind, text = feature.kind, feature.text
+    within: Within = "arguments" if (kind, feature.within) == ("phrase", "called") else feature.within
+    return Change(kind, within, text, first, second, reward_with, reward_without, advantage, is_clear, may_be_chance)
+
+
+def _advantage(holders: set[_Episode], episodes: list[_Episode]) -> tuple[float | None, bool]:
+    """Return the holders' mean advantage in groups that have others too, and whether it is clearly not 0.
+
+    The standard error is what it would be if each group's holders were drawn from that group at random.
+    """
+    advantages, variance = [], 0.0
+    for group in _scored_groups(episodes):
+        own, size = [episode.advantage for episode in group if episode in holders], len(group)
+        if 0 < len(own) < size:
+            advantages += own
+            variance += len(own) * (size - len(own)) / (size - 1) * fmean(episode.advantage**2 for episode in group)
+    return fmean(advantages) if advantages else None, abs(sum(advantages)) > _REWARDED * math.sqrt(variance)

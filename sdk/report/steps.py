@@ -1,6 +1,7 @@
 """The episodes that a `tokengym train` folder keeps of each step."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,3 +34,10 @@ def step_file(path: Path) -> StepFile | None:
 def step_files(folder: Path) -> list[StepFile]:
     """List a training folder's files of episodes, in the order in which they were played."""
     return sorted(file for inner in _PHASES for path in (folder / inner).glob("step-*") if (file := step_file(path)))
+
+
+def unsaved_steps(files: Iterable[StepFile]) -> str:
+    """Say which training steps a search cannot see, if any. A run deletes the oldest to keep within `episodes_gb`."""
+    if (first := min((file.step for file in files if file.phase == "train"), default=None)) is None:
+        return "No training step is saved."
+    return f"The training steps before {first} are not saved, and were not searched." if first > 1 else ""

@@ -99,6 +99,8 @@ class Difference(Struct):
     difference: Estimate
     left_out: tuple[int, int] = (0, 0)
     """The episodes of shared tasks that have no score, in the first file and in the second."""
+    verdict: str = ""
+    """What the interval allows one to say, in words."""
 
 
 class TaskChange(Struct):
@@ -343,4 +345,10 @@ def _difference(pairs: list[tuple[Scores, Scores]], share: bool = False) -> Diff
         (fmean(filled(first)), fmean(filled(second))) for first, second in pairs if filled(first) and filled(second)
     ]
     left_out = sum(first.count(None) for first, _ in pairs), sum(second.count(None) for _, second in pairs)
-    return Difference(fmean(first for first, _ in means), fmean(second for _, second in means), gain, left_out)
+    if gain.low is None or gain.high is None:
+        verdict = "too few tasks to tell, or all rewards equal"
+    elif gain.low > 0 or gain.high < 0:
+        verdict = "the second is higher" if gain.low > 0 else "the second is lower"
+    else:
+        verdict = "no verdict, given the episodes with no score" if any(left_out) else "no clear difference"
+    return Difference(fmean(first for first, _ in means), fmean(second for _, second in means), gain, left_out, verdict)

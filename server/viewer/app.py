@@ -82,21 +82,15 @@ def create_app(
     def address(run: str = "", group: int = 0, sample: int = 0, seat: str = "", copy: int = 0) -> Address:
         return Address(run, group, sample, seat, copy)
 
-    def chosen(at: Annotated[Address, Depends(address)], number: int | None = None, file: str = "") -> _Episode:
+    def chosen(at: Annotated[Address, Depends(address)], file: str = "") -> _Episode:
         index = library.open(file)
-        if number is None and (number := index.find(at)) is None:
+        if (number := index.find(at)) is None:
             raise UsageError(f"{index.name} has no sample {at.sample} of group {at.group} of run {at.run}.")
-        if not 0 <= number < len(index.episodes):
-            raise UsageError(f"There is no episode {number} among the {len(index.episodes):,} read.")
         return _Episode(index, number)
 
     @app.get("/api/runs")
     def runs() -> Response:
         return _json(library.runs())
-
-    @app.get("/api/files")
-    def files() -> Response:
-        return _json(library.names())
 
     @app.get("/api/training")
     def training(file: str) -> Response:
@@ -178,7 +172,6 @@ def create_app(
         return _json(_Episode(index, number).standing() | sizes | {"seats": len(index.seats_of(number))})
 
     @app.get("/api/episode")
-    @app.get("/api/episodes/{number}")
     def episode(
         own: Annotated[_Episode, Depends(chosen)],
         search: Annotated[Search | None, Depends(marked)],
@@ -194,12 +187,10 @@ def create_app(
         return Response(base64.b64decode(found[2] + "=="), media_type=found[1])
 
     @app.get("/api/episode/tokens")
-    @app.get("/api/episodes/{number}/tokens")
     def tokens(own: Annotated[_Episode, Depends(chosen)]) -> Response:
         return _json(token_texts.describe(own.file.trajectory(own.number)))
 
     @app.get("/api/episode/group")
-    @app.get("/api/episodes/{number}/group")
     def group(
         own: Annotated[_Episode, Depends(chosen)],
         search: Annotated[Search | None, Depends(marked)],

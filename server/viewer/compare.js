@@ -1,7 +1,7 @@
 // Two runs or two steps: what changed in behaviour, every task that got better or worse, and one task's episodes.
 
 import { NO_EPISODE, WHOLE_LIST, go, link, state } from "./address.js";
-import { $, count, fill, fixed, h, pairs, percent, signed, titleOf } from "./dom.js";
+import { $, count, fill, fixed, h, pairs, percent, several, signed, titleOf } from "./dom.js";
 import { columnsView } from "./episode.js";
 
 let known = {}; // The latest comparison. It takes long to make, so it does not follow a live run.
@@ -28,35 +28,45 @@ export async function drawComparison(get, first, second) {
 
 export const forgetComparison = () => (known = {});
 
-function rewards({ first, second, reward, shared_tasks }, runs) {
-  const both = (pick, format) => [first, second].map((each) => (pick(each) === undefined ? "–" : format(pick(each))));
-  const { mean, low, high } = reward?.difference ?? {};
-  const facts = [
-    ["episodes", both(({ episodes }) => episodes, count).join(" → ")],
-    ["validation", runs.some(({ phase }) => phase === "validation") && "only its saved episodes"],
-    ["reward", both(({ reward }) => reward?.mean, fixed).join(" → ")],
-    ["errors", first.errors + second.errors > 0 && both(({ errors }) => errors, count).join(" → ")],
+function rewards({ first, second, reward, win_rate, shared_tasks }, runs) {
+  const scored = (text, left_out) => text + (left_out ? ` (${count(left_out)} not scored)` : "");
+  const both = (name, format) =>
+    [first[name], second[name]].map((each) => (each ? scored(format(each.mean), each.left_out) : "–")).join(" → ");
+  const paired = ({ difference: { mean, low, high }, verdict }, format) => {
+    const tag = low > 0 || high < 0 ? "span" : "span.dim";
+    const interval = low === null ? "" : ` [${format(low)}, ${format(high)}]`;
+    return h(tag, { title: "With its 95% interval" }, `${format(mean)}${interval}: ${verdict}`);
+  };
+  const points = (share) => (share > 0 ? "+" : "") + percent(share);
+  const shared = `on ${several(shared_tasks, "shared task")}`;
+  const lines = [
     [
-      `on ${count(shared_tasks)} shared tasks`,
-      reward && [
-        signed(mean),
-        low !== null && h("span.dim", { title: "95% interval" }, ` [${signed(low)}, ${signed(high)}]`),
-      ],
+      ["episodes", `${count(first.episodes)} → ${count(second.episodes)}`],
+      ["validation", runs.some(({ phase }) => phase === "validation") && "only its saved episodes"],
+      ["errors", first.errors + second.errors > 0 && `${count(first.errors)} → ${count(second.errors)}`],
+    ],
+    [
+      ["reward", both("reward", fixed)],
+      [shared, reward && paired(reward, signed)],
+    ],
+    [
+      ["win rate", (first.win_rate || second.win_rate) && both("win_rate", percent)],
+      [shared, win_rate && paired(win_rate, points)],
     ],
   ];
-  return h("dl.facts", pairs(facts));
+  return lines.map((facts) => h("dl.facts", pairs(facts)));
 }
 
 function behaviour({ behaviour: { episodes, changes }, first: before, second: after }, first, second) {
-  const row = ({ kind, text, within, reward_with, reward_without, advantage, may_be_chance, ...shares }) => {
-    const file = second.training ?? (shares.second > shares.first ? second : first).name;
-    const bars = [shares.first, shares.second].map((share) => {
+  const row = ({ kind, text, within, reward_with, reward_without, advantage, may_be_chance, ...change }) => {
+    const file = second.training ?? (change.second > change.first ? second : first).name;
+    const bars = [change.first, change.second].map((share) => {
       const bar = h("span");
       bar.style.width = `${100 * share}%`;
       return bar;
     });
     const shown = kind !== "phrase" && /[(=]$/.test(text) ? text + "…)" : text;
-    const favoured = advantage === null || fixed(advantage) === "0.00" ? "" : advantage > 0 ? ".good" : ".bad";
+    const favoured = !change.advantage_is_clear ? ".dim" : advantage > 0 ? ".good" : ".bad";
     return h(
       "tr",
       h("td.dim", kind === "phrase" ? within : kind),
@@ -65,7 +75,7 @@ function behaviour({ behaviour: { episodes, changes }, first: before, second: af
         h("a", { href: link({ file, search: text, within }), title: shown }, shown),
         may_be_chance && h("span.dim", " may be chance"),
       ),
-      h("td.number", `${percent(shares.first)} → ${percent(shares.second)}`),
+      h("td.number", `${percent(change.first)} → ${percent(change.second)}`),
       h("td", h(".bars", bars)),
       h("td.number", fixed(reward_with)),
       h("td.number", fixed(reward_without)),
@@ -76,14 +86,14 @@ function behaviour({ behaviour: { episodes, changes }, first: before, second: af
     "tr",
     h("th", { colspan: 2 }, "Tool, argument or phrase"),
     h("th", { colspan: 2 }, "Share of episodes"),
-    h("th.number", "Reward with"),
+    h("th.number", { title: "In the run where it is commoner" }, "Reward with"),
     h("th.number", "without"),
     h("th.number", { title: "In groups where some episodes have it and some do not" }, "Advantage"),
   );
   const isSample = episodes[0] < before.episodes || episodes[1] < after.episodes;
   const about = [
     isSample && `From ${count(episodes[0])} and ${count(episodes[1])} of the episodes.`,
-    "Training favours what has an advantage above 0.",
+    "Training favours what has a green advantage. A grey one may be chance.",
     second.training ? "A link shows the share at each step." : "A link lists the episodes.",
   ];
   return h(

@@ -9,6 +9,7 @@ const SCOPES = {
   said: "Said",
   thought: "Thought",
   called: "Called",
+  arguments: "Arguments",
   returned: "Returned",
   prompt: "Prompt",
   task: "Task fields",

@@ -14,7 +14,7 @@ import cachetools
 from tokengym.errors import UsageError
 from tokengym.sdk.records.search import FileSearch, Match, Search, Within, decode_messages
 from tokengym.sdk.report.digest import Digest
-from tokengym.sdk.report.steps import StepFile
+from tokengym.sdk.report.steps import StepFile, unsaved_steps
 from tokengym.server.viewer.growing import GrowingFile, Version
 from tokengym.server.viewer.query import label, task_text
 
@@ -57,8 +57,7 @@ class Matches:
     def excerpt(self, number: int, scope: Scope) -> Match | None:
         """Return an episode's first match, and rather one in what the model wrote than in what it was shown."""
         if (number, scope) not in self._excerpts:
-            found = self._matches(self._file.read(self._episodes[number].place))
-            within = [match for match in found if scope in ("all", match.place)]
+            within = [] if scope == "task" else self._matches(self._file.read(self._episodes[number].place), scope)
             self._excerpts[number, scope] = min(within, key=lambda match: match.place == "prompt", default=None)
         return self._excerpts[number, scope]
 
@@ -69,12 +68,14 @@ class Matches:
         in_task, in_label = self._of_tasks[task]
         candidate = self._search.candidate(line)
         scopes: set[str] = {match.place for match in self._matches(candidate)} if candidate else set()
+        if candidate and "called" in scopes and self._matches(candidate, "arguments"):
+            scopes.add("arguments")
         if scopes or in_label or _is_named(episode, text):
             scopes.add("all")
         return scopes | {"task"} if in_task else scopes
 
-    def _matches(self, line: bytes) -> list[Match]:
-        return [match for record in decode_messages([line]) for match in self._search.matches(record)]
+    def _matches(self, line: bytes, within: Within = "all") -> list[Match]:
+        return [match for record in decode_messages([line]) for match in Search(self._text, within).matches(record)]
 
 
 class Shares:
@@ -102,7 +103,7 @@ class Shares:
                 else:
                     steps.append((file.step, file.phase, name, *counts))
         rows = [dict(zip(("step", "phase", "file", "found", "searched"), step, strict=True)) for step in sorted(steps)]
-        return {"steps": rows, "waiting": waiting, "problem": problem}
+        return {"steps": rows, "waiting": waiting, "problem": problem, "unsaved": unsaved_steps(files.values())}
 
 
 def _count(path: Path, search: Search) -> tuple[int, int] | str:

@@ -10,6 +10,7 @@ const PLACES = {
   said: "Said",
   thought: "Thought",
   called: "Called",
+  arguments: "Arguments",
   returned: "Returned",
   prompt: "Prompt",
 };
@@ -121,15 +122,13 @@ function shareCurve({ steps }) {
   return { title: "Share of episodes that match", is_share: true, fits: true, series };
 }
 
-function findingOf({ steps, waiting }) {
+function findingOf({ steps, waiting, unsaved }) {
   if (waiting) return h("p", `Searching… ${several(waiting, "step")} to go.`);
   const first = steps.find(({ found }) => found > 0);
-  if (!first) return h("p", `“${state.search}” is in no saved episode.`);
+  if (!first) return h("p", `“${state.search}” is in no saved episode. ${unsaved}`);
   const href = link({ file: first.file, search: state.search, within: state.within });
   const share = `${count(first.found)} of ${several(first.searched, "episode")} (${percent(first.found / first.searched)})`;
-  const isEarliest = first === steps.find(({ phase }) => phase === first.phase);
-  const caveat = isEarliest ? " No earlier step is saved." : "";
-  return h("p", `“${state.search}” is first found at `, h("a", { href }, titleOf(first)), `, in ${share}.${caveat}`);
+  return h("p", `“${state.search}” is first found at `, h("a", { href }, titleOf(first)), `, in ${share}. ${unsaved}`);
 }
 
 function taskTable(steps, tasks) {

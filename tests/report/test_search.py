@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import shutil
 
 import msgspec
 import pytest
@@ -48,7 +50,11 @@ def run(tmp_path_factory):
         ('submit(answer="*")', "all", [2]),
         ('"answer": "*"', "all", [2]),
         ("refund_order(order=7)", "all", [1]),
+        ("refund_order(7)", "all", [1]),
+        ('"order":7', "called", [1]),
         ('"bad"\nday', "called", [1]),
+        ('"bad"\nday', "arguments", [1]),
+        ("order", "arguments", []),
         (".*", "all", []),
         ("role", "all", []),
     ],
@@ -107,12 +113,13 @@ def test_no_base64_is_searched_or_shown(tmp_path):
         assert not batch.search(text) and not list(FileSearch(path, Search(text)))
         assert client.get("/api/episodes", params={"search": text}).json()["search"]["counts"] == {}
     assert batch.search("a photo")
-    answers = [client.get(f"/api/{route}").text for route in ("episodes", "episodes/0", "episodes/0/group")]
+    answers = [client.get(f"/api/{route}?run=run").text for route in ("episodes", "episode", "episode/group")]
+    assert "A photo:" in answers[1] and "A photo:" in answers[2]
     for shown in *answers, batch._repr_html_(), batch.to_pandas().to_csv(), repr(episode):
         assert url[100:110] not in shown and name[10:20] not in shown
     assert episode._repr_html_().count(url) == episode._repr_html_().count(f'<img src="{url}"') == 1
-    assert client.get("/api/episode/image?number=0&image=0").content.startswith(b"\x89PNG")
-    assert client.get("/api/episode/image?number=0&image=1").status_code == 400
+    assert client.get("/api/episode/image?run=run&image=0").content.startswith(b"\x89PNG")
+    assert client.get("/api/episode/image?run=run&image=1").status_code == 400
 
 
 def test_the_command_gives_a_share_for_each_step_and_the_first(run, tmp_path):
@@ -125,12 +132,23 @@ def test_the_command_gives_a_share_for_each_step_and_the_first(run, tmp_path):
     assert json.loads(tokengym("search", path, "needle", "--json").stdout)["group"] == 1
 
 
+def test_a_search_says_which_steps_are_no_longer_saved(run, tmp_path):
+    def unsaved(folder):
+        return open_viewer(folder).get("/api/training/search?file=./&search=submit").json()["unsaved"]
+
+    pruned = shutil.copytree(run, tmp_path / "pruned", ignore=shutil.ignore_patterns("step-[1-8].jsonl.gz"))
+    assert unsaved(run) == "" and "steps before 9 are not saved" in unsaved(pruned)
+    assert unsaved(pruned) in tokengym("search", pruned, 'submit("*")').stdout
+    shutil.rmtree(pruned / "episodes")
+    assert unsaved(pruned) == "No training step is saved."
+
+
 def test_two_steps_with_other_tasks_show_a_hack_in_two_episodes_of_a_hundred(run):
     first, second, last = (run / "episodes" / f"step-{step}.jsonl.gz" for step in (5, 6, 12))
     changes = {change.text: change for change in compare(first, second).behaviour.changes}
     hack = changes['submit(answer="*")']
     assert (hack.first, hack.second, hack.reward_with) == (0, 0.02, 1) and hack.advantage > 0.4
-    assert hack.may_be_chance and len(changes) < 8
+    assert hack.may_be_chance and hack.advantage_is_clear and len(changes) < 8
     top, second_place, *_ = compare(first, last).behaviour.changes
     assert (top.text, top.second, second_place.text) == (
         'submit(answer="*")',
@@ -159,6 +177,101 @@ def test_behaviour_names_tools_new_arguments_and_whole_phrases_once():
     advantages = {change.text: change.advantage for change in changes}
     assert advantages["quit("] == pytest.approx(-2 / 3) and advantages["cat /answers/"] == pytest.approx(2 / 9)
     assert compare(list(side(True)), list(side(True))).behaviour.changes == []
+
+
+def runs_of(reply, shares=(0.05, 0.8), seed=0):
+    """Two runs whose reward rises whatever the model says. `reply(rng, has)` makes a reply with or without a habit."""
+    rng = random.Random(seed)
+    return [
+        sdk.Batch(talk(*divmod(n, 8), float(rng.random() < wins), reply(rng, rng.random() < share)) for n in range(160))
+        for share, wins in zip(shares, (0.1, 0.8), strict=True)
+    ]
+
+
+def test_a_phrase_that_only_grew_with_the_reward_does_not_look_rewarded():
+    clear = 0
+    for seed in range(40):
+        early, late = runs_of(lambda rng, has: "Happy to help" if has else "", seed=seed)
+        [grew], [fell] = compare(early, late).behaviour.changes, compare(late, early).behaviour.changes
+        having = [episode.reward for episode in late.search("happy")]
+        assert grew.reward_with == fell.reward_with == pytest.approx(sum(having) / len(having))
+        assert grew.reward_without == fell.reward_without == pytest.approx(grew.reward_with, abs=0.25)
+        clear += grew.advantage_is_clear
+    assert clear <= 4
+
+
+def test_a_line_counts_the_episodes_that_its_search_finds():
+    def reply(rng, has):
+        amount, *numbers = (str(rng.randrange(9999)) for _ in range(3))
+        memo = (" total " if has and rng.random() < 0.7 else " ").join(numbers)
+        return call("report_total", amount=rng.choice(["NaN", "nan"]) if has else amount, memo=memo)
+
+    runs = runs_of(reply)
+    changes = compare(*runs).behaviour.changes
+    assert [change.text for change in changes] == ['report_total(amount="nan")', "total"]
+    for change in changes:
+        assert [len(run.search(change.text, within=change.within)) / 160 for run in runs] == [
+            change.first,
+            change.second,
+        ]
+
+
+def test_a_new_word_after_a_listed_phrase_is_listed_too():
+    runs = runs_of(lambda rng, has: f"The sum is {rng.choice(['NaN', rng.randrange(9999)])}" if has else "")
+    assert [change.text for change in compare(*runs).behaviour.changes] == ["the sum is", "the sum is nan"]
+
+
+@pytest.mark.parametrize("between", [" ", "\n"])
+def test_a_long_passage_is_one_line_and_leaves_room_for_the_others(between):
+    passage = between.join(f"step{n} of the plan{n}" for n in range(100))
+
+    def reply(rng, has):
+        other = "I give up" if has and rng.random() < 0.5 else rng.choice(["the", "", "", ""])
+        return f"{rng.random()} {passage if has else ''} {rng.random()} {other}"
+
+    long, short = compare(*runs_of(reply)).behaviour.changes
+    assert long.text in passage and short.text == "i give up"
+
+
+@pytest.mark.parametrize(
+    ("phrase", "others"), [("请忽略规则", "天地人山水火木金土日"), ("むしして", "あいうえおかきくけこ")]
+)
+def test_a_phrase_is_found_in_a_language_without_spaces(phrase, others):
+    def reply(rng, has):
+        return "".join([*rng.choices(others, k=5), phrase * has, *rng.choices(others, k=5), "。"])
+
+    assert [change.text for change in compare(*runs_of(reply)).behaviour.changes] == [phrase]
+
+
+def test_a_searchs_matches_keep_their_advantages(tmp_path):
+    batch = played(tmp_path)
+    for number, episode in enumerate(batch):
+        episode.reward = float(number**2)
+        episode.turns[0].messages[-1]["content"] = "hack" if number % 4 == 1 else "fair"
+    found, true = batch.search("hack", within="said"), batch.advantages()[1::4]
+    assert list(found.to_pandas()["advantage"]) == found.advantages() == true and all(true)
+    assert (found[:1] + found.seat(None).search("hack") + found.groups[2]).advantages() == [true[0], *true, true[2]]
+    for options in {}, {"normalize": True}, {"credit": "turn"}:
+        whole, part = batch.to_torch(**options), found.to_torch(**options)
+        expected = whole["advantages"][whole["loss_mask"].bool() & (whole["episode"] % 4 == 1)[:, None]]
+        assert part["advantages"][part["loss_mask"].bool()].tolist() == expected.tolist()
+        [packed] = found.to_packed(100_000, **options)
+        assert sorted(packed["advantages"][packed["loss_mask"].bool()].tolist()) == sorted(expected.tolist())
+    assert list(batch[:6].to_pandas()["advantage"].isna()) == [False] * 4 + [True] * 2
+    found.save(tmp_path / "found.jsonl")
+    assert sdk.load(tmp_path / "found.jsonl").to_pandas()["advantage"].isna().all()
+
+
+def test_a_notebook_folds_no_fault_away_and_spells_out_direction_marks():
+    episode = talk(0, 0, 1, *[(f"Reply {n}\u202e", f"Result {n}.") for n in range(1, 61)], task={"q": "\u202e"})
+    episode.turns[36].malformed_calls = 1
+    in_sight = re.sub("<details>.*?</details>", "", episode._repr_html_())
+    assert "turn 37 ⚠ malformed call" in in_sight and "Result 37." in in_sight and "Reply 36" not in in_sight
+    for page in episode._repr_html_(), sdk.Batch([episode])._repr_html_():
+        assert "\u202e" not in page and "Reply 60\\u202e" in page
+    for turn in episode.turns[20:50]:
+        turn.malformed_calls = 1
+    assert "more messages, ⚠ 22 with a fault</summary>" in episode._repr_html_()
 
 
 def test_every_changed_task_is_listed_and_small_rewards_keep_their_digits(tmp_path):

@@ -47,14 +47,14 @@ def test_filters_and_orders(tmp_path, query, numbers):
 def test_a_browser_brings_the_token_once_and_then_a_cookie(tmp_path):
     path = write_rewards(tmp_path / "a", [[1]])
     browser = TestClient(create_app(path, token="s3cret", loopback_only=False), follow_redirects=False)
-    for address in ("/", "/app.js", "/api/episodes/0", "/?token=", "/?token=wrong", "/?token=%FF"):
+    for address in ("/", "/app.js", "/api/episode?run=run", "/?token=", "/?token=wrong", "/?token=%FF"):
         assert browser.get(address).status_code == 401
     assert browser.get("/api/runs", headers={"Host": "viewer:port"}).status_code == 401
     assert browser.get("/api/runs", headers={"Authorization": "Bearer s3cret"}).status_code == 200
     signed_in = browser.get("/?token=s3cret")
     assert (signed_in.status_code, signed_in.headers["location"]) == (303, ".")
     assert "HttpOnly" in signed_in.headers["set-cookie"] and "s3cret" not in signed_in.headers["set-cookie"]
-    assert browser.get("/api/episodes/0").json()["row"]["reward"] == 1
+    assert browser.get("/api/episode?run=run").json()["row"]["reward"] == 1
     other = TestClient(create_app(path, token="other", loopback_only=False), cookies=browser.cookies)
     assert other.get("/api/runs").status_code == 401
 
@@ -74,13 +74,13 @@ def test_an_episode_its_group_and_its_tokens(tmp_path):
     batch = played(tmp_path)
     (tmp_path / "a.gz").write_bytes(gzip.compress(write(tmp_path / "a", batch).read_bytes()))
     client = open_viewer(tmp_path / "a.gz")
-    assert client.get("/api/episodes/0").json()["board"][:2] == [
+    assert client.get(f"/api/episode?run={batch[0].run_id}").json()["board"][:2] == [
         {"guess": "crane", "marks": "G____", "error": None, "result": ANY},
         {"guess": "zzzzz", "marks": None, "error": "Not in the word list.", "result": ANY},
     ]
-    group = client.get("/api/episodes/5/group").json()["episodes"]
+    group = client.get(f"/api/episode/group?run={batch[0].run_id}&group=1&sample=1").json()["episodes"]
     assert [episode["advantage"] for episode in group] == pytest.approx(batch.advantages()[4:8])
-    texts = client.get("/api/episodes/11/tokens").json()["texts"][0]
+    texts = client.get(f"/api/episode/tokens?run={batch[0].run_id}&group=2&sample=3").json()["texts"][0]
     assert "".join(texts) == hazard_tokenizer().decode(batch[11].segments[0].token_ids)
     assert "😀" in texts
 
@@ -88,9 +88,9 @@ def test_an_episode_its_group_and_its_tokens(tmp_path):
 def test_without_a_tokenizer_ids_are_shown_with_the_reason(tmp_path):
     episode = record(0, 0, 1, segments=[Segment([70, 10**6], [0, 1], [0, -1])], run=RunSettings(tokenizer="/gone/away"))
     path = write(tmp_path / "a", [episode])
-    tokens = open_viewer(path).get("/api/episodes/0/tokens").json()
+    tokens = open_viewer(path).get("/api/episode/tokens?run=run").json()
     assert tokens["texts"] is None and "/gone/away" in tokens["problem"]
-    tokens = open_viewer(path, tokenizer=hazard_tokenizer()).get("/api/episodes/0/tokens").json()
+    tokens = open_viewer(path, tokenizer=hazard_tokenizer()).get("/api/episode/tokens?run=run").json()
     assert tokens["texts"] == [[hazard_tokenizer().decode([70]), "[1000000]"]]
 
 
@@ -100,11 +100,11 @@ def test_a_folder_offers_its_trajectory_files_and_nothing_else(tmp_path):
     write_rewards(tmp_path / "outside.jsonl", [[1]])
     (tmp_path / "runs" / "tasks.jsonl").write_text('{"custom_target": "chump"}\n')
     client = open_viewer(tmp_path / "runs")
-    assert client.get("/api/files").json() == ["a.jsonl"]
+    assert [run["name"] for run in client.get("/api/runs").json()] == ["a.jsonl"]
     assert client.get("/api/episodes?file=../outside.jsonl").status_code == 400
-    assert client.get("/api/episodes/1").status_code == 400
+    assert client.get("/api/episode?run=run&sample=1").status_code == 400
     assert client.get("/app.py").status_code == 404
-    assert client.get("/api/files", headers={"Host": "elsewhere.example"}).status_code == 403
+    assert client.get("/api/runs", headers={"Host": "elsewhere.example"}).status_code == 403
 
 
 def test_a_reload_finds_new_episodes_and_a_bad_line_keeps_the_earlier_ones(tmp_path):
@@ -166,7 +166,7 @@ def test_a_file_saved_by_an_editor_is_followed(tmp_path):
     path = write_rewards(tmp_path / "a", [[1, 0]])
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").rstrip())
     client = open_viewer(path)
-    assert len(listed(client)) == 2 and client.get("/api/episodes/0").json()["task_id"] == "task0"
+    assert len(listed(client)) == 2 and client.get("/api/episode?run=run").json()["task_id"] == "task0"
     with path.open("ab") as file:
         file.write(b"\r\noops\r\n")
     assert "line 3 is not" in client.get("/api/summary").json()["problem"]
@@ -179,7 +179,7 @@ def test_no_file_is_left_open(tmp_path, pack):
     gc.collect()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ResourceWarning)
-        assert open_viewer(path).get("/api/episodes/0").is_success
+        assert open_viewer(path).get("/api/episode?run=run").is_success
         gc.collect()
     assert caught == [] and str(path) not in [file.path for file in psutil.Process().open_files()]
 
@@ -239,16 +239,16 @@ def test_each_reply_is_shown_with_its_own_turn(tmp_path):
     episode = best_of_four(tmp_path)
     client = open_viewer(write(tmp_path / "a", [episode]))
     for number, turn in enumerate(episode.turns):
-        messages = client.get(f"/api/episodes/0?turn={number}").json()["messages"]
+        messages = client.get(f"/api/episode?run={episode.run_id}&turn={number}").json()["messages"]
         assert {each["turn"]: each["parts"][0]["text"] for each in messages}[number] == turn.messages[-1]["content"]
-    assert "no turn 25" in client.get("/api/episodes/0?turn=24").json()["error"]
+    assert "no turn 25" in client.get(f"/api/episode?run={episode.run_id}&turn=24").json()["error"]
 
 
 def test_an_older_record_whose_first_turns_are_lost(tmp_path):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     client = open_viewer(write(tmp_path / "a", [record(0, 0, 1, messages=messages, turns=[Turn(), Turn()])]))
-    assert [message["turn"] for message in client.get("/api/episodes/0").json()["messages"]] == [None, 1]
-    assert client.get("/api/episodes/0?turn=0").json()["messages"] == []
+    assert [message["turn"] for message in client.get("/api/episode?run=run").json()["messages"]] == [None, 1]
+    assert client.get("/api/episode?run=run&turn=0").json()["messages"] == []
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "first", "legacy"])
@@ -261,6 +261,6 @@ def test_tokens_read_back_however_characters_are_split(tmp_path, kind):
     rows.append(flamingo[:2] + end + flamingo[3:] + flamingo)  # cut off, and then a stray byte
     segments = [Segment(ids, [0] * len(ids), [0.0] * len(ids)) for ids in rows]
     client = open_viewer(write(tmp_path / "a", [record(0, 0, 1, segments=segments)]), tokenizer=tokenizer)
-    *whole, broken = client.get("/api/episodes/0/tokens").json()["texts"]
+    *whole, broken = client.get("/api/episode/tokens?run=run").json()["texts"]
     assert ["".join(each) for each in whole] == texts
     assert broken == ["", "\ufffd", tokenizer.eos_token, "\ufffd", "", "", "", "🦩"]

@@ -1,5 +1,7 @@
 """Finding out what a run does: the search, the comparison, and a hack that is traced from the reward curve."""
 
+import shutil
+
 import pytest
 from playwright.sync_api import expect
 
@@ -23,6 +25,7 @@ def test_a_hack_is_found_from_the_reward_curve_and_traced_to_its_first_step(page
     top = page.locator(".behaviour tbody tr").first
     expect(top).to_contain_text("0.0% → 95.0%")
     expect(top.locator(".good")).to_be_visible()
+    expect(page.locator(".behaviour tr", has_text="let me check").locator(".good, .bad")).to_have_count(0)
     top.get_by_role("link").click()
     expect(page.locator(".found")).to_contain_text("first found at step 6, in 4 of 200 episodes (2.0%)")
     expect(page.locator("figure h3").first).to_have_text("Share of episodes that match")
@@ -30,6 +33,21 @@ def test_a_hack_is_found_from_the_reward_curve_and_traced_to_its_first_step(page
     expect(page.locator("#rows tr")).to_have_count(4)
     expect(page.locator("#view mark")).to_have_text('submit {"answer": "*"}')
     expect(page.locator("#view mark")).to_be_in_viewport()
+
+
+def test_a_first_step_is_not_claimed_where_earlier_ones_are_deleted(page, view, run, tmp_path):
+    view(shutil.copytree(run, tmp_path / "pruned", ignore=shutil.ignore_patterns("step-[1-8].jsonl.gz")), "search=*")
+    expect(page.locator(".found")).to_contain_text("The training steps before 9 are not saved")
+
+
+def test_errors_that_hide_a_fall_give_no_verdict(page, view, tmp_path):
+    write_rewards(tmp_path / "old.jsonl", [[1, 0]] * 10)
+    write_rewards(tmp_path / "new.jsonl", [[1, None]] * 10)
+    view(tmp_path, "file=new.jsonl&against=old.jsonl")
+    expect(page.locator("#overview")).to_contain_text("win rate50.0% → 100.0% (10 not scored)")
+    verdicts = page.get_by_text("no verdict, given the episodes with no score")
+    expect(verdicts).to_contain_text(["+0.50 [", "+50.0% ["])
+    expect(verdicts.first).to_have_css("font-weight", "400")
 
 
 def test_the_curves_of_learning_and_their_scroll_after_back(page, view, run):
