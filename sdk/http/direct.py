@@ -1,8 +1,8 @@
 """The transport of the hot path: a pool of connections straight to each server, for one event loop.
 
 It is a thin layer over httptools, because a general client costs more CPU a request than all the rest of a short turn.
-The pool has no cap, since the rollout's concurrency is the cap. A connection is reused only
-after a whole reply, so replies cannot cross.
+The pool has no cap, since the rollout's concurrency is the cap. A connection is reused only after a whole reply, so
+replies cannot cross.
 """
 
 import asyncio

@@ -41,7 +41,8 @@ def _from_pretrained(name: str) -> Any:
         except ImportError:  # A video processor needs torchvision, but images do not.
             kind = getattr(transformers, next(file["processor_class"] for file in files if "processor_class" in file))
             parts = [part for part in kind.get_attributes() if part != "video_processor"]
-            return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)}).from_pretrained(name)
+            without_video: Any = type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+            return without_video.from_pretrained(name)
     except Exception as error:  # transformers raises many kinds
         raise Unsupported(f"Cannot load the processor of {name!r}: {str(error).strip():.300}") from error
 
