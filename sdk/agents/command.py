@@ -166,7 +166,7 @@ class Command:
             waited = sum(turn.node.engine_seconds for turn in seat.session.turns)
             may_have_retried = seat.refusal and not seat.tree.limit
             return not (was_waiting or may_have_retried or waited > self._limits.seconds / 2)
-        return bool(ran.stopped) or ran.status - 128 in (Signals[name] for name in _SENT_SIGNALS)
+        return bool(ran.stopped) or ran.status - 128 in [Signals[name].value for name in _SENT_SIGNALS]
 
     def _failure(self, ran: Ran, seat: ServedSeat) -> TokengymError:
         what = f"exited with status {ran.status}" if ran.status else "exited with no reply from the model"
