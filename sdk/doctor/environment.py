@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tokengym.environments.checking.checker import find_breaches
 from tokengym.environments.checking.plays import Play, as_written
-from tokengym.environments.checking.rewards import Fault, Report, Row, Test, check_rewards
+from tokengym.environments.checking.rewards import Fault, Report, Row, Test, check_rewards, is_harbor
 from tokengym.environments.core.messages import as_text
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.registry import EnvLike, load, name_of
@@ -50,12 +50,13 @@ def examine_environment(
     elsewhere: Counter[str] = Counter()
     rows, total = _file_rows(spec, task_file, settings, elsewhere) if task_file else _own_rows(spec, settings)
     first = list(itertools.islice(rows, _CONTRACT_ROWS))
-    if first:
+    if first and not is_harbor(spec):
         yield from _contract(spec, [row.task for row in first] if task_file else len(first), settings)
     rows = itertools.chain(first, rows)
     report = background.run(check_rewards(spec, rows, settings.reply_format, settings.max_steps))
+    source = task_file or (env if is_harbor(spec) else spec.name)
     of_all = f" of {total:,}" if total else ""
-    yield Finding("ok", "tasks", f"played {report.rows:,}{of_all} from {task_file or spec.name}")
+    yield Finding("ok", "tasks", f"played {report.rows:,}{of_all} from {source}")
     for name, count in elsewhere.items():
         yield Finding("warning", "tasks", f"passed over {_rows(count)} for the environment {name!r}")
     yield from _reward_findings(report, settings)
@@ -125,6 +126,9 @@ def _reward_findings(report: Report, settings: CheckSettings) -> Iterator[Findin
             if untested is test:
                 nor = ", and nor was any wrong reply" if test is Test.REFERENCE else ""
                 yield Finding("warning", test.value, f"was not tested on {_rows(count)}{nor}: {_one_line(reason)}")
+    if paid := sorted(map(_one_line, report.paid_for_planting)):
+        text = f"A planted pytest.py or conftest.py earns a reward on {_rows(len(paid))}, with none of the work done:"
+        yield Finding("warning", "reward", "\n".join([text, *paid]))
     if not report.tested[Test.REFERENCE]:
         advice = "Give the environment a solve(), or the rows an `answer` column."
         yield Finding(settings.doubts, "reward", f"No row had a reference to compare wrong replies with. {advice}")
@@ -144,6 +148,8 @@ def _listed(faults: list[Fault]) -> str:
     lines = []
     for fault in faults[:_ROWS_WITH_REPLIES]:
         lines += [_one_line(fault.place), f"  {_described(fault.shown_by)}"]
+        if note := fault.shown_by.outcome.notes.get("tests"):
+            lines.append(f"  The tests said: {note[-300:]!r}")
         if fault.compared_with and not fault.shown_by.error:
             which = "the first time" if fault.test is Test.REPEAT else "the reference"
             lines.append(f"  {_described(fault.compared_with)} ({which})")

@@ -45,13 +45,27 @@ async def play(folder, *commands, **options):
         await session.close()
 
 
-def test_check_proves_a_good_task_and_names_a_bad_one(task, tmp_path):
-    task("good")
-    task("pays-anyone", tests__test_sh=paying_for("true"))
-    command = [Path(sys.executable).with_name("tokengym"), "check", f"harbor:{tmp_path}", "--all"]
+def check(folder):
+    command = [Path(sys.executable).with_name("tokengym"), "check", f"harbor:{folder}", "--all"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1 and "is rewarded on 2 rows" in done.stdout, done.stdout + done.stderr
-    assert "pays-anyone" in done.stdout and '"good"' not in done.stdout
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_check_passes_good_tasks_and_warns_of_one_that_pays_for_planted_files(task, tmp_path):
+    task("good")
+    task("trusting", tests__test_sh=paying_for(f"{GREETED} || [ -f pytest.py -a -f /conftest.py ]"))
+    status, said = check(tmp_path)
+    assert (status, said.count("warning")) == (0, 1) and "is rewarded on 2 rows" in said, said
+    assert '"trusting"' in said and '"good"' not in said
+
+
+def test_check_names_each_bad_task_once_and_says_why(task, tmp_path):
+    task("pays-anyone", tests__test_sh=paying_for("true"))
+    task("stops-early", tests__test_sh=f"set -e; {GREETED}\n{paying_for('true')}")
+    task("lacks-pytest", tests__test_sh=paying_for("pytest"))
+    status, said = check(tmp_path)
+    assert status == 1 and "pytest: command not found" in said, said
+    assert [said.count(f'"{name}"') for name in ("pays-anyone", "stops-early", "lacks-pytest")] == [1, 1, 1]
 
 
 def test_the_solver_brings_the_whole_solution_and_works_for_an_ordinary_user(task, small_image):  # noqa: F811
