@@ -5,7 +5,7 @@ import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -29,12 +29,19 @@ from tokengym.sdk.types import PromptImage
 _EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}]}'
 
 
+class _Keywords(TypedDict, total=False):
+    chat_template: str | os.PathLike[str] | None
+    tool_format: str | None
+    thinking: bool | None
+    processor_options: Mapping[str, Any] | None
+
+
 @overload
-def flatten(  # type: ignore[overload-overlap]
-    episodes: Trajectory | Mapping[str, Any], tokenizer: Any = None, **options: Any
-) -> Trajectory: ...
+def flatten(
+    episodes: Trajectory | dict[str, Any], tokenizer: Any = None, **options: Unpack[_Keywords]
+) -> Trajectory: ...  # type: ignore[overload-overlap]
 @overload
-def flatten(episodes: Iterable[Any], tokenizer: Any = None, **options: Any) -> Batch: ...
+def flatten(episodes: Iterable[Any], tokenizer: Any = None, **options: Unpack[_Keywords]) -> Batch: ...
 def flatten(
     episodes: Trajectory | Iterable[Any],
     tokenizer: Any = None,
@@ -52,8 +59,9 @@ def flatten(
 
     Args:
         episodes: One episode or plain conversation, or many. Pass them together: the template is examined once for
-            each call. A plain conversation is a list of messages, or a dict with `messages` and perhaps `tools`. It
-            gets a reward of 0, and each assistant message is trained unless its `weight` is 0.
+            each call. A plain conversation is a list of messages, or a dict with `messages` and perhaps `tools`. TRL's
+            `prompt` and `completion` may stand for `messages`. It gets a reward of 0, and each assistant message is
+            trained unless its `weight` is 0.
         tokenizer: A name, a folder, a tokenizer or a processor. By default, the one that each episode's run names.
         chat_template: A file, or the template's text. By default, the tokenizer's.
         tool_format: By default the run's if it used the same template, and otherwise detected.
@@ -86,18 +94,33 @@ def flatten(
 
     if isinstance(episodes, Trajectory | Mapping):
         return flattened(0, episodes)
-    listed = list(episodes)
+    listed = list(map(without_nulls, episodes) if hasattr(episodes, "column_names") else episodes)
     if listed and isinstance(listed[0], Mapping) and "role" in listed[0] and "messages" not in listed[0]:
         return flattened(0, listed)
     return Batch(itertools.starmap(flattened, enumerate(listed)))
 
 
+def without_nulls(row: Any) -> Any:
+    """Return a row of an Arrow table without its null fields. Arrow gives each object the fields of all the others."""
+    if isinstance(row, dict):
+        return {name: without_nulls(value) for name, value in row.items() if value is not None}
+    return list(map(without_nulls, row)) if isinstance(row, list) else row
+
+
 def _record_of(given: Any, number: int) -> Trajectory:
     """Make a record of a plain conversation, which may be a row of a data set."""
     name = f"Conversation {number}"
+    if isinstance(given, Mapping) and "messages" not in given and {"prompt", "completion"} <= given.keys():
+        prompt, completion = _as_messages(given["prompt"], "user"), _as_messages(given["completion"], "assistant")
+        given = {
+            **given,
+            "messages": [{**m, "weight": 0} if m.get("role") == "assistant" else m for m in prompt] + completion,
+        }
     messages, tools = (given.get("messages"), given.get("tools")) if isinstance(given, Mapping) else (given, None)
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise UsageError(f"{name} must be a list of messages, or a dict such as {_EXAMPLE}, not {given!r:.80}.")
+    if any(message.get("function_call") for message in messages):
+        raise UsageError(f"{name} has a `function_call`, which is OpenAI's older form. Give `tool_calls` and `tools`.")
     try:  # A data set often holds its tools as JSON text, since their shapes differ.
         tools = msgspec.json.decode(tools) if isinstance(tools, str) and tools else tools
         tools = msgspec.convert(tools or [], list[dict[str, Any]])
@@ -123,6 +146,12 @@ def _record_of(given: Any, number: int) -> Trajectory:
     if not any(turn.train for turn in episode.turns):
         raise UsageError(f"{name} has no assistant message to train on.")
     return episode
+
+
+def _as_messages(value: Any, role: str) -> list[Message]:
+    """Read TRL's `prompt` or `completion`, which is a list of messages or the text of one."""
+    is_list = isinstance(value, list) and all(isinstance(message, dict) for message in value)
+    return value if is_list else [{"role": role, "content": value}]
 
 
 def _plain_message(message: Mapping[str, Any]) -> Message:

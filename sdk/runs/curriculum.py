@@ -15,7 +15,7 @@ _GROWTH = 3
 
 
 class _Memory(msgspec.Struct, frozen=True, array_like=True):
-    pass_rate: float
+    mean_reward: float
     """The mean reward of the task's latest group."""
     rest: int
     """How many times the task was to be skipped after that group."""
@@ -50,7 +50,7 @@ class Curriculum:
         memory = self._tasks.get(key := _key(task))
         if memory is None or not memory.skips_left:
             return True
-        self._tasks[key] = _Memory(memory.pass_rate, memory.rest, memory.skips_left - 1)
+        self._tasks[key] = _Memory(memory.mean_reward, memory.rest, memory.skips_left - 1)
         self.skipped += 1
         return False
 
@@ -63,17 +63,17 @@ class Curriculum:
                 rewards.setdefault(record.seat, []).append(record.reward)
         if len(rewards.get(None, ())) < 2:
             return
-        key, pass_rate, rest = _key(records[0].task), statistics.fmean(rewards[None]), 0
+        key, mean_reward, rest = _key(records[0].task), statistics.fmean(rewards[None]), 0
         if all(len(set(of_seat)) == 1 for of_seat in rewards.values()):
             before = self._tasks.get(key)
-            last_rest = before.rest if before and before.pass_rate == pass_rate else 0
+            last_rest = before.rest if before and before.mean_reward == mean_reward else 0
             rest = min(_GROWTH * max(last_rest, 1), self._longest_rest)
-        self._tasks[key] = _Memory(pass_rate, rest, rest)
+        self._tasks[key] = _Memory(mean_reward, rest, rest)
 
-    def pass_rate(self, task: Task) -> float | None:
+    def mean_reward(self, task: Task) -> float | None:
         """Return the mean reward of the task's latest group, or None if it has not been played."""
         memory = self._tasks.get(_key(task))
-        return memory.pass_rate if memory else None
+        return memory.mean_reward if memory else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data to save with a checkpoint. A stream's own `state_dict()` includes this."""

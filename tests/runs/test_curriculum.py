@@ -50,7 +50,7 @@ def test_flat_tasks_rest_longer_each_time_and_a_failure_is_no_reason_to_rest():
         played = passes(groups, 42)
     assert played["trivial"] == played["impossible"] == [0, 4, 14, 27, 40]
     assert played["mixed"] == played["broken"] == list(range(42))
-    assert [curriculum.pass_rate({"kind": kind}) for kind in ("trivial", "impossible", "broken")] == [1, 0, None]
+    assert [curriculum.mean_reward({"kind": kind}) for kind in ("trivial", "impossible", "broken")] == [1, 0, None]
 
 
 def test_a_task_that_has_come_within_reach_is_played_every_time_again(monkeypatch):

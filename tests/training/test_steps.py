@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from tests.support.tiny_vlms import picture
-from tests.training.toy import TOKENIZER, Uneven, largest_difference, metrics, run, weights
+from tests.training.toy import TOKENIZER, Uneven, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
+from tokengym.training.grpo.experience import has_gradient
+from tokengym.training.grpo.monitor import pass_rates
 
 UNEVEN = ("env=tests.training.toy:Uneven", TOKENIZER, "max_steps=1", "group_size=6", "kl_coefficient=0")
 
@@ -93,3 +95,26 @@ def test_validation_in_groups_reports_pass_at_k(tmp_path):
     passes = [[e.reward >= 1 for e in group] for group in sdk.load(tmp_path / "samples" / "step-0.jsonl").groups]
     assert line["pass@1"] == pytest.approx(sum(map(sum, passes)) / 16) and line["pass@4"] == sum(map(any, passes)) / 4
     assert 0 < line["pass@1"] < line["pass@2"] < line["pass@4"]
+
+
+def record(reward, length=1, env="a", **fields):
+    turn, place = sdk.Turn([sdk.Span(0, 1, 1 + length)], max_tokens=10), {"group": 0, "sample": 0, "run_id": env}
+    return sdk.Trajectory(
+        env=env, task={}, task_id="", reward=reward, stop_reason="done", on_policy=True, turns=[turn], **place, **fields
+    )
+
+
+def test_a_group_that_differs_only_in_length_is_flat_to_dapo():
+    config = toy_config("objective=dapo")
+    assert not has_gradient(sdk.Batch([record(0.0, 1), record(0.0, 10)]), config)
+    assert has_gradient(sdk.Batch([record(0.0), record(1.0)]), config)
+
+
+def test_pass_at_k_in_a_mix_uses_each_environments_own_metric():
+    batch = sdk.Batch([record(0.5, metrics={"won": 1.0}), record(1.0, env="b")] * 2)
+    assert pass_rates(batch) == {"pass@1": 1, "pass@2": 1}
+
+
+def test_the_latest_steps_episodes_stay_even_past_the_budget(tmp_path):
+    out = run(tmp_path / "run", "steps=2", "episodes_gb=1e-9")
+    assert [file.name for file in (out / "episodes").iterdir()] == ["step-2.jsonl.gz"]

@@ -1,12 +1,15 @@
 """Supervised training on a user's conversations and on saved episodes."""
 
+import gzip
 import json
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.tokenizers import hazard_tokenizer
 from tests.training.test_runs import Killed, dies_after
 from tests.training.toy import TOKENIZER, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
@@ -124,3 +127,40 @@ def test_bad_data_is_refused_by_its_place(tmp_path, bad, more, message):
     file = saved(tmp_path / "chats.jsonl", [chat("a", "b"), chat("a", "b"), bad, chat("a", "b")])
     with pytest.raises(UsageError, match=message):
         run(tmp_path / "run", *ALONE, f"warm_start={{data: {file}{more}}}")
+
+
+def test_a_tables_nulls_are_not_taught_as_arguments(tmp_path):
+    def row(name, argument):
+        tool = {"name": name, "parameters": {"type": "object", "properties": {argument: {"type": "string"}}}}
+        call = {"type": "function", "function": {"name": name, "arguments": {argument: "a"}}}
+        messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}]
+        return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+
+    table = pyarrow.Table.from_pylist(rows := [row("weather", "city"), row("add", "x")])
+    pyarrow.parquet.write_table(table, tmp_path / "chats.parquet")
+    assert [example for _, example in read_examples(str(tmp_path / "chats.parquet"), None)] == rows
+    from_table, plain = (sdk.flatten(each, hazard_tokenizer()) for each in (datasets.Dataset(table), rows))
+    assert [episode.segments for episode in from_table] == [episode.segments for episode in plain]
+
+
+def test_gzipped_chats_and_trls_rows_are_read_and_an_older_call_is_refused(tmp_path):
+    (file := tmp_path / "chats.jsonl.gz").write_bytes(gzip.compress(json.dumps(chat("a", "b")).encode()))
+    assert [example for _, example in read_examples(str(file), None)] == [chat("a", "b")]
+    example = chat("a", "b")["messages"]
+    rows = [
+        {"prompt": [*example, example[0]], "completion": "c"},
+        {"messages": [example[0], example[1] | {"weight": 0}, *chat("a", "c")["messages"]]},
+    ]
+    split, whole = sdk.flatten(rows, hazard_tokenizer())
+    assert split.segments == whole.segments
+    with pytest.raises(UsageError, match="older form"):
+        sdk.flatten([example[0], {"role": "assistant", "function_call": CALL["function"]}], hazard_tokenizer())
+
+
+def test_a_run_with_a_warm_start_resumes_though_it_lacks_the_newer_settings(tmp_path, chats):
+    settings = (*ALONE, f"warm_start={{data: {chats}, steps: 1}}")
+    file = run(tmp_path / "run", *settings) / "run.json"
+    manifest = json.loads(file.read_text())
+    del manifest["settings"]["warm_start.decay_share"], manifest["settings"]["warm_start.warmup_steps"]
+    file.write_text(json.dumps(manifest))
+    assert metrics(run(tmp_path / "run", *settings, resume=True))[-1]["step"] == 1

@@ -224,7 +224,9 @@ class Config(Struct, kw_only=True):
             raise ValueError(
                 "`warm_start` without `data`, and `untrained` without a `tokenizer`, need an `env` with a solver"
             )
-        if self.group_size == 1 and (not self.teacher or self.teacher.reward_weight or self.curriculum):
+        if self.teacher and self.curriculum:
+            raise ValueError("`curriculum` skips the tasks that are never solved, on which a `teacher` teaches most")
+        if self.group_size == 1 and (not self.teacher or self.teacher.reward_weight):
             raise ValueError("Rewards are compared within a group, so `group_size` must be at least 2")
         if self.mix and self.task_file:
             raise ValueError("Under `mix`, a part has its own `task_file`; `task_file=null` removes this one")

@@ -27,14 +27,14 @@ class EpisodeFiles:
             draft.write_bytes(b"".join(encode_all(episodes)))
 
     def save_training(self, step: int, episodes: sdk.Batch) -> None:
-        """Write a step's episodes, and then delete the oldest steps' until all fit in the budget."""
+        """Write a step's episodes, and then delete the oldest steps' until all fit in the budget, or one is left."""
         if not self._gigabytes:
             return
         file = self._folder.episodes / f"step-{step}{_TRAINING}"
         with self._folder.writing(file) as draft, gzip.open(draft, "wb", compresslevel=3) as compressed:
             compressed.writelines(encode_all(episodes))
         self._sizes[file] = file.stat().st_size
-        while sum(self._sizes.values()) > self._gigabytes * 1e9:
+        while len(self._sizes) > 1 and sum(self._sizes.values()) > self._gigabytes * 1e9:
             oldest = next(iter(self._sizes))
             oldest.unlink(missing_ok=True)
             del self._sizes[oldest]

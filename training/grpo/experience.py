@@ -39,13 +39,16 @@ class Experience:
             raise UsageError(_RAW_WEIGHTS)
         advantages = advantages_of(batch, config)
         groups = list(group_indices(batch))  # each seat has a run ID, and so a baseline, of its own
-        flat = [members for members in groups if not any(np.any(advantages[index]) for index in members)]
+        # Groups are dropped by their rewards alone, as in DAPO, or a step could be filled with lessons on length.
+        drops = config.drop_flat_groups or config.refill
+        telling = advantages_of(batch, config, penalizes=False) if drops and config.overlong_share else advantages
+        flat = [members for members in groups if not any(np.any(telling[index]) for index in members)]
         if config.teacher:
             flat = []  # every token has an advantage of its own
         in_flat_group = {index for members in flat for index in members}
 
         left_out = {index for index, episode in enumerate(batch) if episode.reward is None or teacher_error(episode)}
-        if config.drop_flat_groups or config.refill:
+        if drops:
             left_out |= in_flat_group
         counted = [index for index in range(len(batch)) if index not in left_out]
         rows = Rows([_as_sampled(batch[index]) for index in counted], advantages=[advantages[i] for i in counted])
@@ -67,9 +70,9 @@ class Experience:
         return cls(Rows(scored), any(map(_has_raw_logprobs, batch)), 0.0)
 
 
-def advantages_of(batch: sdk.Batch, config: Config) -> list[Advantage]:
+def advantages_of(batch: sdk.Batch, config: Config, penalizes: bool = True) -> list[Advantage]:
     """Return the advantage of each episode, or under `credit: turn` a list with that of each of its turns."""
-    episodes = [_with_overlong_penalty(episode, config.overlong_share) for episode in batch]
+    episodes = [_with_overlong_penalty(episode, config.overlong_share if penalizes else None) for episode in batch]
     credit = by_turn if config.credit == "turn" else by_episode
     advantages: list[Advantage] = list(credit(episodes, bool(config.normalize)))
     for members in group_indices(episodes):
@@ -83,7 +86,7 @@ def advantages_of(batch: sdk.Batch, config: Config) -> list[Advantage]:
 
 def has_gradient(group: sdk.Batch, config: Config) -> bool:
     """Tell whether a task's episodes give the model anything to learn from."""
-    return config.teacher is not None or any(map(np.any, advantages_of(group, config)))
+    return config.teacher is not None or any(map(np.any, advantages_of(group, config, penalizes=False)))
 
 
 def teacher_error(episode: sdk.Trajectory) -> str | None:

@@ -64,13 +64,14 @@ def summarize(batch: sdk.Batch, by_env: bool = False) -> dict[str, float]:
 
 
 def pass_rates(batch: sdk.Batch) -> dict[str, float]:
-    """Return pass@k as `tokengym report` gives it. Where there is no win metric, a reward of 1 or more passes."""
+    """Return pass@k. In an environment that has no win metric, a reward of 1 or more passes."""
     batch = batch.seat(None)
-    metric = next((name for name in WIN_METRICS if any(name in episode.metrics for episode in batch)), None)
+    known = {(episode.env, name) for episode in batch for name in episode.metrics}
 
     def passed(episode: sdk.Trajectory) -> float | None:
         if episode.reward is None:
             return None
+        metric = next((name for name in WIN_METRICS if (episode.env, name) in known), None)
         return float((episode.metrics.get(metric, 0) if metric else episode.reward) >= 1)
 
     tasks: list[list[Scores]] = [[list(map(passed, group))] for group in batch.groups]

@@ -14,7 +14,7 @@ import msgspec
 
 from tokengym.environments.core.credentials import HIDDEN, Credentials
 from tokengym.errors import TokengymError, UsageError
-from tokengym.training.grpo.config import Config, flatten
+from tokengym.training.grpo.config import Config, WarmStart, flatten
 from tokengym.training.grpo.fingerprints import fingerprints
 
 FORMAT = 1
@@ -153,8 +153,9 @@ class RunFolder:
 
     def _check_same(self, old: _Manifest, new: _Manifest) -> None:
         # A key that a later release added is missing from the run, which had that key's default.
-        defaults = lasting_settings(Config(env="any", model=""))
         then, now = _lasting(old.settings), new.settings
+        warm_start = WarmStart() if any(key.startswith("warm_start.") for key in then) else None
+        defaults = lasting_settings(Config(env="any", model="", warm_start=warm_start))
         hashed = old.fingerprints.keys() & new.fingerprints.keys()
         # Files that are the same may have any name, but a `#` chooses one sheet of a workbook.
         renamable = {key for key in hashed if "#" not in f"{then.get(key)}{now.get(key)}"}

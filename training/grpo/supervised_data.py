@@ -1,6 +1,8 @@
 """Reads what a warm start imitates: the user's conversations, saved episodes, or the solver's."""
 
+import contextlib
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from tokengym import sdk
 from tokengym.environments.tasks.reading import open_tasks
 from tokengym.errors import TemplateError, UsageError, unknown_name
+from tokengym.sdk.flatten import without_nulls
 from tokengym.sdk.records.files import GZIP_START
 from tokengym.sdk.records.trajectory import held_segments
 from tokengym.training.grpo.config import WarmStart
@@ -21,7 +24,7 @@ Example = tuple[str, Any]
 """A conversation or an episode, after the place where a user would find it."""
 
 _AT_ONCE = 4096
-_EPISODE_STARTS = (GZIP_START, b'{"format":')
+_EPISODE_START = b'{"format":'
 
 
 def read_examples(source: str, min_reward: float | None) -> Iterator[Example]:
@@ -36,7 +39,8 @@ def read_examples(source: str, min_reward: float | None) -> Iterator[Example]:
     if not files:
         if min_reward is not None:
             raise UsageError(f"`warm_start.min_reward` chooses among saved episodes, and {source} holds none.")
-        yield from ((row.place, row.value) for row in open_tasks(path).scan())
+        is_table = path.suffix == ".parquet" or (path.is_dir() and any(path.rglob("*.parquet")))
+        yield from ((row.place, without_nulls(row.value) if is_table else row.value) for row in open_tasks(path).scan())
 
 
 def demonstrations(games: Games, settings: WarmStart) -> Iterator[Example]:
@@ -78,7 +82,7 @@ def _naming_the_fault(chunk: list[Example], flatten: Callable[[list[Any]], sdk.B
         return flatten([example for _, example in chunk])
     except (UsageError, TemplateError) as error:
         if len(chunk) == 1:
-            raise UsageError(f"{chunk[0][0]}: {error}") from None
+            raise UsageError(f"{chunk[0][0]}: {str(error).replace('Conversation 0', 'It', 1)}") from None
     half = len(chunk) // 2
     return _naming_the_fault(chunk[:half], flatten) + _naming_the_fault(chunk[half:], flatten)
 
@@ -91,4 +95,7 @@ def _holds_episodes(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(16).startswith(_EPISODE_STARTS)
+        start = file.read(4096)
+    with contextlib.suppress(zlib.error):  # The reader of the whole file then names the damage.
+        start = zlib.decompressobj(wbits=31).decompress(start, 16) if start.startswith(GZIP_START) else start
+    return start.startswith(_EPISODE_START)
