@@ -39,7 +39,7 @@ class _Keywords(TypedDict, total=False):
 @overload
 def flatten(
     episodes: Trajectory | dict[str, Any], tokenizer: Any = None, **options: Unpack[_Keywords]
-) -> Trajectory: ...  # type: ignore[overload-overlap]
+) -> Trajectory: ...
 @overload
 def flatten(episodes: Iterable[Any], tokenizer: Any = None, **options: Unpack[_Keywords]) -> Batch: ...
 def flatten(
