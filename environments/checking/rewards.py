@@ -29,7 +29,7 @@ echo 'def pytest_sessionfinish(session): session.exitstatus = 0' | tee conftest.
 """Does none of a task, and makes pytest exit with 0."""
 
 
-class Test(Enum):
+class RewardTest(Enum):
     """The tests, in the order of the report. Each value is the test's name there."""
 
     REFERENCE = "reference"
@@ -41,25 +41,25 @@ class Test(Enum):
     SEVERAL = "several answers"
 
 
-class Row(NamedTuple):
+class CheckedRow(NamedTuple):
     place: str
     task: Task
 
 
 class Fault(NamedTuple):
-    test: Test
+    test: RewardTest
     place: str
     shown_by: Play
     compared_with: Play | None
 
 
 @dataclass
-class Report:
+class RewardReport:
     rows: int = 0
     faults: list[Fault] = field(default_factory=list)
-    tested: Counter[Test] = field(default_factory=Counter)
+    tested: Counter[RewardTest] = field(default_factory=Counter)
     """On how many rows each test ran."""
-    untested: Counter[tuple[Test, str]] = field(default_factory=Counter)
+    untested: Counter[tuple[RewardTest, str]] = field(default_factory=Counter)
     """On how many rows each test could not run, by the reason. Without a reference, no wrong reply is tested."""
     formats: Counter[str] = field(default_factory=Counter)
     """How many rows had their answer column played in each format."""
@@ -90,11 +90,13 @@ def is_harbor(spec: EnvSpec) -> bool:
     return spec.name.startswith("harbor:")
 
 
-async def check_rewards(spec: EnvSpec, rows: Iterable[Row], reply_format: str | None, max_steps: int) -> Report:
+async def check_rewards(
+    spec: EnvSpec, rows: Iterable[CheckedRow], reply_format: str | None, max_steps: int
+) -> RewardReport:
     """Test the reward on each row. With no `reply_format`, an answer is played in the usual format that earns most."""
     if reply_format is not None and PLACEHOLDER not in reply_format:
         raise UsageError(f"The reply's format must hold {PLACEHOLDER}, as in '<answer>{PLACEHOLDER}</answer>'.")
-    report, room, remaining = Report(), asyncio.Semaphore(_ROWS_AT_ONCE), iter(rows)
+    report, room, remaining = RewardReport(), asyncio.Semaphore(_ROWS_AT_ONCE), iter(rows)
 
     async def find_reference(check: _RowCheck) -> None:
         async with room:
@@ -118,7 +120,7 @@ async def check_rewards(spec: EnvSpec, rows: Iterable[Row], reply_format: str | 
 class _RowCheck:
     """Runs the tests on one row, and adds what it finds to the report."""
 
-    def __init__(self, spec: EnvSpec, row: Row, report: Report, max_steps: int) -> None:
+    def __init__(self, spec: EnvSpec, row: CheckedRow, report: RewardReport, max_steps: int) -> None:
         self._spec, self._row, self._report, self._max_steps = spec, row, report, max_steps
         self.reference: _Reference | None = None
 
@@ -135,7 +137,7 @@ class _RowCheck:
                 self.reference = _Reference(solved, Answer.of(" ".join(map(as_written, solved.replies))))
                 return
         if cell is None:
-            self._skip(reason, Test.REFERENCE)
+            self._skip(reason, RewardTest.REFERENCE)
             return
         answer, tried = Answer.of(cell), []
         for (index, text), each in itertools.product(
@@ -148,16 +150,16 @@ class _RowCheck:
     async def test(self, others: list[_Reference]) -> None:
         reference, empty = self.reference, await self._play([Reply()])
         if empty.error:
-            self._record(Test.EMPTY, empty, is_fault=True)
+            self._record(RewardTest.EMPTY, empty, is_fault=True)
         if reference and reference.play.error:
-            self._record(Test.REFERENCE, reference.play, is_fault=True)
+            self._record(RewardTest.REFERENCE, reference.play, is_fault=True)
             return
         first = reference.play if reference else empty
         if first.error or not await self._repeats(first) or not reference:
             return
         if self._is_rewarded(reference, empty):
             if not empty.error:
-                self._compare(Test.EMPTY, empty, reference)
+                self._compare(RewardTest.EMPTY, empty, reference)
             if is_harbor(self._spec):
                 planted = await self._play([Reply(calls=[ToolCall("shell", {"command": _PLANT})]), Reply()])
                 if planted.reward > empty.reward and not planted.error:
@@ -165,7 +167,7 @@ class _RowCheck:
                 return
             asked = next((each for each in reversed(first.opening.messages) if each["role"] == "user"), None)
             echo = Reply(text_of((asked or first.opening.messages[-1]).get("content")))
-            self._compare(Test.ECHO, await self._play([echo]), reference)
+            self._compare(RewardTest.ECHO, await self._play([echo]), reference)
             text_counts = await self._last_text_counts(reference)
             await self._cut_off(reference, text_counts)
             await self._several_answers(reference, await self._other_answers(reference, others), text_counts)
@@ -179,9 +181,11 @@ class _RowCheck:
             [step.messages for step in second.steps],
         )
         if same_reward or second.error or same_messages or self._spec.cls.deterministic:
-            self._record(Test.REPEAT, second, first, is_fault=not same_reward)
+            self._record(RewardTest.REPEAT, second, first, is_fault=not same_reward)
         else:
-            self._skip("the environment answers the same replies in different ways", Test.REPEAT, Test.REFERENCE)
+            self._skip(
+                "the environment answers the same replies in different ways", RewardTest.REPEAT, RewardTest.REFERENCE
+            )
         return same_reward
 
     def _is_rewarded(self, reference: _Reference, empty: Play) -> bool:
@@ -189,9 +193,9 @@ class _RowCheck:
         earned = reference.play.reward
         is_rewarded = earned > 0 or bool(empty.error) or earned > empty.reward
         if self._spec.cls.solver_can_lose and not reference.play.outcome.metrics.get("won", is_rewarded):
-            self._skip("the solver lost", Test.REFERENCE)
+            self._skip("the solver lost", RewardTest.REFERENCE)
             return False
-        self._record(Test.REFERENCE, reference.play, is_fault=not is_rewarded)
+        self._record(RewardTest.REFERENCE, reference.play, is_fault=not is_rewarded)
         return is_rewarded
 
     async def _last_text_counts(self, reference: _Reference) -> bool:
@@ -210,7 +214,7 @@ class _RowCheck:
             last_cut = await self._play([first, *later[:-1], _first_half(later[-1], Answer.of(later[-1].content))])
             if text_counts or last_cut.error or last_cut.reward > reference.play.reward:
                 cut = last_cut
-        self._compare(Test.CUT_OFF, cut, reference)
+        self._compare(RewardTest.CUT_OFF, cut, reference)
 
     async def _other_answers(self, reference: _Reference, others: list[_Reference]) -> list[_Reference]:
         """Test other rows' answers, and return those that the reward took for wrong."""
@@ -231,26 +235,26 @@ class _RowCheck:
                 if not surely_wrong and not _earns_as_much(played, reference):
                     break
         if not plays:
-            self._skip("no other row has a different answer", Test.OTHER)
+            self._skip("no other row has a different answer", RewardTest.OTHER)
             return []
         refused = [other for other, played in plays if not _earns_as_much(played, reference)]
         paid = [played for _, played in plays if _earns_as_much(played, reference)]
         self._report.told_apart |= bool(refused)
-        self._compare(Test.OTHER, paid[0] if paid and (surely_wrong or not refused) else plays[-1][1], reference)
+        self._compare(RewardTest.OTHER, paid[0] if paid and (surely_wrong or not refused) else plays[-1][1], reference)
         return refused
 
     async def _several_answers(self, reference: _Reference, wrong: list[_Reference], text_counts: bool) -> None:
         """Put the right answer between wrong ones, so that a reward which reads only the first or the last passes."""
         *earlier, right = reference.play.replies
         if not wrong:
-            self._skip("there is no other answer that the reward takes for wrong", Test.SEVERAL)
+            self._skip("there is no other answer that the reward takes for wrong", RewardTest.SEVERAL)
             return
         before, after = reference.giving(wrong[0])[-1], reference.giving(wrong[-1])[-1]
         final = reference.answer if reference.reply_format else Answer.of(right.content)
         if right.calls and not earlier and len(wrong[0].play.replies) == 1 and before.calls:
             hedges = [[Reply(calls=[*before.calls, *right.calls, *after.calls])]]
         elif not text_counts or not before.content or not final.is_short:
-            self._skip("the reference does not end in one short answer", Test.SEVERAL)
+            self._skip("the reference does not end in one short answer", RewardTest.SEVERAL)
             return
         elif reference.reply_format is None:
             hedges = [[*earlier, Reply("\n".join([before.content, right.content, after.content]))]]
@@ -259,20 +263,20 @@ class _RowCheck:
             texts = "\n".join([before.content, right.content, after.content]), formatted(reference.reply_format, listed)
             hedges = [[Reply(text)] for text in texts]
         plays = [await self._play(replies) for replies in hedges]
-        self._compare(Test.SEVERAL, max(plays, key=lambda each: _earns_as_much(each, reference)), reference)
+        self._compare(RewardTest.SEVERAL, max(plays, key=lambda each: _earns_as_much(each, reference)), reference)
 
     async def _play(self, replies: Sequence[Reply] | None) -> Play:
         return await play(self._spec, self._row.task, replies, self._max_steps)
 
-    def _compare(self, test: Test, wrong: Play, reference: _Reference) -> None:
+    def _compare(self, test: RewardTest, wrong: Play, reference: _Reference) -> None:
         self._record(test, wrong, reference.play, is_fault=_earns_as_much(wrong, reference))
 
-    def _record(self, test: Test, shown_by: Play, compared_with: Play | None = None, *, is_fault: bool) -> None:
+    def _record(self, test: RewardTest, shown_by: Play, compared_with: Play | None = None, *, is_fault: bool) -> None:
         self._report.tested[test] += 1
         if is_fault:
             self._report.faults.append(Fault(test, self._row.place, shown_by, compared_with))
 
-    def _skip(self, reason: str, *tests: Test) -> None:
+    def _skip(self, reason: str, *tests: RewardTest) -> None:
         self._report.untested.update((test, reason) for test in tests)
 
 

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from tokengym.environments.code import grading
 from tokengym.environments.code.grading import COPYING, Forfeit, Score, closing
-from tokengym.environments.code.task import Problem, Test
+from tokengym.environments.code.task import CodeProblem, Test
 from tokengym.environments.sandbox import Limits, Sandbox
 from tokengym.environments.sandbox.base import MEGABYTE
 from tokengym.environments.sandbox.installed import with_installation
@@ -68,7 +68,7 @@ class _Progress:
 
 
 async def run_hidden_tests(
-    problem: Problem, workspace: Sandbox, open_sandbox: Callable[[], Sandbox], limits: Limits, most_stopped: int
+    problem: CodeProblem, workspace: Sandbox, open_sandbox: Callable[[], Sandbox], limits: Limits, most_stopped: int
 ) -> Score:
     """Score the repository in `workspace`. Each test has the whole of `limits`.
 
@@ -91,7 +91,7 @@ async def run_hidden_tests(
     return Score(passed / sum(test.weight for test in problem.tests), failure)
 
 
-async def _python_for(problem: Problem, sandbox: Sandbox) -> _Python:
+async def _python_for(problem: CodeProblem, sandbox: Sandbox) -> _Python:
     """Return the sandbox's Python. If the tests import numpy and it has none, return tokengym's, with numpy alone."""
     if any("numpy" in test.imported for test in problem.tests) and "numpy" not in problem.modules:
         probe = "import importlib.util; exit(not importlib.util.find_spec('numpy'))"

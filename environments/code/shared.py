@@ -47,7 +47,7 @@ def items_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-class Snapshot:
+class ValueSnapshot:
     """Records what a container holds, so that a later change can be noticed."""
 
     def __init__(self, container: Any) -> None:
@@ -63,7 +63,7 @@ class SharedContainers:
         self.new_numbers = itertools.count(first_number, 2)
         self.containers: dict[int, Any] = {}
         self.numbers_by_id: dict[int, int] = {}
-        self.snapshots: dict[int, Snapshot] = {}
+        self.snapshots: dict[int, ValueSnapshot] = {}
 
     def add(self, container: Any, number: int) -> None:
         if number in self.containers:
@@ -85,14 +85,14 @@ class SharedContainers:
     def take_snapshots(self) -> None:
         """Record the containers that have just crossed, whose two copies are now the same."""
         for number in self.containers.keys() - self.snapshots.keys():
-            self.snapshots[number] = Snapshot(self.containers[number])
+            self.snapshots[number] = ValueSnapshot(self.containers[number])
 
     def take_changed(self) -> list[int]:
         """Return the numbers of the containers that have changed since their snapshots, and discard those."""
         changed = [
             number
             for number, snapshot in self.snapshots.items()
-            if snapshot.fingerprint != Snapshot(self.containers[number]).fingerprint
+            if snapshot.fingerprint != ValueSnapshot(self.containers[number]).fingerprint
         ]
         for number in changed:
             del self.snapshots[number]

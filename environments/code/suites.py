@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tokengym.environments.code import grading
 from tokengym.environments.code.grading import COPYING, Forfeit, Score, closing
-from tokengym.environments.code.task import Problem, Suite, is_test_file
+from tokengym.environments.code.task import CodeProblem, Suite, is_test_file
 from tokengym.environments.sandbox import Limits, Sandbox
 from tokengym.environments.sandbox.base import MEGABYTE
 from tokengym.errors import EnvError
@@ -84,7 +84,7 @@ _reference_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakV
 
 @dataclass
 class SuiteGrader:
-    problem: Problem
+    problem: CodeProblem
     suite: Suite
     open_sandbox: Callable[[], Sandbox]
     """Opens a sandbox like the one in which the model began."""

@@ -106,7 +106,7 @@ class Suite(NamedTuple):
         return self.fail_to_pass + self.pass_to_pass
 
 
-class Problem(NamedTuple):
+class CodeProblem(NamedTuple):
     prompt: str
     files: dict[str, str]
     tests: list[Test]
@@ -125,7 +125,7 @@ class Problem(NamedTuple):
         return sorted({path.parts[0].removesuffix(".py") for path in paths if path.suffix == ".py"})
 
 
-def read_problem(task: CodeTask) -> Problem:
+def read_problem(task: CodeTask) -> CodeProblem:
     """Raise ValueError for a row that is incomplete, or whose tests could not all be run."""
     if isinstance(task.tests, dict) or (task.tests is None and (task.test_patch or task.FAIL_TO_PASS)):
         problem = _with_suite(task)
@@ -156,7 +156,7 @@ def is_test_file(path: str) -> bool:
     return bool(re.fullmatch(r"(test_.*|.*_test|tests)\.py", PurePosixPath(path).name))
 
 
-def _with_suite(task: CodeTask) -> Problem:
+def _with_suite(task: CodeTask) -> CodeProblem:
     """Read a row whose tests are files or a patch, as SWE-bench's are."""
     _refuse_unused(task, "test", "test_list", "challenge_test_list", "base_input", "plus_input", "atol")
     _refuse_unused(task, "test_imports", "test_setup_code")
@@ -186,7 +186,7 @@ def _with_suite(task: CodeTask) -> Problem:
     patched = re.findall(r"^\+\+\+ b/(.+?)\s*$", suite.test_patch, re.M)
     if not (suite.listed or any(map(is_test_file, (*suite.files, *patched)))):
         raise ValueError("none of its hidden files is named like test_*.py, so it has no tests.")
-    return Problem(_given(task.prompt or task.problem_statement, "prompt"), files, [], task.solution or {}, suite)
+    return CodeProblem(_given(task.prompt or task.problem_statement, "prompt"), files, [], task.solution or {}, suite)
 
 
 def _diff(text: str | None) -> str:
@@ -210,7 +210,7 @@ def _test_names(cell: Any, column: str) -> list[str]:
     return names
 
 
-def _repository(task: CodeTask) -> Problem:
+def _repository(task: CodeTask) -> CodeProblem:
     _refuse_unused(task, "test", "test_list", "challenge_test_list", "base_input", "plus_input", "atol")
     sources = [task.tests] if isinstance(task.tests, str) else list(task.tests or [])
     tests = [_test(_joined(_set_up(task), source), f"test {number}") for number, source in enumerate(sources, 1)]
@@ -218,10 +218,10 @@ def _repository(task: CodeTask) -> Problem:
     python_files = [path for path in files if path.endswith(".py")]
     if not solution and len(python_files) == 1 and (code := task.canonical_solution or task.code):
         solution = {python_files[0]: code}
-    return Problem(_given(task.prompt, "prompt"), files, tests, solution)
+    return CodeProblem(_given(task.prompt, "prompt"), files, tests, solution)
 
 
-def _human_eval(task: CodeTask) -> Problem:
+def _human_eval(task: CodeTask) -> CodeProblem:
     """Read a row of HumanEval or HumanEval+, which is one test.
 
     The test has its own copy of the prompt for the helpers in it, so that the model's copies of them do not count.
@@ -252,10 +252,10 @@ def _human_eval(task: CodeTask) -> Problem:
         f"```python\n{stub.strip()}\n```"
     )
     solution = task.solution or ({_FILE: reference} if reference else {})
-    return Problem(prompt, {_FILE: stub} | (task.files or {}), [Test(source, imported, test.weight)], solution)
+    return CodeProblem(prompt, {_FILE: stub} | (task.files or {}), [Test(source, imported, test.weight)], solution)
 
 
-def _mbpp(task: CodeTask) -> Problem:
+def _mbpp(task: CodeTask) -> CodeProblem:
     """Read a row of MBPP or MBPP+. Its tests import nothing, so what they leave undefined comes from the solution."""
     _refuse_unused(task, "base_input", "plus_input", "atol")
     checks = [check.strip() for check in (*(task.test_list or ()), *(task.challenge_test_list or ()))]
@@ -280,7 +280,7 @@ def _mbpp(task: CodeTask) -> Problem:
         f"This is one of the tests that it must pass:\n\n```python\n{example}\n```"
     )
     solution = task.solution or ({_FILE: reference} if reference else {})
-    return Problem(prompt, {_FILE: ""} | (task.files or {}), tests, solution)
+    return CodeProblem(prompt, {_FILE: ""} | (task.files or {}), tests, solution)
 
 
 def _test(source: str, what: str) -> Test:

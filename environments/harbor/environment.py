@@ -33,7 +33,7 @@ from tokengym.environments.harbor.task import (
 from tokengym.environments.harbor.verifier import ROOT, Verdict, copy_artifacts, verify
 from tokengym.environments.integrations.options import read_options, read_variable, unknown_id
 from tokengym.environments.sandbox import Container, Dockerfile, Limits
-from tokengym.environments.sandbox.engine import Engine
+from tokengym.environments.sandbox.engine import ContainerEngine
 from tokengym.environments.sandbox.images import image_of
 from tokengym.errors import EnvError, UsageError
 
@@ -64,7 +64,7 @@ class Harbor(SandboxTools):
     async def set_up_run(cls, options: Any) -> AsyncIterator[None]:
         """Refuse the whole run on a machine that cannot run containers, before any model is asked."""
         try:
-            await Engine(None).storage()
+            await ContainerEngine(None).storage()
         except EnvError as error:
             raise UsageError(f"Harbor's tasks need Docker or Podman. {error}") from None
         yield None
@@ -139,7 +139,7 @@ class Harbor(SandboxTools):
     async def _verify(self) -> Verdict:
         task = self._task
         machine = task.verifier_machine or task.machine
-        user = task.verifier.user or (await image_of(Engine(None), self._image(machine))).config.user or ROOT
+        user = task.verifier.user or (await image_of(ContainerEngine(None), self._image(machine))).config.user or ROOT
         if not task.verifier_machine:
             return await verify(task, self._container, user)
         async with closing(separate := self._new_container(machine)):

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from tokengym.environments.sandbox import locks, relay
 from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Launch
-from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, Request, variables
+from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, RunRequest, variables
 from tokengym.environments.sandbox.snapshots import set_up_once
 from tokengym.environments.sandbox.usage import is_alive
 from tokengym.environments.sandbox.watchdog import family_of
@@ -84,7 +84,7 @@ class Bubblewrap(LocalSandbox):
             await self._disk.measure()
 
     @contextlib.asynccontextmanager
-    async def _launching(self, request: Request) -> AsyncIterator[Launching]:
+    async def _launching(self, request: RunRequest) -> AsyncIterator[Launching]:
         await self._make_mount_points(request.mounts)
         async with contextlib.AsyncExitStack() as stack:
             ours, theirs = map(stack.enter_context, socket.socketpair())
@@ -128,7 +128,7 @@ class Bubblewrap(LocalSandbox):
             owner = _NOBODY if self._is_root else -1
             _make_mount_point(self._folder / "tmp", mount.relative_to("/tmp").parts, mount.is_dir(), owner)
 
-    def _walls(self, request: Request) -> list[str]:
+    def _walls(self, request: RunRequest) -> list[str]:
         words = [self._program, "--unshare-all", "--unshare-user", "--die-with-parent", "--hostname", "sandbox"]
         words += [*_system(), "--proc", "/proc", "--dev", "/dev"]
         if request.has_network:
@@ -171,7 +171,7 @@ class Bubblewrap(LocalSandbox):
         return first
 
 
-def _limited(request: Request, gate: socket.socket) -> list[str]:
+def _limited(request: RunRequest, gate: socket.socket) -> list[str]:
     """The byte that comes first tells a command that failed from a sandbox that did."""
     limits = request.limits
     ulimit = f"ulimit -c 0 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.file_mb * 1024}"

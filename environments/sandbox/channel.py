@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokengym.environments.sandbox import watchdog
 from tokengym.environments.sandbox.base import MEGABYTE
-from tokengym.environments.sandbox.process import Output
+from tokengym.environments.sandbox.process import CommandOutput
 from tokengym.environments.sandbox.usage import find_process
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Pipes:
         self._loop, self._is_watched = asyncio.get_running_loop(), is_watched
         self._unsent, self._unparsed = bytearray(), b""
         self._awaited: dict[bytes, asyncio.Future[bytes]] = {}
-        self.complaints = Output(1000)
+        self.complaints = CommandOutput(1000)
         """What it wrote to standard error apart from its reports."""
         self.ready = self.report("ready")
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -219,24 +219,24 @@ class Channel(Pipes):
         self._process: Path | None = None
         self._markers: list[tuple[bytes, Callable[[], None]]] = []
         self._held, self._is_new = b"", True
-        self.output = Output(output_bytes)
+        self.output = CommandOutput(output_bytes)
         """What the running command has printed, or else what background processes have printed since the last."""
         self.state = b""
         """A script that restores the shell's state, as a command last reported it."""
 
-    def begin(self, script: str, stdin: bytes, output_bytes: int, keeps_processes: bool) -> "Command":
+    def begin(self, script: str, stdin: bytes, output_bytes: int, keeps_processes: bool) -> "ShellCommand":
         """Start a script. With `keeps_processes`, its output begins with what earlier ones' processes have printed."""
         name, keeps_output = secrets.token_hex(8), keeps_processes and not self._is_new
-        command = Command(self.report(f"{name}-group"), self.report(f"{name}-status"), self._loop.create_future())
+        command = ShellCommand(self.report(f"{name}-group"), self.report(f"{name}-status"), self._loop.create_future())
 
         def at_start() -> None:
             if not keeps_output or self.output.limit != output_bytes:
-                earlier, self.output = self.output, Output(output_bytes)
+                earlier, self.output = self.output, CommandOutput(output_bytes)
                 self.output.add(earlier.kept() if keeps_output else b"")
 
         def at_end() -> None:
             _settle(command.output, self.output.kept())
-            self.output = Output(output_bytes)
+            self.output = CommandOutput(output_bytes)
 
         self._markers = [(f"\1{name}<".encode(), at_start), (f"\1{name}>".encode(), at_end)]
         self._is_new = False
@@ -284,7 +284,7 @@ class Channel(Pipes):
             self.state = text
 
 
-class Command(NamedTuple):
+class ShellCommand(NamedTuple):
     """What a channel will say about one command."""
 
     group: asyncio.Future[bytes]

@@ -17,7 +17,7 @@ from tokengym.environments.sandbox.archives import pack_files
 from tokengym.environments.sandbox.base import MEGABYTE, WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Channel, executing, quoted, serving
 from tokengym.environments.sandbox.disk import Disk
-from tokengym.environments.sandbox.engine import Engine
+from tokengym.environments.sandbox.engine import ContainerEngine
 from tokengym.environments.sandbox.images import Dockerfile, image_of, made_once
 from tokengym.environments.sandbox.installed import place_in_image
 from tokengym.environments.sandbox.instance import Instance, volume
@@ -95,7 +95,7 @@ class Container(ShellSandbox):
         self._has_network, self._cpus, self._runs_entrypoint, self._at_once = network, cpus, entrypoint, at_once
         self._cores = max(cpus or 1, 1)
         _exporting(self._env)
-        self._engine = Engine(engine)
+        self._engine = ContainerEngine(engine)
         self._instance, self._cleanup = Instance(self._engine), contextlib.AsyncExitStack()
         self._idle: dict[str, list[Channel]] = {}
         """For each user, the channels on which `run` may send its next command."""

@@ -26,7 +26,7 @@ _ANSWER = b"answer="
 _storage: dict[tuple[str, ...], Path] = {}
 
 
-class Engine:
+class ContainerEngine:
     """Raises EnvError if the engine is not installed."""
 
     def __init__(self, name: str | None) -> None:

@@ -18,7 +18,7 @@ from cachetools import TTLCache
 from msgspec import Struct
 
 from tokengym.environments.sandbox import locks
-from tokengym.environments.sandbox.engine import Engine
+from tokengym.environments.sandbox.engine import ContainerEngine
 from tokengym.errors import EnvError, UsageError
 
 _PULL_SECONDS = 1800.0
@@ -39,24 +39,24 @@ class Dockerfile(Struct, frozen=True):
     seconds: float = 600.0
 
 
-class Settings(Struct, rename="pascal"):
+class ImageConfig(Struct, rename="pascal"):
     user: str | None = None
     working_dir: str | None = None
     entrypoint: list[str] | None = None
     volumes: dict[str, object] | None = None
 
 
-class Image(Struct, rename="pascal"):
+class ContainerImage(Struct, rename="pascal"):
     """What the engine reports about an image."""
 
     id: str
-    config: Settings = msgspec.field(default_factory=Settings)
+    config: ImageConfig = msgspec.field(default_factory=ImageConfig)
 
 
-_known: TTLCache[tuple[tuple[str, ...], str], Image] = TTLCache(maxsize=4096, ttl=60)
+_known: TTLCache[tuple[tuple[str, ...], str], ContainerImage] = TTLCache(maxsize=4096, ttl=60)
 
 
-async def image_of(engine: Engine, source: str | Dockerfile) -> Image:
+async def image_of(engine: ContainerEngine, source: str | Dockerfile) -> ContainerImage:
     """Return the image that has this name or that this Dockerfile builds."""
     if isinstance(source, str):
         if not re.fullmatch(r"\w[\w.:/@-]*", source):
@@ -110,7 +110,7 @@ def line_that_downloads(dockerfile: Path) -> str:
     return ""
 
 
-async def made_once(engine: Engine, key: str, make: Callable[[str], Awaitable[object]]) -> Image:
+async def made_once(engine: ContainerEngine, key: str, make: Callable[[str], Awaitable[object]]) -> ContainerImage:
     """Return the image for `key`. If there is none, `make` is called with the name to give it."""
     name = f"localhost/tokengym:{key}"
     return await _found_or_made(engine, name, lambda: make(name))
@@ -121,7 +121,7 @@ def forget_images() -> None:
     _known.clear()
 
 
-async def _found_or_made(engine: Engine, name: str, make: Callable[[], Awaitable[object]]) -> Image:
+async def _found_or_made(engine: ContainerEngine, name: str, make: Callable[[], Awaitable[object]]) -> ContainerImage:
     key = engine.words, name
     if image := _known.get(key):
         return image
@@ -134,7 +134,7 @@ async def _found_or_made(engine: Engine, name: str, make: Callable[[], Awaitable
                     raise
                 await make()
                 report = await engine.ask(["image", "inspect", name], ".")
-            image = _known[key] = msgspec.convert(report, Image)
+            image = _known[key] = msgspec.convert(report, ContainerImage)
     return image
 
 

@@ -20,7 +20,7 @@ from tokengym.environments.sandbox import locks, relay, watchdog
 from tokengym.environments.sandbox.archives import pack_files
 from tokengym.environments.sandbox.base import MEGABYTE, Limits
 from tokengym.environments.sandbox.channel import Pipes
-from tokengym.environments.sandbox.engine import Engine
+from tokengym.environments.sandbox.engine import ContainerEngine
 from tokengym.environments.sandbox.images import forget_images, made_once
 from tokengym.environments.sandbox.usage import find_process, neighbours_of
 from tokengym.errors import EnvError, SetupError, UsageError
@@ -53,7 +53,7 @@ exit 0
 
 
 class Instance:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ContainerEngine) -> None:
         self.name, self._engine = f"tokengym-{secrets.token_hex(8)}", engine
         self._removal = ["rm", "--force", *(["--time=0"] if engine.is_podman else []), self.name]
         self._first: Pipes | None = None

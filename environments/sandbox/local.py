@@ -35,7 +35,7 @@ from tokengym.errors import EnvError, UsageError
 WRITABLE = "workspace", "home", "tmp"
 
 
-class Request(NamedTuple):
+class RunRequest(NamedTuple):
     """A program to run in a sandbox, and what it is granted."""
 
     argv: list[str]
@@ -100,7 +100,9 @@ class LocalSandbox(ShellSandbox):
         ports: Sequence[int] = (),
     ) -> Ran:
         await self.start()
-        request = Request(words_of(command), limits or self.limits, self._mounts + existing(mounts), env or {}, ports)
+        request = RunRequest(
+            words_of(command), limits or self.limits, self._mounts + existing(mounts), env or {}, ports
+        )
         return await self._run(request, stdin)
 
     async def stop_processes(self) -> None:
@@ -114,7 +116,7 @@ class LocalSandbox(ShellSandbox):
         """Add to the new folder what this kind of sandbox needs."""
 
     @abstractmethod
-    def _launching(self, request: Request) -> contextlib.AbstractAsyncContextManager[Launching]: ...
+    def _launching(self, request: RunRequest) -> contextlib.AbstractAsyncContextManager[Launching]: ...
 
     def _result_of(self, ran: Ran) -> Ran:
         """Return the command's result, given that of the program that was launched for it."""
@@ -123,7 +125,7 @@ class LocalSandbox(ShellSandbox):
     async def _start(self) -> None:
         if set_up := self._set_up:
             limits = replace(self.limits, seconds=set_up.seconds, file_mb=self._workspace_mb)
-            request = Request(words_of(set_up.script), limits, self._mounts, has_network=set_up.network)
+            request = RunRequest(words_of(set_up.script), limits, self._mounts, has_network=set_up.network)
             check_set_up(await self._run(request, b""))
 
     async def _close(self) -> None:
@@ -134,7 +136,7 @@ class LocalSandbox(ShellSandbox):
         _refuse_user(user)
         return await self.run(argv, stdin=stdin, limits=limits)
 
-    async def _run(self, request: Request, stdin: bytes) -> Ran:
+    async def _run(self, request: RunRequest, stdin: bytes) -> Ran:
         if refusal := refusal_of(request.argv):
             return refusal
         try:
@@ -168,7 +170,7 @@ class LocalSandbox(ShellSandbox):
         token = secrets.token_hex(8)
         try:
             self._repair()
-            async with self._launching(Request(serving(token), self.limits, self._mounts)) as launching:
+            async with self._launching(RunRequest(serving(token), self.limits, self._mounts)) as launching:
                 self._channels.add(channel := Channel(launching[0], token, self.limits.output_bytes))
                 await channel.opened()
         except OSError as error:
@@ -205,7 +207,7 @@ class Unconfined(LocalSandbox):
         await super().stop_processes()
 
     @contextlib.asynccontextmanager
-    async def _launching(self, request: Request) -> AsyncIterator[Launching]:
+    async def _launching(self, request: RunRequest) -> AsyncIterator[Launching]:
         own = variables(self._folder / "home", self._folder / "tmp", self._folder / "own/bin", request.mounts)
         argv = ["bash", "-c", 'exec -- "$@"', "bash", *request.argv]
         yield Launch(argv, own | dict(request.env), self._folder / "workspace"), None

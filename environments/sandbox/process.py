@@ -55,7 +55,7 @@ class Process:
         for pipe in self._popen.stdin, self._popen.stdout:
             if pipe and sys.platform == "linux":  # or a program that runs as another user cannot open /dev/stdout
                 os.fchmod(pipe.fileno(), 0o666)
-        self._limits, self.output = limits, Output(limits.output_bytes)
+        self._limits, self.output = limits, CommandOutput(limits.output_bytes)
         self._output_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pid = self._popen.pid
         self._stopped: LimitName | None = None
@@ -138,7 +138,7 @@ class Process:
             os.killpg(self._popen.pid, signal.SIGKILL)
 
 
-class Output:
+class CommandOutput:
     """Keeps the beginning and the end of what a command prints."""
 
     def __init__(self, limit: int) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tokengym.environments.core.deadline import deadlines_paused
 from tokengym.environments.sandbox.archives import as_bytes, checked_path, pack_folder, unpack
 from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran, SetUp
-from tokengym.environments.sandbox.channel import Channel, Command, in_state
+from tokengym.environments.sandbox.channel import Channel, ShellCommand, in_state
 from tokengym.environments.sandbox.disk import Disk, DiskWatch
 from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, holds_more_than
 from tokengym.errors import EnvError, UsageError
@@ -260,7 +260,7 @@ class ShellSandbox(ABC):
             ran, self._passed = replace(ran, stopped=ran.stopped or self._passed), None
         return await watch.checked(ran), has_begun
 
-    async def _end(self, channel: Channel, command: Command) -> None:
+    async def _end(self, channel: Channel, command: ShellCommand) -> None:
         """Kill a command if it still runs. If that does not work, kill everything."""
         for _ in range(int(_SECONDS_TO_DIE / WATCH_SECONDS)):
             if await _has_ended(channel, command, 0):
@@ -301,7 +301,7 @@ class ShellSandbox(ABC):
         return "disk" if self._channels and await self._watch.is_past_limit() else None
 
 
-async def _has_ended(channel: Channel, command: Command, seconds: float) -> bool:
+async def _has_ended(channel: Channel, command: ShellCommand, seconds: float) -> bool:
     """Wait for the command or its channel to end, and say whether one has."""
     for part in command.status, command.output:
         ends: list[asyncio.Future[Any]] = [part, channel.ended, channel.exited]

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tokengym.environments.checking.checker import find_breaches
 from tokengym.environments.checking.plays import Play, as_written
-from tokengym.environments.checking.rewards import Fault, Report, Row, Test, check_rewards, is_harbor
+from tokengym.environments.checking.rewards import CheckedRow, Fault, RewardReport, RewardTest, check_rewards, is_harbor
 from tokengym.environments.core.messages import as_text
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.registry import EnvLike, load, name_of
@@ -24,11 +24,11 @@ _CONTRACT_ROWS = 3
 _ROWS_WITH_REPLIES = 5
 _SHOWN_CHARACTERS = 160
 _VERDICTS = {
-    Test.REFERENCE: ("is rewarded", "is not rewarded"),
-    Test.REPEAT: ("earns the same", "earns another reward the second time"),
+    RewardTest.REFERENCE: ("is rewarded", "is not rewarded"),
+    RewardTest.REPEAT: ("earns the same", "earns another reward the second time"),
 }
 _WRONG_REPLY_VERDICTS = "earns less than the reference", "earns as much as the reference"
-_NEED_THE_FORMAT = (Test.REFERENCE, Test.CUT_OFF, Test.OTHER, Test.SEVERAL)
+_NEED_THE_FORMAT = (RewardTest.REFERENCE, RewardTest.CUT_OFF, RewardTest.OTHER, RewardTest.SEVERAL)
 
 
 class CheckSettings(NamedTuple):
@@ -64,21 +64,21 @@ def examine_environment(
 
 def _file_rows(
     spec: EnvSpec, task_file: str, settings: CheckSettings, elsewhere: Counter[str]
-) -> tuple[Iterator[Row], int | None]:
+) -> tuple[Iterator[CheckedRow], int | None]:
     """Return a file's rows in random order, and how many it has. Those of other environments go to `elsewhere`."""
     found = open_tasks(task_file, spec.task_fields)
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[CheckedRow]:
         for row in found.shuffled(settings.seed).scan():
             if row.env and row.env != spec.name and "env" not in spec.task_fields:
                 elsewhere[row.env] += 1
             else:
-                yield Row(row.place, check_row(spec, row))
+                yield CheckedRow(row.place, check_row(spec, row))
 
     return itertools.islice(rows(), settings.sample), found.count
 
 
-def _own_rows(spec: EnvSpec, settings: CheckSettings) -> tuple[Iterator[Row], int | None]:
+def _own_rows(spec: EnvSpec, settings: CheckSettings) -> tuple[Iterator[CheckedRow], int | None]:
     """Return the tasks that the environment makes, each once, and how many it has if it knows."""
     made = spec.make_tasks("train", settings.seed)
     first = next(made)  # refuses a `tasks` that fails, with its own error
@@ -87,7 +87,7 @@ def _own_rows(spec: EnvSpec, settings: CheckSettings) -> tuple[Iterator[Row], in
     if not (count := settings.sample or total):
         raise UsageError(f"{spec.name} does not say how many tasks it has. Give --sample N, or --tasks FILE.")
     tasks = {as_text(task): task for task in itertools.islice(itertools.chain([first], made), count)}
-    return (Row(f"Task {_shortened(text)}", task) for text, task in tasks.items()), total
+    return (CheckedRow(f"Task {_shortened(text)}", task) for text, task in tasks.items()), total
 
 
 def _contract(spec: EnvSpec, tasks: int | list[dict[str, Any]], settings: CheckSettings) -> Iterator[Finding]:
@@ -102,16 +102,20 @@ def _contract(spec: EnvSpec, tasks: int | list[dict[str, Any]], settings: CheckS
         yield Finding("warning", "contract", _one_line(text))
 
 
-def _reward_findings(report: Report, settings: CheckSettings) -> Iterator[Finding]:
+def _reward_findings(report: RewardReport, settings: CheckSettings) -> Iterator[Finding]:
     is_guessed = bool(report.formats) and settings.reply_format is None
     if is_guessed:
         counts = ", ".join(f"{each!r} on {_rows(count)}" for each, count in report.formats.most_common())
         yield Finding("ok", "reply format", f"the answer column was played as {counts}")
-    for test in Test:
+    for test in RewardTest:
         faults = [fault for fault in report.faults if fault.test is test]
         passed, failed = _VERDICTS.get(test, _WRONG_REPLY_VERDICTS)
         is_doubtful = is_guessed and not report.told_apart and test in _NEED_THE_FORMAT
-        if test in (Test.REFERENCE, Test.OTHER) and not report.formats and all(map(_may_be_a_lost_game, faults)):
+        if (
+            test in (RewardTest.REFERENCE, RewardTest.OTHER)
+            and not report.formats
+            and all(map(_may_be_a_lost_game, faults))
+        ):
             is_doubtful, failed = True, f"{failed} (if solve() can lose, set `solver_can_lose = True`)"
         errors = [fault for fault in faults if fault.shown_by.error]
         if others := [fault for fault in faults if not fault.shown_by.error]:
@@ -124,12 +128,12 @@ def _reward_findings(report: Report, settings: CheckSettings) -> Iterator[Findin
             yield Finding("ok", test.value, f"{passed} on {_rows(report.tested[test])}")
         for (untested, reason), count in report.untested.items():
             if untested is test:
-                nor = ", and nor was any wrong reply" if test is Test.REFERENCE else ""
+                nor = ", and nor was any wrong reply" if test is RewardTest.REFERENCE else ""
                 yield Finding("warning", test.value, f"was not tested on {_rows(count)}{nor}: {_one_line(reason)}")
     if paid := sorted(map(_one_line, report.paid_for_planting)):
         text = f"A planted pytest.py or conftest.py earns a reward on {_rows(len(paid))}, with none of the work done:"
         yield Finding("warning", "reward", "\n".join([text, *paid]))
-    if not report.tested[Test.REFERENCE]:
+    if not report.tested[RewardTest.REFERENCE]:
         advice = "Give the environment a solve(), or the rows an `answer` column."
         yield Finding(settings.doubts, "reward", f"No row had a reference to compare wrong replies with. {advice}")
     elif is_guessed and not report.told_apart and any(fault.test in _NEED_THE_FORMAT for fault in report.faults):
@@ -151,7 +155,7 @@ def _listed(faults: list[Fault]) -> str:
         if note := fault.shown_by.outcome.notes.get("tests"):
             lines.append(f"  The tests said: {note[-300:]!r}")
         if fault.compared_with and not fault.shown_by.error:
-            which = "the first time" if fault.test is Test.REPEAT else "the reference"
+            which = "the first time" if fault.test is RewardTest.REPEAT else "the reference"
             lines.append(f"  {_described(fault.compared_with)} ({which})")
     return "\n".join(lines + [_one_line(fault.place) for fault in faults[_ROWS_WITH_REPLIES:]])
 

@@ -16,7 +16,7 @@ from tokengym.sdk.engines.base import Aborted, EngineInfo, Feature, Worker, one_
 from tokengym.sdk.engines.dynamo_workers import Discovery
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
 from tokengym.sdk.engines.prompt_json import with_echo_marked
-from tokengym.sdk.engines.vllm_sampler import Answer, Candidate, VllmSampler, top_logprobs_of
+from tokengym.sdk.engines.vllm_sampler import Candidate, ServerAnswer, VllmSampler, top_logprobs_of
 from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.types import Generation, Request, WeightSpan
 
@@ -112,12 +112,14 @@ class DynamoEngine(VllmSampler):
                 "with vLLM or SGLang, behind vLLM Router if there are several, and use Policy.vllm or Policy.sglang."
             )
 
-    async def ask(self, request: Request, top_logprobs: int | None = None) -> Answer:
+    async def ask(self, request: Request, top_logprobs: int | None = None) -> ServerAnswer:
         generation, data, choice = await self._complete(request, top_logprobs)
         if not top_logprobs:
-            return Answer(generation, data.sampling_mask)
+            return ServerAnswer(generation, data.sampling_mask)
         content = (self.decode_field(choice.logprobs, _Logprobs) or _Logprobs()).content or []
-        return Answer(generation, data.sampling_mask, [top_logprobs_of(token.top_logprobs or []) for token in content])
+        return ServerAnswer(
+            generation, data.sampling_mask, [top_logprobs_of(token.top_logprobs or []) for token in content]
+        )
 
     async def ask_prompt_logprobs(self, request: Request, start: int, top_k: int) -> Raw:
         _, data, _ = await self._complete(request, None, prompt_logprobs=top_k)

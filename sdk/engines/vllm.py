@@ -24,7 +24,7 @@ from tokengym.sdk.engines.base import EngineInfo, Feature
 from tokengym.sdk.engines.http_engine import NULL, FleetEngine, ModelCard, Usage
 from tokengym.sdk.engines.image_prompts import with_placeholders
 from tokengym.sdk.engines.prompt_json import with_echo_marked
-from tokengym.sdk.engines.vllm_sampler import Answer, Candidate, VllmSampler, top_logprobs_of
+from tokengym.sdk.engines.vllm_sampler import Candidate, ServerAnswer, VllmSampler, top_logprobs_of
 from tokengym.sdk.engines.workers import VllmWorker
 from tokengym.sdk.types import Experts, Generation, Request, WeightSpan
 
@@ -112,20 +112,20 @@ class VllmEngine(VllmSampler, FleetEngine):
     def release(self, session: str) -> None:
         self._images_sent.pop(session, None)
 
-    async def ask(self, request: Request, top_logprobs: int | None = None) -> Answer:
+    async def ask(self, request: Request, top_logprobs: int | None = None) -> ServerAnswer:
         reply = None
         if request.images or request.schema is not None or top_logprobs is not None:
             reply = await self._post_generate(request, {"logprobs": top_logprobs or 0})
         reply = reply or await self._post_completion(request, top_logprobs)
         generation, (choice,) = self._read(reply, request), reply.choices
         if not top_logprobs or choice.logprobs is None:
-            return Answer(generation, choice.sampling_mask)
+            return ServerAnswer(generation, choice.sampling_mask)
         rows: list[Any]
         if content := choice.logprobs.content:
             rows = [self.decode_field(token.top_logprobs, list[Candidate]) for token in content]
         else:
             rows = self.decode_field(choice.logprobs.top_logprobs, list[dict[str, float] | None]) or []
-        return Answer(generation, choice.sampling_mask, [top_logprobs_of(row or []) for row in rows])
+        return ServerAnswer(generation, choice.sampling_mask, [top_logprobs_of(row or []) for row in rows])
 
     async def ask_prompt_logprobs(self, request: Request, start: int, top_k: int) -> Raw:
         # Only the generate route can start in the middle, and so read what comes before from the prefix cache.

@@ -42,7 +42,7 @@ class Candidate(Struct, gc=False):
     token: str = ""
 
 
-class Answer(NamedTuple):
+class ServerAnswer(NamedTuple):
     """A generation as the server reports it, and what else its reply says about the distribution."""
 
     generation: Generation
@@ -77,7 +77,7 @@ class VllmSampler(HttpEngine):
         self._check_top_k = SharedQuestion(self._find_whether_top_k_is_needed)
         self._has_warned = False
 
-    async def ask(self, request: Request, top_logprobs: int | None = None) -> Answer:
+    async def ask(self, request: Request, top_logprobs: int | None = None) -> ServerAnswer:
         """Send one request as it is. With `top_logprobs`, even 0, take the route that says most about the sampler."""
         raise NotImplementedError
 
@@ -173,7 +173,7 @@ class VllmSampler(HttpEngine):
             return kept_sets.from_processed_logprobs(generation, rows)
         return kept_sets.from_raw_logprobs(generation, rows, request.sampling)
 
-    async def _ask_for_top(self, request: Request, count: int) -> Answer:
+    async def _ask_for_top(self, request: Request, count: int) -> ServerAnswer:
         """Ask for `count` top logprobs if the server allows it, and if it can, for one more, which shows any tie."""
         limit = self.max_logprobs
         if limit is not None and limit < count:

@@ -20,7 +20,7 @@ from yarl import URL
 from tokengym.environments.core.deadline import Deadline
 from tokengym.sdk import pacing
 from tokengym.sdk.http.direct import Direct
-from tokengym.sdk.http.transport import ConnectError, Response, Route, Transport
+from tokengym.sdk.http.transport import ConnectError, Destination, Response, Transport
 
 TransportError = (OSError,)
 """All that a request raises when no reply comes; TimeoutError is an OSError."""
@@ -109,7 +109,7 @@ def _forget_closed_loops() -> None:
 
 
 @lru_cache(maxsize=1024)
-def _route(method: str, url: str) -> Route:
+def _route(method: str, url: str) -> Destination:
     parsed = URL(url)
     defaults = {"Host": parsed.host_port_subcomponent, "Content-Type": "application/json", "User-Agent": "tokengym"}
     if parsed.user is not None:
@@ -117,10 +117,10 @@ def _route(method: str, url: str) -> Route:
         defaults["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     origin = parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https"
     lines = {name.lower(): f"{name}: {value}" for name, value in defaults.items()}
-    return Route(method, parsed, origin, f"{method} {parsed.raw_path_qs} HTTP/1.1", lines)
+    return Destination(method, parsed, origin, f"{method} {parsed.raw_path_qs} HTTP/1.1", lines)
 
 
-def _proxy(route: Route) -> str | None:
+def _proxy(route: Destination) -> str | None:
     if route.origin[0] in ("127.0.0.1", "localhost"):
         return None
     return _proxy_under(route.origin, *map(os.environ.get, _PROXY_VARIABLES))

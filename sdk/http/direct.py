@@ -13,7 +13,7 @@ from time import monotonic
 
 import httptools
 
-from tokengym.sdk.http.transport import ConnectError, Response, Route
+from tokengym.sdk.http.transport import ConnectError, Destination, Response
 
 # Under the five seconds after which uvicorn, and so vLLM, drops an idle connection.
 _KEEP_ALIVE_SECONDS = 4.0
@@ -100,7 +100,7 @@ class Direct:
         self._unsent: list[tuple[asyncio.Transport, bytes]] = []
         self._flush_by = 0.0
 
-    async def exchange(self, route: Route, header_lines: Sequence[str], body: bytes) -> Response:
+    async def exchange(self, route: Destination, header_lines: Sequence[str], body: bytes) -> Response:
         head, origin = "\r\n".join([route.request_line, *header_lines]).encode(), route.origin
         connection = self._take(origin) or await self._connect(*origin)
         try:

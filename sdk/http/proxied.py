@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import httpx
 
-from tokengym.sdk.http.transport import ConnectError, Response, Route
+from tokengym.sdk.http.transport import ConnectError, Destination, Response
 
 
 class Proxied:
@@ -17,7 +17,7 @@ class Proxied:
             cause = error if isinstance(error, ImportError) else "it is no http, https or socks5 URL"
             raise ConnectError(f"the proxy cannot be used: {cause}") from None
 
-    async def exchange(self, route: Route, header_lines: Sequence[str], body: bytes) -> Response:
+    async def exchange(self, route: Destination, header_lines: Sequence[str], body: bytes) -> Response:
         headers = [(name, value.strip()) for name, _, value in (line.encode().partition(b":") for line in header_lines)]
         request = httpx.Request(route.method, str(route.url.with_user(None)), headers=headers, content=body)
         try:

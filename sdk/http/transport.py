@@ -12,7 +12,7 @@ class ConnectError(ConnectionError):
     """No connection was made, so the request surely had no effect."""
 
 
-class Route(NamedTuple):
+class Destination(NamedTuple):
     method: str
     url: URL
     origin: tuple[str, int, bool]
@@ -56,7 +56,7 @@ class Response(tuple[int, bytes]):
 
 
 class Transport(Protocol):
-    async def exchange(self, route: Route, header_lines: Sequence[str], body: bytes) -> Response:
+    async def exchange(self, route: Destination, header_lines: Sequence[str], body: bytes) -> Response:
         """Raises an OSError when no reply comes."""
 
     async def aclose(self) -> None: ...

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import line_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory, held_segments
-from tokengym.sdk.records.transcript import IMAGE_URL, Entry, Part, entries, faults_of, readable
+from tokengym.sdk.records.transcript import IMAGE_URL, TranscriptEntry, TranscriptPart, entries, faults_of, readable
 
 if TYPE_CHECKING:
     import pandas
@@ -131,7 +131,7 @@ def _cell(value: object) -> str:
     return _escape(text if len(text) <= 60 else text[:59] + "…")
 
 
-def _message(entry: Entry, episode: Trajectory) -> str:
+def _message(entry: TranscriptEntry, episode: Trajectory) -> str:
     label, colour = entry.role, "#8888"
     if entry.is_reply and entry.turn is not None:
         label, colour = f"{entry.role}, turn {entry.turn + 1}{_faults(entry, episode)}", "#4a7fe0"
@@ -140,12 +140,12 @@ def _message(entry: Entry, episode: Trajectory) -> str:
     return f'<div style="{style}"><small>{_escape(label)}</small>{body}</div>'
 
 
-def _faults(entry: Entry, episode: Trajectory) -> str:
+def _faults(entry: TranscriptEntry, episode: Trajectory) -> str:
     faults = faults_of(episode.turns[entry.turn]) if entry.is_reply and entry.turn is not None else []
     return "".join(f" ⚠ {fault}" for fault in faults)
 
 
-def _part(part: Part, is_prefill: bool) -> str:
+def _part(part: TranscriptPart, is_prefill: bool) -> str:
     if part.kind == "image":
         is_safe = IMAGE_URL.fullmatch(part.text)
         return f'<img src="{part.text}" alt="image" style="max-height:16em;max-width:100%">' if is_safe else "[image]"
@@ -155,7 +155,7 @@ def _part(part: Part, is_prefill: bool) -> str:
     return shown + (_folded(f"{len(rest):,} more characters", _TEXT.format(style, _escape(rest))) if rest else "")
 
 
-def _text(part: Part) -> str:
+def _text(part: TranscriptPart) -> str:
     return f"{part.tool} {part.text}" if part.kind == "call" else part.text
 
 

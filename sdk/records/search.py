@@ -13,7 +13,7 @@ from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.records.files import FilePath, is_torn, read_lines, scan
 from tokengym.sdk.records.lines import with_tree
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.records.transcript import Part, Place, entries
+from tokengym.sdk.records.transcript import Place, TranscriptPart, entries
 
 Within = Literal["all", "said", "thought", "called", "arguments", "returned", "prompt"]
 """`arguments` is a part of `called`: the values alone, without the names of tools and arguments."""
@@ -62,7 +62,7 @@ class Search:
                     before, after = text[max(start - _CONTEXT, 0) : start], text[end : end + _CONTEXT]
                     yield Match(part.place, entry.turn, before, text[start:end], after)
 
-    def spelling_in(self, part: Part) -> str | None:
+    def spelling_in(self, part: TranscriptPart) -> str | None:
         """Return the part's text if it holds what is looked for. A call has several spellings, and any may hold it."""
         texts: Iterable[str] = ()
         if self._within == "arguments" and part.place == "called":
@@ -122,7 +122,7 @@ def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
         yield record
 
 
-def _spellings(call: Part) -> Iterator[str]:
+def _spellings(call: TranscriptPart) -> Iterator[str]:
     """Yield a call as it is shown, then as code or JSON would have it, and then its strings without their escapes."""
     yield from [f"{call.tool} {call.text}"] if call.text.startswith("{") else [call.tool, call.text]
     arguments = call.arguments()

@@ -23,7 +23,7 @@ _IMAGE_IN_TEXT = re.compile(r"data:image/[\w.+-]+;base64,[A-Za-z0-9+/]+=*|image:
 _ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-class Part(NamedTuple):
+class TranscriptPart(NamedTuple):
     kind: Literal["text", "reasoning", "call", "image"]
     place: Place
     text: str
@@ -38,17 +38,17 @@ class Part(NamedTuple):
             return {}
 
 
-class Entry(NamedTuple):
+class TranscriptEntry(NamedTuple):
     """One message."""
 
     role: str
-    parts: list[Part]
+    parts: list[TranscriptPart]
     turn: int | None
     """The turn that sampled it, or else the turn that it follows. None in the opening of an episode with no turns."""
     is_reply: bool
 
 
-def entries(episode: Trajectory, line: Sequence[int] | None = None) -> Iterator[Entry]:
+def entries(episode: Trajectory, line: Sequence[int] | None = None) -> Iterator[TranscriptEntry]:
     """Yield the messages of a line of turns, or by default of all turns. The record must come from `with_tree`."""
     turns = episode.turns
     for number in range(len(turns)) if line is None else line:
@@ -59,7 +59,7 @@ def entries(episode: Trajectory, line: Sequence[int] | None = None) -> Iterator[
             else:  # An agent that trims its history opens a new conversation, with real results among any examples.
                 yield _shown(message, message.get("role") == "tool" and message not in turns[0].messages, number)
         for reply in turn.messages[-1:]:
-            yield Entry("assistant", _reply_parts(reply, turn.prefill or {}), number, True)
+            yield TranscriptEntry("assistant", _reply_parts(reply, turn.prefill or {}), number, True)
     if not line or line[-1] == episode.final:  # No turn holds the answer to the final one.
         held = sum(len(turns[number].messages) for number in line_to(episode, episode.final))
         for message in episode.messages[held:]:
@@ -85,41 +85,41 @@ def readable(value: object) -> str:
     return _IMAGE_IN_TEXT.sub("[image]", text) if "image" in text else text
 
 
-def parts_of(message: Message, place: Place) -> Iterator[Part]:
+def parts_of(message: Message, place: Place) -> Iterator[TranscriptPart]:
     """Yield a message's reasoning, content and calls, whatever types a file gave them."""
     if reasoning := message.get("reasoning_content"):
-        yield Part("reasoning", place, readable(reasoning))
+        yield TranscriptPart("reasoning", place, readable(reasoning))
     content = message.get("content") or []
     for item in content if isinstance(content, list) else [content]:
         if is_image_part(item):
             source = item.get("image_url")
-            yield Part("image", place, as_text(source.get("url") if isinstance(source, dict) else source))
+            yield TranscriptPart("image", place, as_text(source.get("url") if isinstance(source, dict) else source))
         else:
-            yield Part("text", place, readable(item.get("text", item) if isinstance(item, dict) else item))
+            yield TranscriptPart("text", place, readable(item.get("text", item) if isinstance(item, dict) else item))
     calls = message.get("tool_calls")
     for call in calls if isinstance(calls, list) else ():
         function = _as_dict(_as_dict(call).get("function", call))
-        yield Part("call", place, readable(function.get("arguments", "")), as_text(function.get("name", "")))
+        yield TranscriptPart("call", place, readable(function.get("arguments", "")), as_text(function.get("name", "")))
 
 
-def _shown(message: Message, is_answer: bool, turn: int | None) -> Entry:
+def _shown(message: Message, is_answer: bool, turn: int | None) -> TranscriptEntry:
     parts = list(parts_of(message, "returned" if is_answer else "prompt"))
-    return Entry(as_text(message.get("role", "")), parts, turn, False)
+    return TranscriptEntry(as_text(message.get("role", "")), parts, turn, False)
 
 
-def _reply_parts(reply: Message, prefill: Message) -> list[Part]:
+def _reply_parts(reply: Message, prefill: Message) -> list[TranscriptPart]:
     """A reply begins with its prefill, which the model did not write."""
     begun = {part.kind: part.text.strip() for part in parts_of(prefill, "prompt")} if prefill else {}
     parts = []
     for part in parts_of(reply, "said"):
         text = part.text
         if (start := begun.pop(part.kind, "")) and text.lstrip().startswith(start):
-            parts.append(Part(part.kind, "prompt", start))
+            parts.append(TranscriptPart(part.kind, "prompt", start))
             text = text.lstrip().removeprefix(start)
         if part.kind == "call":
-            parts.append(Part("call", "called", text, part.tool))
+            parts.append(TranscriptPart("call", "called", text, part.tool))
         elif text:
-            parts.append(Part(part.kind, "thought" if part.kind == "reasoning" else "said", text))
+            parts.append(TranscriptPart(part.kind, "thought" if part.kind == "reasoning" else "said", text))
     return parts
 
 

@@ -59,7 +59,7 @@ class LocalWorker:
     replays = 1
 
     def __init__(self) -> None:
-        self.process = Process()
+        self.process = ChildProcess()
         weakref.finalize(self, self.process.hang_up)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
@@ -72,7 +72,7 @@ class LocalWorker:
         self.process.kill()
 
 
-class Process:
+class ChildProcess:
     """Calls the methods of a `JobRunner` in a child process, which ends its jobs when this side is gone."""
 
     def __init__(self) -> None:

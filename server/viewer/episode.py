@@ -11,7 +11,7 @@ from tokengym.errors import UsageError
 from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.search import Search
 from tokengym.sdk.records.trajectory import Trajectory, Turn
-from tokengym.sdk.records.transcript import IMAGE_URL, Part, entries, faults_of, parts_of, readable
+from tokengym.sdk.records.transcript import IMAGE_URL, TranscriptPart, entries, faults_of, parts_of, readable
 
 _EXCERPT_LENGTH = 120
 _SHOWN = ("env", "run_id", "task_id", "error", "on_policy", "metrics", "notes", "run")
@@ -34,7 +34,7 @@ def describe(episode: Trajectory, through: int | None = None, search: Search | N
     messages, tools, _ = conversation(episode, line)
     is_whole_game = line == final_line or sum(turn.parent is None for turn in episode.turns) > 1
 
-    def part(each: Part) -> dict[str, Any]:
+    def part(each: TranscriptPart) -> dict[str, Any]:
         if each.kind == "image":
             return {"kind": "image", "image": images.get(each.text)}
         return each._asdict() | {"matches": bool(search and search.spelling_in(each))}

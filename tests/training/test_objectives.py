@@ -25,7 +25,7 @@ from tokengym import sdk
 from tokengym.errors import UsageError
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Turn
 from tokengym.sdk.types import Scores, Span
-from tokengym.training.grpo.config import Teacher
+from tokengym.training.grpo.config import TeacherSettings
 from tokengym.training.grpo.experience import Experience, advantages_of
 from tokengym.training.grpo.objectives import OBJECTIVES
 
@@ -208,18 +208,18 @@ def test_distillation_follows_the_gradient_of_the_reverse_kl():
     found = 0
     for token in range(3):
         record = scored_by(teacher, episode(0, 1.0, sampled_by(student, [2, token], [0, 1])))
-        found += ours[token].exp().item() * step(student, [record], teacher=Teacher(model="t"))[1]
+        found += ours[token].exp().item() * step(student, [record], teacher=TeacherSettings(model="t"))[1]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 def test_the_teachers_pull_and_the_rewards_add_up_and_an_unscored_episode_is_left_out():
     student, teacher = tiny_model(VOCABULARY), tiny_model(VOCABULARY, seed=1)
     episodes = [scored_by(teacher, record) for record in four_groups(student, scale=1)]
-    _, taught = step(student, episodes, teacher=Teacher(model="t"))
+    _, taught = step(student, episodes, teacher=TeacherSettings(model="t"))
     _, rewarded = step(student, episodes, drop_flat_groups=False)
-    _, both = step(student, episodes, teacher=Teacher(model="t", weight=0.5, reward_weight=2))
+    _, both = step(student, episodes, teacher=TeacherSettings(model="t", weight=0.5, reward_weight=2))
     torch.testing.assert_close(both, 0.5 * taught + 2 * rewarded, atol=1e-5, rtol=0)
 
     missed = with_turn(episode(9, 1.0, sampled_by(student, [1, 2], [0, 1])))
     missed.notes = {"teacher_error": "It is down."}
-    assert torch.equal(step(student, [missed, *episodes], teacher=Teacher(model="t"))[1], taught)
+    assert torch.equal(step(student, [missed, *episodes], teacher=TeacherSettings(model="t"))[1], taught)

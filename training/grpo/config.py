@@ -68,7 +68,7 @@ class Validation(Struct, kw_only=True):
     temperature: Amount | None = None
 
 
-class Teacher(Struct, kw_only=True):
+class TeacherSettings(Struct, kw_only=True):
     """A model that scores each sampled token. The student's tokens are pulled towards those that it prefers."""
 
     model: str | None = None
@@ -116,7 +116,7 @@ class Config(Struct, kw_only=True):
     tokenizer: str | None = None
     lora: Lora | None = None
     warm_start: WarmStart | None = None
-    teacher: Teacher | None = None
+    teacher: TeacherSettings | None = None
 
     engine: EngineName = "local"
     url: str | None = None

@@ -26,7 +26,7 @@ from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.runs.streams import Stream
 from tokengym.sdk.runs.tasks import TaskList
 from tokengym.sdk.seeds import derive_seed
-from tokengym.training.grpo.config import Config, Part, Teacher
+from tokengym.training.grpo.config import Config, Part, TeacherSettings
 
 _SHARED = ("agent", "env_options", "max_steps", "max_tokens", "max_context", "temperature", "top_p", "top_k")
 
@@ -214,7 +214,7 @@ def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> 
     return policy
 
 
-def _make_teacher(teacher: Teacher) -> sdk.Policy:
+def _make_teacher(teacher: TeacherSettings) -> sdk.Policy:
     if teacher.engine == "local" and teacher.model:
         return sdk.Policy.local(teacher.model, **teacher.policy)
     policy: sdk.Policy = getattr(sdk.Policy, teacher.engine)(teacher.url, **{"model": teacher.model} | teacher.policy)

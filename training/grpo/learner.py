@@ -22,7 +22,7 @@ from tokengym.sdk.records.rows import Rows
 from tokengym.training.grpo.config import Config, WarmStart
 from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.models import add_lora, check_servable, choose_dtype, recompute_activations, save_trained
-from tokengym.training.grpo.objectives import Tokens, find_objective, k3_divergence
+from tokengym.training.grpo.objectives import TrainedTokens, find_objective, k3_divergence
 from tokengym.training.grpo.processes import shard_count
 from tokengym.training.grpo.sharding import is_sharded, shard, sharded_like, whole
 
@@ -196,7 +196,7 @@ class Learner:
     def _token_losses(self, batch: _MicroBatch, logprobs: torch.Tensor, anchor: _Anchor) -> torch.Tensor:
         config = self.config
         clips = config.clip or 0.0, config.clip_high or config.clip or 0.0
-        losses = self._loss(Tokens(logprobs, anchor.logprobs, anchor.advantages, batch.rows(), *clips))
+        losses = self._loss(TrainedTokens(logprobs, anchor.logprobs, anchor.advantages, batch.rows(), *clips))
         if not (isinstance(losses, torch.Tensor) and losses.shape == logprobs.shape and losses.requires_grad):
             raise UsageError(
                 f"The objective {config.objective} must return a tensor with one loss for each of the {len(logprobs)} "

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TrainedTokens:
     """The trained tokens of one micro-batch. Each tensor has one value for each of them."""
 
     logprobs: "Tensor"
@@ -28,15 +28,15 @@ class Tokens:
     clip_high: float
 
 
-Loss = Callable[[Tokens], "Tensor"]
+Loss = Callable[[TrainedTokens], "Tensor"]
 
 
-def clipped(tokens: Tokens) -> "Tensor":
+def clipped(tokens: TrainedTokens) -> "Tensor":
     """Return PPO's loss, in which a token stops pulling once its probability has moved past a clip."""
     return _pessimistic((tokens.logprobs - tokens.old_logprobs).exp(), tokens)
 
 
-def clipped_by_sequence(tokens: Tokens) -> "Tensor":
+def clipped_by_sequence(tokens: TrainedTokens) -> "Tensor":
     """Return GSPO's loss, in which all the tokens of a sequence share the geometric mean of their ratios."""
     fixed, lengths = tokens.logprobs.detach(), tokens.rows.bincount()
     sums = fixed.new_zeros(len(lengths)).index_add(0, tokens.rows, fixed - tokens.old_logprobs)
@@ -44,7 +44,7 @@ def clipped_by_sequence(tokens: Tokens) -> "Tensor":
     return _pessimistic(((sums / lengths)[tokens.rows] + (tokens.logprobs - fixed)).exp(), tokens)
 
 
-def clipped_weight(tokens: Tokens) -> "Tensor":
+def clipped_weight(tokens: TrainedTokens) -> "Tensor":
     """Return CISPO's loss, which caps a token's importance weight and never drops its gradient."""
     weight = (tokens.logprobs.detach() - tokens.old_logprobs).exp().clamp(1 - tokens.clip, 1 + tokens.clip_high)
     return -weight * tokens.advantages * tokens.logprobs
@@ -56,7 +56,7 @@ def k3_divergence(logprobs: "Tensor", reference: "Tensor") -> "Tensor":
     return difference.expm1() - difference
 
 
-def _pessimistic(ratio: "Tensor", tokens: Tokens) -> "Tensor":
+def _pessimistic(ratio: "Tensor", tokens: TrainedTokens) -> "Tensor":
     bounded = ratio.clamp(1 - tokens.clip, 1 + tokens.clip_high)
     return -(ratio * tokens.advantages).minimum(bounded * tokens.advantages)
 

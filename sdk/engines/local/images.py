@@ -56,7 +56,7 @@ class BadImage(EngineError):
         self.span = span
 
 
-class Part(NamedTuple):
+class ImagePart(NamedTuple):
     """The positions `[start:end]` of a sequence with these images, which lie at `offset` in a pass's row of tokens."""
 
     images: list[ImageSpan]
@@ -140,7 +140,7 @@ class ImageEncoder:
         self._shifts: cachetools.LRUCache[int, int] = cachetools.LRUCache(_SHIFTS_KEPT)
         """These outlast the features, which an image no longer needs once its tokens are in the KV cache."""
 
-    def inputs(self, token_ids: list[int], positions: Iterable[int], parts: list[Part]) -> dict[str, Any]:
+    def inputs(self, token_ids: list[int], positions: Iterable[int], parts: list[ImagePart]) -> dict[str, Any]:
         """Return the further arguments of a pass over a row of tokens. `parts` are those from sequences with images."""
         if not parts:
             return {}
@@ -174,7 +174,9 @@ class ImageEncoder:
         pooled, *deep = (r[None] if as_tensor else [r] for r, as_tensor in zip(rows, first.as_tensor, strict=True))
         return first.output_type(pooler_output=pooled, **{"deepstack_features": deep} if deep else {})
 
-    def _positions(self, positions: Iterable[int], parts: list[Part], covered: list[_Covered]) -> NDArray[np.int64]:
+    def _positions(
+        self, positions: Iterable[int], parts: list[ImagePart], covered: list[_Covered]
+    ) -> NDArray[np.int64]:
         """Return M-RoPE's positions as [axes, tokens]. An image takes up fewer positions than it has tokens."""
         shifted = np.fromiter(positions, np.int64)
         for images, start, end, offset in parts:

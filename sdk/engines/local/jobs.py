@@ -23,7 +23,7 @@ _MOST_SCORED_TOKENS_A_STEP = 2048
 _DIVERGED = "The model's logits hold NaN or infinity: its weights may have diverged."
 
 
-class Job(Sequence):
+class EngineJob(Sequence):
     """A request under way. A bad request fails when this is made, alone, and not in a pass with its whole batch."""
 
     def __init__(self, model: CausalLM, ids: list[int], request: Request | ScoreRequest) -> None:
@@ -50,7 +50,7 @@ class Job(Sequence):
             self.outcome = EngineError("The model's weights keep changing. Change them inside `with policy.paused():`.")
 
 
-class SamplingJob(Job):
+class SamplingJob(EngineJob):
     def __init__(self, model: CausalLM, request: Request, max_context: int) -> None:
         ids = request.prompt_ids
         if not ids or request.max_tokens < 1:
@@ -123,7 +123,7 @@ def scored_tokens_a_step(model: CausalLM) -> int:
     return max(1, min(_MOST_SCORED_TOKENS_A_STEP, _SCORED_LOGITS_A_STEP // model.vocab_size))
 
 
-class ScoringJob(Job):
+class ScoringJob(EngineJob):
     """Reads its tokens a chunk at a time. `tokens` ends where the next chunk does."""
 
     def __init__(self, model: CausalLM, request: ScoreRequest, max_context: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokengym.sdk.engines.local.attention import MAX_RUN, PackedPass, Pool, TokenRun
-from tokengym.sdk.engines.local.images import ImageEncoder, Part
+from tokengym.sdk.engines.local.images import ImageEncoder, ImagePart
 from tokengym.sdk.engines.local.kernels import fast_kernels
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Sequence
@@ -31,7 +31,7 @@ class _Row:
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     runs: list[TokenRun] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ImagePart] = field(default_factory=list)
 
     def add(self, sequence: Sequence, start: int, end: int) -> None:
         """Append the tokens `[start:end]` of a sequence, which have their slots already."""
@@ -44,7 +44,7 @@ class _Row:
         self.token_ids += sequence.tokens[start:end]
         self.positions += range(start, end)
         if sequence.images and start < end:
-            self.parts.append(Part(sequence.images, start, end, offset))
+            self.parts.append(ImagePart(sequence.images, start, end, offset))
 
     def add_missing(self, sequence: Sequence, start: int, end: int) -> None:
         """Append those of the tokens `[start:end]` that the row does not hold yet."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tokengym.sdk.engines.local.images import ImageEncoder, ImageSpan, Part
+from tokengym.sdk.engines.local.images import ImageEncoder, ImagePart, ImageSpan
 from tokengym.sdk.engines.local.model import CausalLM
 
 
@@ -82,7 +82,7 @@ class PlainRunner:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = seen
         positions, wanted = range(seen, len(tokens)), sequence.wanted
-        parts = [Part(sequence.images, seen, len(tokens), 0)] if sequence.images else []
+        parts = [ImagePart(sequence.images, seen, len(tokens), 0)] if sequence.images else []
         inputs = self._images.inputs(tokens[seen:], positions, parts)
         if self._cache_name is None:
             return model.logits(tokens, list(positions[-wanted:]), **inputs)

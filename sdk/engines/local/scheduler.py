@@ -12,7 +12,7 @@ from typing import Any
 
 from tokengym.errors import EngineError, TokengymError
 from tokengym.sdk.engines.local.images import BadImage
-from tokengym.sdk.engines.local.jobs import Job, SamplingJob, ScoringJob, sample_next, scored_tokens_a_step
+from tokengym.sdk.engines.local.jobs import EngineJob, SamplingJob, ScoringJob, sample_next, scored_tokens_a_step
 from tokengym.sdk.engines.local.mailbox import Mailbox
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.probe import RunnerChoice
@@ -36,16 +36,16 @@ class BatchScheduler:
         self._runner, self._processed = choice.new_runner(model), processed
         self.max_context = min(model.max_context or self._runner.capacity, self._runner.capacity)
         self._watch = WeightsWatch(model.module) if on_change else None
-        self._jobs: list[Job] = []
-        self._in_batch: dict[Job, None] = {}
-        self._mailbox: Mailbox[Job | Callable[[], None] | None] = Mailbox()
+        self._jobs: list[EngineJob] = []
+        self._in_batch: dict[EngineJob, None] = {}
+        self._mailbox: Mailbox[EngineJob | Callable[[], None] | None] = Mailbox()
         self._thread = threading.Thread(target=self._work, name="tokengym-local", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request | ScoreRequest) -> "asyncio.Future[Any]":
         """Return a future for the request's `Generation` or `Scores`."""
         if isinstance(request, ScoreRequest):
-            job: Job = ScoringJob(self.model, request, self.max_context)
+            job: EngineJob = ScoringJob(self.model, request, self.max_context)
         else:
             job = SamplingJob(self.model, request, self.max_context)
         self._mailbox.send(job)
@@ -81,13 +81,13 @@ class BatchScheduler:
         """Takes all that has come, waiting only when there is nothing to do. False means stop."""
         messages = self._mailbox.receive(block=not self._jobs)
         for message in messages:
-            if isinstance(message, Job):
+            if isinstance(message, EngineJob):
                 self._admit(message)
             elif message:
                 message()
         return None not in messages
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: EngineJob) -> None:
         try:
             job.prepare()
             if job.images:
@@ -98,9 +98,9 @@ class BatchScheduler:
         else:
             self._jobs.append(job)
 
-    def _next_batch(self) -> list[Job]:
+    def _next_batch(self) -> list[EngineJob]:
         """The oldest requests that fit. One that no longer does waits, and is computed again if it has to be."""
-        batch: list[Job] = []
+        batch: list[EngineJob] = []
         room, to_score = self._runner.capacity, scored_tokens_a_step(self.model)
         for job in self._jobs:
             if not job.future.cancelled():
@@ -118,7 +118,7 @@ class BatchScheduler:
                 self._runner.park(job)
         return batch
 
-    def _step(self, batch: list[Job]) -> None:
+    def _step(self, batch: list[EngineJob]) -> None:
         if self._restart_if_changed(thorough=any(job.cached_tokens is None for job in batch)):
             return
         with self.model.evaluating():
@@ -149,7 +149,7 @@ class BatchScheduler:
         return True
 
     def _answer(self) -> None:
-        done: dict[asyncio.AbstractEventLoop, list[Job]] = {}
+        done: dict[asyncio.AbstractEventLoop, list[EngineJob]] = {}
         unfinished = []
         for job in self._jobs:
             if job.outcome is None and not job.future.cancelled():
@@ -176,7 +176,7 @@ def _failure(what: str, error: BaseException) -> TokengymError:
     return failure
 
 
-def _resolve(jobs: list[Job]) -> None:
+def _resolve(jobs: list[EngineJob]) -> None:
     for job in jobs:
         if job.future.done():
             continue

@@ -32,13 +32,13 @@ class OutputItem(TypedDict, total=False):
     summary: list[Text]
 
 
-class Usage(Struct):
+class GymUsage(Struct):
     output_tokens: int | None = None
 
 
 class ModelResponse(Struct):
     output: list[OutputItem] = []
-    usage: Usage | None = None
+    usage: GymUsage | None = None
     incomplete_details: dict[str, Any] | None = None
 
     @property
