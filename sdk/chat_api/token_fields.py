@@ -25,6 +25,8 @@ def set_lists_aside(body: bytes) -> tuple[bytes, dict[bytes, msgspec.Raw]]:
     """
     parts, lists, done, whole = list[bytes](), dict[bytes, msgspec.Raw](), 0, memoryview(body)
     while (found := _LIST_START.search(body, done)) and (end := body.find(b"]", found.end()) + 1):
+        if body.find(b'"', found.end(), end) >= 0:  # It is not closed, so this would swallow what follows.
+            return body, {}
         lists[name := b'"%b%d"' % (LIST_NAME, len(lists))] = msgspec.Raw(whole[found.end() : end])
         parts += body[done : found.end()], name
         done = end

@@ -96,7 +96,10 @@ class Engine:
     needs_running = True
     """False where `running` only checks health, so that `Policy.chat` need enter it just once."""
     sends_json = False
-    """Whether it takes prompts from `Request.prompt_json`, so that no list of IDs need be made for it."""
+    """Whether it takes prompts from `Request.prompt_json`, so that no list of IDs need be made for it.
+
+    Such an engine must not pass the whole request to msgspec, which would see a `Prompt` in `prompt_ids`.
+    """
     weight_changes = 0
     """How often it has seen its weights change under it, as those of a live module can."""
 

@@ -97,9 +97,9 @@ class OpenTurn:
         elif room <= 0:
             limit = settings.max_context
             raise ContextOverflow(f"The prompt has {prompt.length} tokens, and the context holds {limit}.")
-        sends_json = self.sampler.engine.sends_json
+        ids = None if self.sampler.engine.sends_json else self.id_lists.take(prompt, self.session)
         request = Request(
-            prompt_ids=prompt if sends_json else self.id_lists.take(prompt, self.session),  # type: ignore[arg-type]
+            prompt_ids=prompt if ids is None else ids,  # type: ignore[arg-type]
             max_tokens=int(min(left, room, most or left)),
             sampling=settings.sampling or Sampling(),
             seed=self.seed,
@@ -119,8 +119,8 @@ class OpenTurn:
                 raise
             return self._cut_short("context")
         self._first = self._first or generation
-        if not sends_json:
-            self.id_lists.give_back(prompt, self.session, request.prompt_ids)
+        if ids is not None and len(ids) == prompt.length:  # An engine may have added to the list that it was lent.
+            self.id_lists.give_back(prompt, self.session, ids)
         return self._add(request, generation, room)
 
     def rewind(self, length: int) -> None:

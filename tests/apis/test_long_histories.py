@@ -89,3 +89,13 @@ async def test_a_long_conversation_with_token_fields_goes_on_from_its_tokens(ses
         _, replies = await agent.play(3, session, messages=[*opening(), said(0, "word " * 2000)])
         assert agent.prefix == "continued"
         assert [tokens(reply) for reply in replies] == [s.prompt_ids + g.token_ids for s, g in agent.engine.log]
+
+
+def test_a_token_field_that_is_not_closed_swallows_no_message():
+    lost = json.dumps(said(0, LONG)).encode()
+    body = b'{"messages":[%b,{"role":"assistant","prompt_token_ids":[1},%b,{"role":"assistant","a":[1]}]}' % (
+        lost,
+        lost,
+    )
+    with pytest.raises(ApiError):
+        read(HistoryReader(), ChatCompletionsRequest, body)

@@ -3,6 +3,11 @@
 import json
 import random
 
+import pytest
+
+from tests.support.scripted_engine import ScriptedEngine, assert_exact, wordle_script
+from tests.support.tokenizers import hazard_tokenizer
+from tokengym import sdk
 from tokengym.sdk.types import Prompt, Request
 
 
@@ -50,3 +55,18 @@ def test_a_request_sends_the_ids_that_an_engine_has_changed():
     assert request.prompt_json() == b"[1,2]"
     request.prompt_ids.append(3)
     assert (request.prompt_json(), prompt.json()) == (b"[1,2,3]", b"[1,2]")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_engine_that_changes_its_request_does_not_change_later_prompts(in_place):
+    class AddsAStart(ScriptedEngine):
+        async def generate(self, request):
+            generation = await super().generate(request)
+            if in_place:
+                request.prompt_ids.insert(0, 0)
+            else:
+                request.prompt_ids = [0, *request.prompt_ids]
+            return generation
+
+    engine = AddsAStart(hazard_tokenizer(), wordle_script())
+    assert_exact(sdk.rollout("wordle", engine.policy(), seed=0), engine.log)
