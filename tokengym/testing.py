@@ -71,7 +71,7 @@ class ScriptedEngine(Engine):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
-        yield EngineInfo(model="scripted", max_context=self.max_context)
+        yield EngineInfo(model="scripted", max_context=self.max_context, logprob_mode="processed")
 
     async def generate(self, request: Request) -> Generation:
         await asyncio.sleep(self.delay)

@@ -120,7 +120,7 @@ def test_sampling_values_hold_for_one_call_and_are_recorded_on_its_turn():
         None,
         "and",
     )
-    assert episode.run.logprob_mode == "unknown"
+    assert episode.run.logprob_mode == "processed"
     assert_exact([episode], engine.log, all_trained=False)
 
 

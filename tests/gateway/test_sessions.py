@@ -368,7 +368,7 @@ async def test_a_record_holds_each_turns_sampling():
         assert (record.run.sampling.temperature, record.run.max_tokens, record.run.logprob_mode) == (
             0.7,
             300,
-            "unknown",
+            "processed",
         )
         assert [(t.sampling, t.max_tokens) for t in record.turns] == [
             (sdk.Sampling(temperature=0.5), 200),

@@ -228,8 +228,7 @@ def test_reasoning_that_fills_an_unstated_context_is_a_recorded_turn(scripted):
 
 def test_a_calls_sampling_values_last_for_that_call(scripted):
     policy, engine = scripted(["Done."], temperature=0.5, max_tokens=77)
-    with pytest.warns(UserWarning, match="top_p"):
-        batch = sdk.rollout(Chores, policy, tasks=[{}], top_p=0.9, temperature=0)
+    batch = sdk.rollout(Chores, policy, tasks=[{}], top_p=0.9, temperature=0)
     sdk.rollout(Chores, policy, tasks=[{}])
     assert batch[0].run.sampling == sdk.Sampling(temperature=0, top_p=0.9)
     assert [(sent.sampling, sent.max_tokens) for sent, _ in engine.log] == [

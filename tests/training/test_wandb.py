@@ -50,7 +50,9 @@ def test_each_launch_logs_the_whole_run_and_no_secret(tmp_path, monkeypatch):
     run(out, "wandb.project=toys", *secrets, "steps=2")
     run(out, "wandb={project: toys, tags: [again]}", *secrets, resume=True)
 
-    first, second = (list(records(file)) for file in sorted(out.glob("wandb/offline-run-*/*.wandb")))
+    # By name, two launches in one second would come in a random order.
+    files = sorted(out.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns)
+    first, second = (list(records(file)) for file in files)
     runs = [next(record.run for record in launch if record.HasField("run")) for launch in (first, second)]
     assert [(each.project, each.run_group, list(each.tags)) for each in runs] == [
         ("toys", "night", []),
