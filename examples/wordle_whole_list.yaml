@@ -14,8 +14,8 @@ untrained:
   max_position_embeddings: 512
 
 warm_start:
-  episodes: 80000
-  steps: 19000
+  episodes: 120000
+  steps: 18000
   batch_size: 32
   learning_rate: 2.0e-3
   warmup_steps: 100
