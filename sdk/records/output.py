@@ -100,8 +100,13 @@ class Output:
         try:
             yield
         finally:
-            with self._file, contextlib.suppress(OSError):  # a pipe cannot be synced
-                os.fsync(self._file.fileno())
+            with self._file:
+                self.sync()
+
+    def sync(self) -> None:
+        """Wait until what has been written to the held file is on the disk."""
+        with contextlib.suppress(OSError, ValueError):  # a pipe cannot be synced, nor can a file that was just closed
+            os.fsync(self._file.fileno())
 
     def keep_only(self, places: list[range], more: Sequence[Trajectory] = ()) -> None:
         """Leave only the lines at `places` in the file, with `more` after them."""

@@ -126,6 +126,8 @@ class Run:
                         on_record(record)
             scheduler = Scheduler(job, self._sources, run_id, self._score_group, deliver)
             await scheduler.play(executor, pace(self._groups(tasks)) if pace else self._groups(tasks))
+            if output:  # A large file takes a while, and other runs may share this event loop.
+                await asyncio.to_thread(output.sync)
 
     def write(self, records: list[Trajectory]) -> None:
         try:
