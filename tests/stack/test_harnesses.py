@@ -14,7 +14,7 @@ from tests.support.programs import SMALL_MODEL, conda_env, npm_env, python_env
 from tests.support.scripted_engine import ScriptedEngine, assert_exact
 from tests.support.tokenizers import continuation_ids
 from tests.tokens.families import tokenizer_for
-from tokengym import sdk
+from tokengym import sdk, testing
 
 FRAMEWORKS = {
     "openai_agents": ("openai-agents==0.28.0",),
@@ -62,6 +62,8 @@ def play(env, tasks, command, script, **options):
     def say(turn, request):
         prompt = tokenizer.decode(request.prompt_ids)
         line = script(prompt) if callable(script) else script[min(turn, len(script) - 1)]
+        if request.schema:
+            return line
         if begun := prompt.rpartition("<|im_start|>assistant\n")[2]:
             assert line.startswith(begun)
             return [*continuation_ids(tokenizer, line[len(begun) :]), tokenizer.convert_tokens_to_ids("<|im_end|>")]
@@ -70,7 +72,10 @@ def play(env, tasks, command, script, **options):
     engine = ScriptedEngine(tokenizer, say)
     (episode,) = sdk.rollout(env, engine.policy(), tasks, agent=command, **options)
     assert episode.error is None, episode.error
-    assert_exact([episode], engine.log)
+    if any(request.schema for request, _ in engine.log):  # the answer that was sampled freely is discarded
+        testing.assert_exact([episode], engine.log, all_trained=False)
+    else:
+        assert_exact([episode], engine.log)
     return episode
 
 
