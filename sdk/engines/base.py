@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokengym.errors import EngineError, EngineUnavailable, Unsupported
 from tokengym.sdk.types import Generation, LogprobMode, Request, ScoreRequest, Scores, WeightSpan
@@ -139,3 +141,28 @@ class Engine:
 def one_span(before: str | None, after: str | None, length: int) -> list[WeightSpan]:
     """From the versions seen around a generation. One that an update may have crossed is `old..new`, never either."""
     return [WeightSpan(after if after in (before, None) else f"{before or 'default'}..{after}", 0, length)]
+
+
+def rest_of(request: Request, begun: Generation) -> Request:
+    """Return the request for the tokens that follow an unfinished generation."""
+    ids = begun.token_ids
+    longer = replace(request, prompt_ids=request.prompt_ids + ids, max_tokens=request.max_tokens - len(ids))
+    if request.routed_experts_from is not None:
+        longer.routed_experts_from = len(longer.prompt_ids) - 1
+    return longer
+
+
+def joined(begun: Generation, rest: Generation) -> Generation:
+    """Return an unfinished generation and the one that went on from it, as one."""
+    count = len(begun.token_ids)
+    later = [replace(span, start=count + span.start, end=count + span.end) for span in rest.weight_versions]
+    experts = [part.routed_experts for part in (begun, rest) if part.routed_experts is not None]
+    return Generation(
+        begun.token_ids + rest.token_ids,
+        begun.logprobs + rest.logprobs,
+        rest.finish_reason,
+        begun.cached_tokens,
+        begun.weight_versions + later,
+        np.concatenate(experts) if experts else None,
+        begun.kept + rest.kept if begun.kept and rest.kept else None,
+    )

@@ -10,14 +10,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported
 from tokengym.sdk import http
 from tokengym.sdk.engines import kept_sets
-from tokengym.sdk.engines.base import Aborted, EngineInfo
+from tokengym.sdk.engines.base import Aborted, EngineInfo, joined, rest_of
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine
 from tokengym.sdk.engines.kept_sets import TopLogprobs
 from tokengym.sdk.engines.shared_question import SharedQuestion
@@ -199,20 +198,10 @@ class VllmSampler(HttpEngine):
         count = len(first.token_ids)
         if first.finish_reason != "length" or not _PIECE_TOKENS == count < request.max_tokens:
             return first
-        longer = replace(
-            request, prompt_ids=request.prompt_ids + first.token_ids, max_tokens=request.max_tokens - count
-        )
-        if request.routed_experts_from is not None:
-            longer.routed_experts_from = len(longer.prompt_ids) - 1
         try:
-            rest = await self._in_pieces(longer)
+            return joined(first, await self._in_pieces(rest_of(request, first)))
         except ContextOverflow:
             return first
-        spans = [replace(span, start=count + span.start, end=count + span.end) for span in rest.weight_versions]
-        parts = [part.routed_experts for part in (first, rest) if part.routed_experts is not None]
-        whole = first.token_ids + rest.token_ids, first.logprobs + rest.logprobs
-        experts = np.concatenate(parts) if parts else None
-        return Generation(*whole, rest.finish_reason, first.cached_tokens, first.weight_versions + spans, experts)
 
     async def _find_traits(self) -> _Traits:
         if self._traits is None:

@@ -100,14 +100,17 @@ async def _sample_json(turn: OpenTurn, schema: Schema, owner: str) -> str:
     before = len(turn.renderer.turn_ids(turn.state))
     await turn.sample(schema=schema)
     text = turn.renderer.chat_format.codec.decode(turn.renderer.turn_ids(turn.state)[before:]).strip()
-    if not turn.is_cut_off:
-        try:
-            fault = _fault(json.loads(text), schema, owner)
-        except (ValueError, RecursionError) as error:
-            fault = f"it is not JSON: {error}"
-        if fault:
-            raise SchemaIgnored(f"The engine did not enforce a schema, since {fault}. Check its structured outputs.")
+    if not turn.is_cut_off and (fault := fault_in_json(text, schema, owner)):
+        raise SchemaIgnored(f"The engine did not enforce a schema, since {fault}. Check its structured outputs.")
     return text
+
+
+def fault_in_json(text: str, schema: Schema, owner: str) -> str:
+    """Say how a text fails to be JSON that obeys a schema, or return an empty string if it does not."""
+    try:
+        return _fault(json.loads(text), schema, owner)
+    except (ValueError, RecursionError) as error:
+        return f"it is not JSON: {error}"
 
 
 def strict_schemas(query: Query) -> dict[str, Schema]:

@@ -5,7 +5,6 @@ A call with bad arguments goes back to the model as feedback; an outage is an er
 
 import asyncio
 import itertools
-import json
 import os
 import re
 import time
@@ -24,7 +23,7 @@ from tokengym.sdk import http
 from tokengym.sdk.engines.http_engine import Usage
 from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
-from tokengym.sdk.policies.constraints import broken_calls, strict_schemas, validator_of
+from tokengym.sdk.policies.constraints import broken_calls, fault_in_json, strict_schemas, validator_of
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.types import Completion, Query, Sampling
 
@@ -133,7 +132,7 @@ class HostedCompleter(HttpServer, Completer):
         choice = answer.choices[0]
         reply, signatures = _read(choice.message)
         is_answer = choice.finish_reason != "length" and not choice.message.tool_calls
-        if schema is not None and is_answer and not _obeys(reply.content, schema):
+        if schema is not None and is_answer and fault_in_json(reply.content, schema, "The schema"):
             raise SchemaIgnored(
                 f"{self} did not hold its reply to the schema: {reply.content[:100]!r}. OpenAI does so only if each "
                 "object has `additionalProperties: false`, and requires all its properties."
@@ -259,13 +258,6 @@ def _is_closed(schema: Any) -> bool:
         or set(schema.get("required", ())) != set(schema.get("properties", ()))
     )
     return not is_open and all(map(_is_closed, schema.values()))
-
-
-def _obeys(text: str, schema: dict[str, Any]) -> bool:
-    try:
-        return bool(validator_of(schema, "The schema").is_valid(json.loads(text)))
-    except (ValueError, RecursionError):
-        return False
 
 
 def _read(message: _Message) -> tuple[Reply, list[Any]]:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, Feature, one_span
+from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, Feature, joined, one_span, rest_of
 from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.http.retrying import Backoff
 from tokengym.sdk.policies.gate import Gate
@@ -91,21 +91,13 @@ class Sampler:
         ids, count = begun.token_ids, len(begun.token_ids)
         if ids[-1] in request.stop_token_ids or count == request.max_tokens:
             return replace(begun, finish_reason="stop" if ids[-1] in request.stop_token_ids else "length")
-        longer = replace(request, prompt_ids=request.prompt_ids + ids, max_tokens=request.max_tokens - count)
-        if request.routed_experts_from is not None:
-            longer.routed_experts_from = len(longer.prompt_ids) - 1
         try:
-            rest = await self.generate(replace(longer, seed=derive_seed(request.seed, count)))
+            rest = await self.generate(replace(rest_of(request, begun), seed=derive_seed(request.seed, count)))
         except ContextOverflow:
             return replace(begun, finish_reason="length")
         if (begun.kept is None) != (rest.kept is None):  # their logprobs are of two kinds, so the turn starts again
             return await self.generate(request)
-        spans = [replace(span, start=count + span.start, end=count + span.end) for span in rest.weight_versions]
-        whole = ids + rest.token_ids, begun.logprobs + rest.logprobs
-        parts = [part.routed_experts for part in (begun, rest) if part.routed_experts is not None]
-        experts = np.concatenate(parts) if parts else None
-        versions, kept = begun.weight_versions + spans, begun.kept + rest.kept if begun.kept and rest.kept else None
-        return Generation(*whole, rest.finish_reason, begun.cached_tokens, versions, experts, kept)
+        return joined(begun, rest)
 
     async def require(self, feature: Feature) -> None:
         """Raise Unsupported unless the engine has this feature. It is asked until it has said yes."""

@@ -17,7 +17,6 @@ from tokengym.sdk.policies import constraints
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.turn import IdLists, OpenTurn
-from tokengym.sdk.policies.turn import spans_of as spans_of
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
