@@ -3,7 +3,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 FOLDERS := cli environments sdk server training
 
-.PHONY: run setup test lint test-stack test-gpu gpu-wheels learn bench docs constraints
+# Each core runs whole test files, in a process whose torch keeps to one thread. JOBS=0 runs them all in one.
+JOBS ?= auto
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+QUICK := tests/parsers tests/release/test_goldens.py
+
+.PHONY: run setup test test-quick lint test-stack test-gpu gpu-wheels learn bench docs reference constraints
 
 run: .venv/.local
 	$(BIN)/python scripts/demo.py
@@ -11,7 +16,10 @@ run: .venv/.local
 setup: .venv/.dev
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) --maxprocesses 16 $(ARGS)
+
+test-quick: setup
+	$(PYTEST) --maxprocesses 4 $(QUICK) $(ARGS)
 
 lint: setup build/typing
 	$(BIN)/ruff check .
@@ -19,8 +27,9 @@ lint: setup build/typing
 	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml
 	cd build/typing && ../../$(BIN)/lint-imports --config ../../pyproject.toml
 
+# Each process starts servers of its own, which take gigabytes.
 test-stack: setup
-	$(BIN)/pytest $(or $(ARGS),tests/stack)
+	$(PYTEST) --maxprocesses 2 $(or $(ARGS),tests/stack)
 
 # Without the development set, it runs on PYTHON's own torch, and on the wheels that `make gpu-wheels` fetched elsewhere.
 DEVICE ?= cuda
@@ -47,8 +56,11 @@ learn: .venv/.train
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/.docs build/typing
+docs: .venv/.docs
 	$(BIN)/mkdocs build
+
+reference: setup
+	$(BIN)/python scripts/reference.py
 
 # Pins what is installed now. Upgrade a package in .venv, run this, and commit the result.
 constraints: .venv/.docs

@@ -14,23 +14,6 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, {toc: {permalink: true}}]
 hooks: [scripts/site_hooks.py]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [build/typing]
-          options:
-            filters: ["!^_"]
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_signature_annotations: true
-            show_if_no_docstring: true
-            show_labels: false
-            show_root_heading: true
-            show_source: false
-            docstring_options: {warn_missing_types: false}
 
 nav:
   - Home: index.md
@@ -56,5 +39,5 @@ nav:
       - nemo-gym.md
   - Models: [exact-tokens.md, tool-formats.md, engines.md, local-engine.md, routers.md]
   - Training: [training.md, recipes.md, trainers.md]
-  - The project: [evidence.md, performance.md, architecture.md]
-  - Reference: [reference/sdk.md, reference/environments.md, reference/servers.md, reference/commands.md]
+  - The project: [evidence.md, templates.md, performance.md, architecture.md]
+  - Reference: [reference/sdk.md, reference/environments.md, reference/servers.md, reference/train-config.md, reference/commands.md]

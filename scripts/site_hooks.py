@@ -1,4 +1,4 @@
-"""What the site has beyond docs/: the README as its home, the files that pages link to, and each command's help.
+"""Adds to the site what is outside docs/: the README as its home, and the files that pages link to.
 
 Pages are written for the repository, so their links are moved here, and MkDocs then checks them all.
 """
@@ -7,11 +7,8 @@ import os
 import re
 from pathlib import Path
 
-import typer
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
-
-from tokengym.cli.main import app
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
@@ -22,8 +19,6 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     files.append(File.generated(config, "index.md", abs_src_path=str(ROOT / "README.md")))
     for page in list(files.documentation_pages()):
         page.content_string = _with_site_links(page, files, config)
-    if commands := files.get_file_from_path("reference/commands.md"):
-        commands.content_string = _help_page()
     return files
 
 
@@ -43,13 +38,3 @@ def _with_site_links(page: File, files: Files, config: MkDocsConfig) -> str:
         return os.path.relpath(uri, os.path.dirname(page.src_uri) or ".")
 
     return LINK.sub(moved, page.content_string)
-
-
-def _help_page() -> str:
-    from typer.testing import CliRunner
-
-    sections = ["# Commands"]
-    for name in typer.main.get_group(app).commands:
-        shown = CliRunner().invoke(app, [name, "--help"], prog_name="tokengym", env={"COLUMNS": "110"})
-        sections.append(f"## {name}\n\n```text\n{shown.output.strip()}\n```")
-    return "\n\n".join(sections)

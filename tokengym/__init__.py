@@ -3,4 +3,4 @@
 Start from `tokengym.sdk` to play episodes, or from `tokengym.environments` to write an environment.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

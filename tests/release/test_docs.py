@@ -1,6 +1,5 @@
 """Runs the manual's Python examples, a page at a time, and checks its links and its command lines."""
 
-import pkgutil
 import re
 import shlex
 import sys
@@ -9,6 +8,7 @@ import types
 import pytest
 import typer
 
+from scripts import reference
 from tests.support.manual import BLOCK, GUIDE, PAGES, blocks, localized, quick_model, save_guide_files
 from tests.support.processes import ROOT
 from tests.support.scripted_engine import ScriptedEngine, VllmWire, serving, wordle_script
@@ -101,9 +101,9 @@ def test_links_lead_somewhere(page):
         path, _, anchor = target.partition("#")
         linked = page.parent / path if path else page
         assert linked.exists(), target
-        if anchor.startswith("tokengym."):  # `make docs` checks that the generated page has it
-            pkgutil.resolve_name(anchor)
-        elif anchor and linked.name != "commands.md":
+        if anchor.startswith("tokengym."):
+            assert f'<a id="{anchor}">' in linked.read_text(), target
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target
 
@@ -111,3 +111,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [name(page) for page in PAGES[1:] if f"({name(page)})" not in readme] == []
+
+
+def test_the_reference_is_current():
+    saved = {page.name: page.read_text() for page in reference.FOLDER.iterdir()}
+    assert saved == reference.pages(), "run `make reference`"

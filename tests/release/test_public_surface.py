@@ -10,6 +10,7 @@ from pathlib import Path
 
 import typer
 
+from scripts.reference import NEVER_CONSTRUCTED
 from tokengym import errors
 from tokengym.cli.main import app
 from tokengym.server import Settings, create_app
@@ -27,9 +28,7 @@ MODULES = [
     "training.trl",
     "training.nemo_rl",
 ]
-MADE_BY_US = {
-    f"sdk.{name}" for name in ("AsyncStream", "Stream", "Context", "Episode", "EpisodeEnv", "SampledTurn", "Seat")
-}
+MADE_BY_US = {f"sdk.{name}" for name in NEVER_CONSTRUCTED}
 
 
 def arguments(name, function):

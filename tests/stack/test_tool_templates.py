@@ -10,7 +10,7 @@ from tests.tokens.corpus import tokenizer_of
 from tests.tokens.own_syntax import Model, check
 from tokengym.errors import TemplateError
 
-DOCS = ROOT / "docs" / "evidence.md"
+DOCS = ROOT / "docs" / "templates.md"
 TABLE = re.compile(r"(?<=<!-- generated -->\n\n).*(?=\n\n<!-- end -->)", re.DOTALL)
 IS_TOOL_AWARE = re.compile(r"""\btools\b|tool_calls|["']tool["']""")
 ONLY_REFUSES_TOOLS = {"mistral_v2"}

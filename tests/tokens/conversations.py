@@ -18,7 +18,7 @@ from tokengym.sdk.templates import ChatFormat, Renderer
 from tokengym.sdk.templates.controls import unshield
 from tokengym.sdk.types import Generation
 
-DOCS = ROOT / "docs" / "evidence.md"
+DOCS = ROOT / "docs" / "templates.md"
 WORDS = ["the", "crane", "secret", "word", "é", "日本語", "🙂", '"quoted"', "a\nb", "x  y", "{1: [2]}", "3 < 4", "\\n"]
 TOOLS = [
     {
