@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.manual import FILE_NAME, GUIDE, blocks, localized, quick_model, save_guide_files
 from tests.support.processes import ROOT, free_port, running
-from tests.support.programs import SMALL_MODEL, UV, conda_env, nemo_gym_python
+from tests.support.programs import SMALL_MODEL, UV, conda_env, copy_of_checkout, nemo_gym_python
 from tokengym import sdk
 
 SHIPPED = [
@@ -33,8 +33,9 @@ def call(*command, cwd=ROOT):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the sdist, which lies beside it."""
-    call(UV, "build", "--out-dir", folder := tmp_path_factory.mktemp("dist"))
+    """Built from the sdist, which lies beside it. A build writes among the sources, so it gets a copy of them."""
+    sources = copy_of_checkout(tmp_path_factory.mktemp("sources"))
+    call(UV, "build", "--out-dir", folder := tmp_path_factory.mktemp("dist"), cwd=sources)
     return next(folder.glob("*.whl"))
 
 

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 
 from tests.parsers.round_trip import calls_for, render_turn
-from tests.support.programs import shared_file
+from tests.support.tokenizers import nemotron_template
 from tokengym.environments.core.messages import Reply
 from tokengym.sdk.parsers import FORMATS, parse_reply
 
@@ -11,7 +11,7 @@ from tokengym.sdk.parsers import FORMATS, parse_reply
 @settings(max_examples=300)
 @given(calls_for("nemotron_json", most=3))
 def test_calls_survive_the_template(calls):
-    template = shared_file("templates/nemotron_nano_v2.jinja").read_text()
+    template = nemotron_template()
     # The template drops the calls of a trailing turn, so results follow.
     results = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
     turn, rest = render_turn(template, calls, after=results).split("Assistant\n")[1].split("<SPECIAL_12>")

@@ -9,6 +9,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -92,15 +93,18 @@ async def test_1000_episodes_survive_killed_workers_and_dropped_replies(kind, tm
     rng, fates, killed = random.Random(0), [], []
 
     def drop():
+        """Decide a reply's fate, and kill a worker at every 1,500th."""
         fates.append(rng.random() < 0.05)
+        if (
+            len(fates) % 1500 == 1400
+        ):  # The run waits here for the last victim's successor, and is busy again by the kill.
+            deadline = time.monotonic() + 120
+            while len(workers_of(server)) < 2 and time.monotonic() < deadline:
+                time.sleep(0.05)
+        if len(fates) % 1500 == 0 and len(workers := workers_of(server)) == 2:
+            killed.append(rng.choice(workers))
+            os.kill(killed[-1], signal.SIGKILL)
         return fates[-1]
-
-    async def kill_workers(server):
-        while True:  # every two seconds, but on a slow machine only as the run moves on
-            await asyncio.sleep(2)
-            if len(fates) > 400 * len(killed) and len(workers := workers_of(server)) == 2:
-                killed.append(rng.choice(workers))
-                os.kill(killed[-1], signal.SIGKILL)
 
     with contextlib.ExitStack() as stack:
         store = (
@@ -108,14 +112,12 @@ async def test_1000_episodes_survive_killed_workers_and_dropped_replies(kind, tm
         )
         url, server = stack.enter_context(serve(*ENVS, "--workers", 2, "--store", store))
         async with dropping_replies(url, drop) as lossy:
-            killer = asyncio.create_task(kill_workers(server))
             disturbed = await sdk.arollout(lossy, sdk.Policy.solver(), **options)
-            killer.cancel()
         assert "tokengym_sessions 0.0" in httpx.get(f"{url}/metrics", timeout=60).text
     print(f"{kind}: {len(killed)} workers killed, {sum(fates)} of {len(fates)} replies dropped")
     assert [episode.error for episode in disturbed if episode.error] == []
     assert essence(disturbed) == essence(undisturbed)
-    assert (len(disturbed), len(killed) >= 3) == (1000, True)
+    assert len(disturbed) == 1000 and len(killed) == len(fates) // 1500 >= 3
 
 
 def megabytes(server):
@@ -166,13 +168,15 @@ async def test_memory_is_flat_over_100000_episodes():
             if number % 10 > 1:
                 assert (await session.finish([])).metrics["won"]
 
+        # Each round begins with the sessions that it abandons and waits for them to expire, so that the most that are
+        # open at once does not follow the machine's speed.
         for _ in range(10):
-            await each(play, range(10_000))
+            await each(play, sorted(range(10_000), key=lambda number: number % 10 > 1))
             sizes.append(round(megabytes(server), 1))
-        await asyncio.sleep(8)
-        metrics = httpx.get(f"{url}/metrics", timeout=60).text
+            async with asyncio.timeout(60):
+                while "tokengym_sessions 0.0" not in (metrics := httpx.get(f"{url}/metrics", timeout=60).text):
+                    await asyncio.sleep(0.2)
     print("MB after each 10,000 episodes:", sizes)
-    assert "tokengym_sessions 0.0" in metrics
     assert re.search(r'ending="expired".* 20000\.0', metrics)
     assert max(sizes[2:]) - sizes[1] < 4  # 50 bytes an episode would be more
 

@@ -14,7 +14,7 @@ import pytest
 from tests.stack.test_harnesses import SHELLS, command_line, play
 from tests.support.containers import engine, podman  # noqa: F401
 from tests.support.harbor_tasks import write_task
-from tests.support.programs import UV, _cached
+from tests.support.programs import UV, cached
 
 IMAGE = "localhost/tokengym-test-debian:1"
 REPAIR = (
@@ -30,7 +30,7 @@ def downloads():
         for version in "3.1.3", "3.1.4":
             yield [*download, "--no-deps", "--no-binary=jinja2", f"jinja2=={version}"]
 
-    return _cached("jinja", 1, commands).parent
+    return cached("jinja", 1, commands).parent
 
 
 def release(version, *wanted):

@@ -7,7 +7,7 @@ import subprocess
 import tomllib
 
 from tests.support.processes import ROOT, on_loopback_alone
-from tests.support.programs import UV, conda_env
+from tests.support.programs import UV, cached, conda_env, copy_of_checkout
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = re.search(r"\[(dev,[\w,]+)\]", (ROOT / "Makefile").read_text())[1].split(",")
@@ -21,31 +21,36 @@ def call(*command, **options):
     return done.stdout
 
 
-def with_cpu_torch(python, torch, folder, *requirements):
+def with_cpu_torch(python, torch, *requirements):
     """A Python with these. Its torch comes from conda-forge, which has CPU builds of older releases."""
     base = conda_env(f"torch{torch}", f"python={python}", f"pytorch={torch}=cpu_generic*", "pip") / "python"
-    call(UV, "venv", "--system-site-packages", "-p", base, folder)
-    (skipped := folder / "skipped.txt").write_text("torch\n")
-    call(UV, "pip", "install", "--compile-bytecode", "-p", folder, "--excludes", skipped, *requirements)
-    return folder / "bin" / "python"
+
+    def commands(folder):
+        yield [UV, "venv", "--system-site-packages", "-p", base, folder]
+        (skipped := folder / "skipped.txt").write_text("torch\n")
+        yield [UV, "pip", "install", "-p", folder, "--excludes", skipped, *requirements]
+
+    return cached(f"beside-torch{torch}", (python, requirements), commands) / "python"
 
 
-def test_the_tests_pass_on_the_lowest_versions(tmp_path):
+def lowest_python():
     wanted = [*PROJECT["dependencies"], *(line for name in EXTRAS for line in PROJECT["optional-dependencies"][name])]
     lowest = dict(line.split(">=") for line in wanted if ">=" in line)  # an extra may raise a bound of the core's
     exact = [*(f"{name}=={version}" for name, version in lowest.items()), *(n for n in wanted if ">=" not in n)]
     # The tests' own tools have no bounds. They call this one's internals, so it stays at its pin.
     exact += re.findall(r"mistral-common==.*", (ROOT / "constraints.txt").read_text())
-    python = with_cpu_torch("3.11", f"{lowest['torch']}.0", tmp_path / "venv", *exact, "uv", "--editable", ROOT)
-    print(call(python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cwd=ROOT).splitlines()[-1])
+    return with_cpu_torch("3.11", f"{lowest['torch']}.0", *exact, "uv", "--editable", ROOT)
+
+
+def test_the_tests_pass_on_the_lowest_versions():
+    said = call(lowest_python(), "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cwd=ROOT)
+    print(said.splitlines()[-1])
 
 
 def test_the_gpu_tests_need_only_small_wheels_and_no_network(tmp_path):
-    python = with_cpu_torch("3.12", "2.10.0", tmp_path / "venv", "transformers==5.17.0", "accelerate")
+    python = with_cpu_torch("3.12", "2.10.0", "transformers==5.17.0", "accelerate")
     call("make", "gpu-wheels", cwd=ROOT)
-    for name in call("git", "ls-files", cwd=ROOT).splitlines():
-        (copy := tmp_path / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, copy)
+    copy_of_checkout(tmp_path / "checkout")
     wheels = shutil.copytree(ROOT / "build" / "gpu-wheels", tmp_path / "checkout" / "build" / "gpu-wheels")
     mebibytes = sum(wheel.stat().st_size for wheel in wheels.iterdir()) / 2**20
     make = on_loopback_alone("make", "test-gpu", "DEVICE=cpu", f"PYTHON={python}", "ARGS=")  # or it inherits ours

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import Unavailable
+from tests.support.programs import Unavailable, in_turn
 
 ENGINE = os.environ.get("TOKENGYM_CONTAINER_ENGINE", "podman")
 SMALL_IMAGE = "localhost/tokengym-test-small:2"
@@ -36,6 +36,7 @@ def configured():
         yield
 
 
+@in_turn("small-image")
 def make_small_image():
     """Import an image of this machine's bash and busybox. It has no Python, and has the users root and guest."""
     if engine("images", "--quiet", SMALL_IMAGE):

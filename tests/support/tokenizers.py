@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tests.support.programs import CACHE, shared_file
+from tests.support.programs import CACHE, llama_cpp_templates
 
 HAZARD_TEMPLATE = Path(__file__).with_name("hazards.jinja").read_text()
 NEMOTRON_MARKERS = ["<SPECIAL_10>", "<SPECIAL_11>", "<SPECIAL_12>"]
@@ -65,15 +65,34 @@ def hazard_tokenizer():
 
 
 @functools.cache
+def nemotron_template():
+    """Return Nemotron Nano v2's template as the model ships it, by undoing the changes in llama.cpp's copy."""
+    template = (llama_cpp_templates() / "NVIDIA-Nemotron-Nano-v2.jinja").read_text()
+    changes = {
+        # The copy has other newlines after the system text, after tools' results, and before calls.
+        "'\n\n' -}}\n{%- set messages": "'\n' -}}\n{%- set messages",
+        "]</TOOL_RESPONSE>' -}}": "]</TOOL_RESPONSE>\n' -}}",
+        "!= '' -%}\n        {{- '\n'": "!= '' -%}\n        {{- '\n\n'",
+        # It keeps the calls of a last turn, and it accepts a message with no content.
+        "if 'tool_calls' in messages[-1]": "if false",
+        " | default('', true)": "",
+        " if content is not none else ''": "",
+    }
+    for changed, original in changes.items():
+        assert changed in template, f"llama.cpp's template no longer holds {changed!r}."
+        template = template.replace(changed, original)
+    return template
+
+
+@functools.cache
 def nemotron_tokenizer():
-    """Tekken with Nemotron Nano v2's real template."""
-    template = shared_file("templates/nemotron_nano_v2.jinja").read_text()
+    """Tekken with Nemotron Nano v2's template."""
     path = CACHE / "tekken-240718.json"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         _build_tekken().save(f"{path}.{os.getpid()}")
         os.replace(f"{path}.{os.getpid()}", path)
-    return wrap(Tokenizer.from_file(str(path)), template, bos_token="<s>", eos_token="<SPECIAL_12>")
+    return wrap(Tokenizer.from_file(str(path)), nemotron_template(), bos_token="<s>", eos_token="<SPECIAL_12>")
 
 
 def _build_tekken():
