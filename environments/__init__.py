@@ -3,12 +3,11 @@
 import gymnasium
 
 from tokengym.environments.checking.checker import check_environment
+from tokengym.environments.core.deadline import on_cancel
 from tokengym.environments.core.environment import Environment, PathText
-from tokengym.environments.core.hooks import on_cancel
 from tokengym.environments.core.images import read_image
 from tokengym.environments.core.messages import Ending, Message, Opening, Reply, Step, Tool, ToolCall, text_of
-from tokengym.environments.core.tool_environment import ToolEnvironment
-from tokengym.environments.core.tools import ToolError, tool
+from tokengym.environments.core.tools import ToolEnvironment, ToolError, tool
 from tokengym.environments.gymnasium_env import GymnasiumEnv
 from tokengym.environments.integrations.functions import make_environment
 from tokengym.environments.integrations.mcp_shapes import McpServer

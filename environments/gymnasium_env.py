@@ -10,11 +10,11 @@ import gymnasium
 import msgspec
 
 from tokengym.environments.checking.random_calls import random_call
+from tokengym.environments.core.background import SyncRunner
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Message, Opening, Reply, Task, Tool, ToolCall
 from tokengym.environments.core.session import LocalSession
-from tokengym.environments.core.sync_runner import SyncRunner
-from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.tools import tool_methods
 from tokengym.environments.registry import load
 from tokengym.environments.tasks import check_row, check_rows, iter_tasks, read_tasks
 from tokengym.errors import UsageError, unknown_name

@@ -12,8 +12,7 @@ import gymnasium
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment
-from tokengym.environments.core.importing import import_named
-from tokengym.environments.core.names import BUILT_IN
+from tokengym.environments.core.importing import BUILT_IN, import_named
 from tokengym.environments.core.spec import EnvSpec, file_rules, own_name
 from tokengym.environments.core.task_rows import TaskFields
 from tokengym.environments.integrations.schemes import SCHEMES, adapt, scheme_name, split_scheme

@@ -17,8 +17,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from tokengym.environments.core.images import Image, with_checked_images
-from tokengym.environments.core.messages import Message, Reply, Tool
+from tokengym.environments.core.images import Image
+from tokengym.environments.core.messages import Message, Reply, Tool, with_checked_images
 from tokengym.errors import UsageError
 
 LogprobMode = Literal["raw", "processed", "unknown"]

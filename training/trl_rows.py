@@ -21,7 +21,7 @@ from accelerate.utils import gather_object
 from msgspec.structs import replace
 from torch.nn.utils.rnn import pad_sequence
 
-from tokengym.environments.core.images import images_in
+from tokengym.environments.core.messages import images_in
 from tokengym.errors import UsageError
 from tokengym.sdk.records.forward import Extra, predict
 from tokengym.sdk.records.layouts import tensors

@@ -8,9 +8,9 @@ import sys
 import msgspec
 
 from benchmarks.workload import AT_ONCE, tasks
-from tokengym.environments.wordle.environment import Wordle
+from tokengym.environments.wordle.environment import Wordle, WordleTask
 from tokengym.environments.wordle.rules import Board
-from tokengym.environments.wordle.settings import WordleOptions, WordleTask
+from tokengym.environments.wordle.settings import WordleOptions
 from tokengym.sdk import http
 
 _OPTIONS = WordleOptions()

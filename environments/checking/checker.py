@@ -14,12 +14,12 @@ import numpy as np
 
 from tokengym.environments.checking.plays import finish
 from tokengym.environments.checking.random_calls import random_call
+from tokengym.environments.core.background import SyncRunner
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Message, Opening, Outcome, Reply, Step, Task, Tool, ToolCall
 from tokengym.environments.core.scores import bad_metrics
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec, Snapshot
-from tokengym.environments.core.sync_runner import SyncRunner
 from tokengym.environments.registry import EnvLike, load
 from tokengym.environments.tasks import check_rows, read_tasks
 from tokengym.errors import EnvError, TokengymError, UsageError

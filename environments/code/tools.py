@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from tokengym.environments.core.deadline import deadlines_paused
-from tokengym.environments.core.tool_environment import ToolEnvironment
-from tokengym.environments.core.tools import ToolError, tool
+from tokengym.environments.core.tools import ToolEnvironment, ToolError, tool
 from tokengym.environments.sandbox import Sandbox, ShellSandbox
 from tokengym.errors import EnvError
 

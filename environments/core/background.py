@@ -1,7 +1,7 @@
-"""Runs coroutines for plain callers on one loop in a background thread.
+"""Lets code that is not async run coroutines, on one event loop in a background thread.
 
 That is why `rollout()` works inside a notebook's running loop, and why connections outlive a call. The checker and the
-gymnasium adapter use the same loop, so a client or a semaphore that an environment's module makes works under all.
+gymnasium adapter use the same loop, so a client that an environment's module creates works under all three.
 """
 
 import asyncio
@@ -11,8 +11,9 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Coroutine
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any, TypeVar
 
@@ -27,11 +28,12 @@ _starting = threading.Lock()
 
 
 def is_current() -> bool:
+    """Tell whether the caller is running on the background loop."""
     return threading.current_thread().name == _THREAD_NAME
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for the result. Ctrl-C cancels the coroutine and lets it clean up; a second Ctrl-C does not wait."""
+    """Run a coroutine and return its result. Ctrl-C cancels it and waits for it to clean up, unless pressed again."""
     if is_current():
         coroutine.close()
         raise UsageError("This call would block the loop that it runs on. Await its async twin, such as arollout().")
@@ -75,9 +77,27 @@ def close(generator: AsyncGenerator[Any, None]) -> None:
         run(aclose())
 
 
+class SyncRunner:
+    """Works like `run`, but may also be called from the background loop, in which case it makes a loop of its own.
+
+    It keeps to the loop of its first call, since an environment's async resources are bound to that loop.
+    """
+
+    _own_loop: asyncio.AbstractEventLoop | None = None
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if self._own_loop is None:
+            if not is_current():
+                return run(coroutine)
+            self._own_loop = asyncio.new_event_loop()  # as when an async tool steps a GymnasiumEnv
+            weakref.finalize(self, self._own_loop.close)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._own_loop.run_until_complete, coroutine).result()
+
+
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """Keyed by process, because a fork does not inherit the thread."""
+    """Start the background loop. Each process has its own, because a fork does not inherit the thread."""
     if sys.platform == "win32":
         loop = asyncio.new_event_loop()
     else:
@@ -95,7 +115,7 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
-    """A task that raises either of these also stops its loop, which would leave every caller waiting for ever."""
+    """Restart the loop if a task stops it with SystemExit or KeyboardInterrupt, or callers would wait for ever."""
     while True:
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()

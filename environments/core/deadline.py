@@ -1,25 +1,35 @@
-"""A time limit as `asyncio.timeout` gives, for the calls of every turn, where a timer each costs a tenth of the turn.
-
-Limits of equal length fall due in the order that they began, so one timer on each loop serves them all.
-"""
+"""Puts time limits on calls. `Deadline` limits any awaited call, and `call_tool` also stops a tool's work."""
 
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from time import monotonic
-from typing import Self
+from typing import Any, Self
+
+from tokengym.environments.core.environment import Environment
+from tokengym.environments.core.threads import Interruptible, release_thread, thread_of
 
 _Key = tuple[asyncio.AbstractEventLoop, float]
 _queues: dict[_Key, dict["Deadline", float]] = {}
+_STOP_SECONDS = 1.0
+_log = logging.getLogger("tokengym")
+_running: contextvars.ContextVar[Interruptible | None] = contextvars.ContextVar("tool_run", default=None)
 
 
 class Late(TimeoutError):
-    """The block passed its deadline, as against raising a TimeoutError of its own."""
+    """A block passed its `Deadline`. This differs from a TimeoutError that the block raised itself."""
 
 
 class Deadline:
-    """`with Deadline(seconds):` cancels what its block awaits after that long, and raises `Late`."""
+    """`with Deadline(seconds):` cancels what its block awaits after that long, and raises `Late`.
+
+    `asyncio.timeout` sets a timer for each call, which would cost a tenth of a turn. Limits of equal length fall due in
+    the order that they began, so here one timer on each event loop serves them all.
+    """
 
     __slots__ = ("_cancelling", "_queue", "_seconds", "expired", "loop", "task")
 
@@ -84,3 +94,63 @@ def _check(key: _Key) -> None:
         del queue[deadline]
         deadline.expire()
     del _queues[key]
+
+
+def on_cancel(stop: Callable[[], object]) -> None:
+    """Tell tokengym how to stop the running tool's work, as in `on_cancel(process.kill)`. Call it inside the tool.
+
+    `stop` is called from the event loop if the tool passes its time limit, or if its episode is cancelled.
+    """
+    if run := _running.get():
+        run.stops.append(stop)
+
+
+class TimedOut(Exception):
+    """A tool passed its time limit. A TimeoutError that the tool raises itself is an ordinary failure."""
+
+
+async def call_tool(
+    env: Environment, tool: Callable[..., Any], arguments: dict[str, Any], timeout: float | None
+) -> Any:
+    """Call a tool. If it passes `timeout`, stop it where that is possible, and raise `TimedOut` either way."""
+    if timeout is None and not env.blocking:
+        if not hasattr(begun := tool(**arguments), "__await__"):
+            return begun
+        is_plain, run = False, Interruptible(lambda: begun)
+    else:
+        is_plain, run = not inspect.iscoroutinefunction(tool), Interruptible(partial(tool, **arguments))
+    token = _running.set(run)
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            result = await thread_of(env).run(partial(contextvars.copy_context().run, run)) if is_plain else run.call()
+            return await result if hasattr(result, "__await__") else result
+    except asyncio.CancelledError:
+        run.ask_to_stop()
+        raise
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    finally:
+        _running.reset(token)
+    run.ask_to_stop()
+    if is_plain and not (run.stops and await _is_free(env)):
+        run.interrupt()
+        if not await _is_free(env):
+            _warn_of_runaway(getattr(tool, "__qualname__", "A tool"))
+            release_thread(env)
+    raise TimedOut
+
+
+async def _is_free(env: Environment) -> bool:
+    """Tell whether the episode's thread becomes idle within a short wait."""
+    done, _ = await asyncio.wait([thread_of(env).run(lambda: None)], timeout=_STOP_SECONDS)
+    return bool(done)
+
+
+@cache
+def _warn_of_runaway(tool: str) -> None:
+    _log.warning(
+        "%s runs on past its time limit, in a call that Python cannot interrupt, so its episode goes on in a new "
+        "thread. Give on_cancel() a way to stop it.",
+        tool,
+    )

@@ -1,6 +1,7 @@
-"""Images in messages. Whatever form one is given in, a message holds it as OpenAI's content part with a data URL.
+"""Reads and checks images.
 
-That URL holds an upright RGB picture, so an engine and a trainer that decode it both see the same pixels.
+Whatever form an image is given in, a message holds it as OpenAI's content part with a data URL. That URL holds an
+upright RGB picture, so an engine and a trainer that decode it both see the same pixels.
 """
 
 import base64
@@ -74,9 +75,10 @@ _known_lock = threading.Lock()
 
 
 def read_image(source: Any) -> Image:
-    """Check a PIL image, an array of pixels, a file's bytes or a data URL. A path or an address is never opened.
+    """Read and check an image, given as a PIL image, an array of pixels, a file's bytes or a data URL.
 
-    The result has `to_pil()`, and `part()` for a message.
+    The result's `to_pil()` gives the picture, and its `part()` gives the content part for a message. A path or a web
+    address is never opened. A damaged or oversized image raises UsageError.
     """
     if isinstance(source, Image):
         return source
@@ -143,31 +145,14 @@ def image_of(part: dict[str, Any]) -> Image:
     return read_image(f"data:;base64,{source}" if is_base64 else source)
 
 
-def images_in(messages: list[dict[str, Any]]) -> list[Image]:
-    """Return the images of some messages, in the order in which a model sees them."""
-    contents = [content for message in messages if isinstance(content := message.get("content"), list)]
-    return [image_of(part) for content in contents for part in content if is_image_part(part)]
-
-
-def with_checked_images(message: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of a message, with each of its images checked and in the one form that messages hold.
-
-    The content may also be a picture, or a list in which pictures and strings stand for their parts.
-    """
-    content = message.get("content")
-    if type(content) is str or not (isinstance(content, list) or is_picture(content)):
-        return dict(message)
-    items = content if isinstance(content, list) else [content]
-    check_image_count(sum(is_image_part(item) or is_picture(item) for item in items))
-    return message | {"content": [_as_part(item) for item in items]}
-
-
 def check_image_count(count: int) -> None:
+    """Raise UsageError if one prompt cannot hold this many images."""
     if count > MAX_IMAGES:
         raise UsageError(f"There are {count:,} images, and the limit for one prompt is {MAX_IMAGES}.")
 
 
-def _as_part(item: Any) -> Any:
+def as_part(item: Any) -> Any:
+    """Return an item of a message's content as a part. A picture is checked, and a string becomes a text part."""
     if isinstance(item, str):
         return read_image(item).part() if BASE64_IMAGE.fullmatch(item) else {"type": "text", "text": item}
     if is_image_part(item):

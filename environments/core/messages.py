@@ -1,14 +1,20 @@
-"""What passes between a model and an environment, in the order that an episode uses it."""
+"""Defines the messages that pass between a model and an environment. Read this file first.
+
+An episode begins with an `Opening`. The model then gives a `Reply` and the environment a `Step`, until the episode has
+an `Ending` and is scored as an `Outcome`. The functions at the end make and read a message's content.
+"""
 
 import itertools
 from operator import attrgetter
-from typing import Any, Literal, Self, TypeAlias, TypedDict
+from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from tokengym.environments.core.images import (
     BASE64_IMAGE,
+    Image,
+    as_part,
     check_image_count,
     image_of,
     is_image_part,
@@ -27,7 +33,7 @@ Message: TypeAlias = dict[str, Any]
 """An OpenAI chat message."""
 
 Content: TypeAlias = str | list[dict[str, Any]]
-"""What a message says: text, or parts where it has images."""
+"""The content of a message. It is text, or a list of parts if it has images."""
 
 Tool: TypeAlias = dict[str, Any]
 """An OpenAI chat tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -37,15 +43,17 @@ _FLAT = frozenset((str, int, float, bool, type(None)))
 _REASON_AND_COUNTS = attrgetter("stop_reason", "turns", "sampled_tokens", "context_tokens")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
+T = TypeVar("T")
+
 
 class PlainText(str):
-    """A result in which the model may have had a hand, so base64 in it is never taken for an image."""
+    """A tool's result that may repeat the model's own text. Base64 in it is never taken for an image."""
 
     __slots__ = ()
 
 
 class Opening(Struct, omit_defaults=True):
-    """What the model sees first. Treat the messages and tools as read-only: episodes may share them."""
+    """The messages and tools that the model sees first. Do not change them, since episodes may share them."""
 
     messages: list[Message]
     tools: list[Tool] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807 - so that it is always sent
@@ -54,33 +62,36 @@ class Opening(Struct, omit_defaults=True):
 
     @property
     def transcript(self) -> list[Message]:
-        """The messages that a transcript begins with. They leave out a prefill, since the first reply holds that."""
+        """The opening's messages without a last one from the assistant. Such a prefill is part of the first reply."""
         return self.messages[: -1 if self.messages and self.messages[-1].get("role") == "assistant" else None]
 
 
 class ToolCall(Struct):
+    """The model's request to run one tool. Its `id` links it to the message that holds its result."""
+
     name: str
     arguments: dict[str, Any] = {}
     id: str = ""
 
     def result(self, value: object) -> Message:
-        """The message that answers this call. A picture is shown as an image, and any other object as JSON."""
+        """Return the message that answers this call. Text stays text, a picture is shown, and all else becomes JSON."""
         content = str(value) if type(value) is PlainText else content_of(value)
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
 
 class Reply(Struct, omit_defaults=True):
-    """One whole turn of the model."""
+    """Everything that the model wrote in one turn: its text, its tool calls and its reasoning."""
 
     content: str = ""
     calls: list[ToolCall] = []
     reasoning: str = ""
     errors: list[str] = []
-    """Why each malformed call could not be read, in words for the model."""
+    """One explanation for each tool call that could not be parsed, written for the model to read."""
     cut_off: bool = False
-    """Whether a limit on tokens ended it, so that it may stop in the middle of a thought."""
+    """Whether a token limit ended the reply, so that it may be incomplete."""
     turn_id: int | None = None
-    """Tells the SDK which turn sampled it, so that a copy or an edited copy still stands for that turn."""
+    """Identifies the turn that sampled this reply. A copy keeps it, so an edited reply is still credited to that turn.
+    """
 
     def __eq__(self, other: object) -> bool:
         """Two replies are equal if they say the same, whichever turns they come from."""
@@ -88,11 +99,12 @@ class Reply(Struct, omit_defaults=True):
         return said(self) == said(other) if isinstance(other, Reply) else NotImplemented
 
     def number_calls(self, turn: int) -> None:
-        """Give each call that has no ID a repeatable one, of the nine letters and digits that Mistral demands."""
+        """Give an ID to each call that lacks one. It is repeatable, and has the nine characters that Mistral needs."""
         for index, call in enumerate(self.calls):
             call.id = call.id or f"c{turn:04x}{index:04x}"
 
     def to_message(self) -> Message:
+        """Return this reply as an assistant message in OpenAI's chat format."""
         message: Message = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -105,7 +117,7 @@ class Reply(Struct, omit_defaults=True):
 
     @classmethod
     def from_message(cls, message: Message) -> Self:
-        """Read an assistant message. A call whose arguments are no JSON object goes to `errors`."""
+        """Make a reply from an assistant message. A call whose arguments are not a JSON object goes to `errors`."""
         reply = cls(
             content=text_of(message.get("content")),
             reasoning=message.get("reasoning_content") or message.get("reasoning") or "",
@@ -122,14 +134,14 @@ class Reply(Struct, omit_defaults=True):
         return reply
 
     def error_messages(self) -> list[Message]:
-        """What tells the model of its malformed calls: a user message, because there is no call to answer."""
+        """Return a user message that tells the model about its malformed calls, or an empty list if there are none."""
         if not self.errors:
             return []
         return [{"role": "user", "content": "Your tool call could not be read. " + " ".join(self.errors)}]
 
 
 class Step(Struct, omit_defaults=True):
-    """The environment's answer to one reply."""
+    """The environment's answer to one reply: new messages, this turn's reward, and whether the episode is over."""
 
     messages: list[Message] = []
     reward: float = 0.0
@@ -146,18 +158,18 @@ class DecodedReply(TypedDict, total=False):
 
 
 class Ending(Struct, frozen=True):
-    """Why an episode stopped, and what it took. A count is None where the player does not say, as a solver does not."""
+    """Says why an episode stopped, and how long it was. Token counts are None if they are unknown, as for a solver."""
 
     stop_reason: Literal["done", "max_steps", "length", "context"]
-    """`length` is a reply cut off at `max_tokens`, and `context` a full context window."""
+    """`length` means that a reply was cut off at `max_tokens`, and `context` that the context window was full."""
     turns: int
-    """The model's replies, with a last one that was cut off."""
+    """How many replies the model gave, including a last one that was cut off."""
     sampled_tokens: int | None = None
-    """Over all turns."""
+    """How many tokens the model sampled over all its turns."""
     context_tokens: int | None = None
-    """The last turn's prompt and reply."""
+    """How many tokens the last turn's prompt and reply have together."""
     decoded: tuple[DecodedReply, ...] = ()
-    """One for each of the model's replies in the transcript, or none where the messages say all that is known."""
+    """The raw text of each reply in the transcript. It is empty if only the parsed messages are known."""
 
     def __eq__(self, other: object) -> bool:
         """Two endings are equal if they have the same reason and counts, whatever the replies said."""
@@ -171,29 +183,38 @@ class Ending(Struct, frozen=True):
 
 
 class Outcome(Struct, omit_defaults=True):
-    """How an episode scored."""
+    """The score of a finished episode."""
 
     reward: float
-    """The turn rewards plus the final one."""
+    """The sum of the turn rewards and the final reward."""
     metrics: dict[str, float] = msgspec.field(default_factory=lambda: {})  # noqa: PIE807 - so that it is always sent
     notes: dict[str, str] = {}
     unscored: bool = False
-    """A limit stopped the episode, and the environment has no reward for that. `reward` is what it had earned."""
+    """Whether a limit stopped an episode that has no final reward. `reward` is then only what it had earned so far."""
 
 
 def example_turn(number: int, call: ToolCall, result: object) -> list[Message]:
-    """A call and its result, to show in an opening. Its ID differs from those of the episode's own calls."""
+    """Return a call and its result, to show in an opening. The call's ID differs from those of real calls."""
     call = ToolCall(call.name, call.arguments, f"example{number:02d}")
     return [Reply(calls=[call]).to_message(), call.result(result)]
 
 
+def sendable(value: T) -> T:
+    """Return a struct or a list that JSON can hold. It is the same object unless something in it needs converting."""
+    try:
+        msgspec.json.encode(value)
+    except (TypeError, UnicodeError):
+        return msgspec.convert(plain(value), type(value))
+    return value
+
+
 def as_text(value: object) -> str:
-    """A string as it is, and anything else as JSON with the spaces that models are trained on."""
+    """Return a string as it is, and anything else as JSON with the spacing that models are trained on."""
     return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
 
 
 def result_text(value: object) -> str:
-    """What a tool returned, as the model reads it."""
+    """Return a tool's result as the text that the model reads."""
     if type(value) is str and value.isascii():
         return value
     if type(value) is dict and _FLAT.issuperset(map(type, value.values())):  # most are, and need no walk
@@ -283,6 +304,25 @@ def text_of(content: Content | None) -> str:
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content)
     return content or ""
+
+
+def images_in(messages: list[dict[str, Any]]) -> list[Image]:
+    """Return the images of some messages, in the order in which a model sees them."""
+    contents = [content for message in messages if isinstance(content := message.get("content"), list)]
+    return [image_of(part) for content in contents for part in content if is_image_part(part)]
+
+
+def with_checked_images(message: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a message, with each of its images checked and in the one form that messages hold.
+
+    The content may also be a picture, or a list in which pictures and strings stand for their parts.
+    """
+    content = message.get("content")
+    if type(content) is str or not (isinstance(content, list) or is_picture(content)):
+        return dict(message)
+    items = content if isinstance(content, list) else [content]
+    check_image_count(sum(is_image_part(item) or is_picture(item) for item in items))
+    return message | {"content": [as_part(item) for item in items]}
 
 
 def check_media(message: Message) -> None:

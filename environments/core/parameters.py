@@ -1,6 +1,6 @@
-"""A tool's parameters: one signature gives both the schema that the model sees and the check of its arguments.
+"""Turns a tool's signature into the JSON Schema that the model sees, and the types that check its arguments.
 
-msgspec reads each parameter, unless pydantic has a say in its type or default. Then pydantic reads that one.
+msgspec handles each parameter, unless its type or default needs pydantic.
 """
 
 import dataclasses
@@ -21,30 +21,24 @@ _NAME_SCHEMAS = ("properties", "patternProperties")
 
 
 class Parameters:
+    """Holds a function's `schema`, the `struct` that checks its arguments, and any parameters checked `by_pydantic`.
+
+    `skip` counts the leading parameters that the model does not give, such as `self`.
+    """
+
     def __init__(self, tool: str, function: Callable[..., Any], *, skip: int, ignore_unknown: bool) -> None:
-        """`skip` counts the leading parameters that are not the model's, such as `self`."""
         self._tool = tool
-        self._by_pydantic: dict[str, _PydanticParameter] = {}
+        self.by_pydantic: dict[str, _PydanticParameter] = {}
         parameters = list(inspect.signature(function).parameters.values())[skip:]
         fields = [self._field(parameter, hint) for parameter, hint in self._typed(function, parameters)]
-        self._struct = msgspec.defstruct(tool, fields, kw_only=True, forbid_unknown_fields=not ignore_unknown)
+        self.struct = msgspec.defstruct(tool, fields, kw_only=True, forbid_unknown_fields=not ignore_unknown)
         try:
-            (root,), definitions = msgspec.json.schema_components([self._struct], ref_template="{name}")
+            (root,), definitions = msgspec.json.schema_components([self.struct], ref_template="{name}")
         except TypeError as error:
             raise UsageError(f"Tool {tool!r} takes a type that JSON cannot hold: {error}") from None
         self.schema = _written_out(root, definitions)
-        for name, parameter in self._by_pydantic.items():
+        for name, parameter in self.by_pydantic.items():
             self.schema["properties"][name] = parameter.schema
-
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as the function's own types, or a ValueError that says what is wrong with them."""
-        try:
-            checked = msgspec.structs.asdict(msgspec.convert(arguments, self._struct))
-        except msgspec.ValidationError as error:
-            raise ValueError(str(error)) from None
-        for name, parameter in self._by_pydantic.items():
-            checked[name] = parameter.check(arguments)
-        return checked
 
     def _typed(
         self, function: Callable[..., Any], parameters: list[inspect.Parameter]
@@ -74,13 +68,15 @@ class Parameters:
         if any(isinstance(part, msgspec.Meta) and part != msgspec.Meta(description=part.description) for part in parts):
             raise UsageError(f"Parameter {name!r} of tool {self._tool!r} mixes msgspec's limits and pydantic. Use one.")
         try:
-            self._by_pydantic[name] = checked = _PydanticParameter(name, hint, *default)
+            self.by_pydantic[name] = checked = _PydanticParameter(name, hint, *default)
         except (TypeError, RuntimeError) as error:
             raise UsageError(f"Tool {self._tool!r} takes a type that JSON cannot hold: {error}") from None
         return (name, Any) if checked.is_required else (name, Any, None)
 
 
 class _PydanticParameter:
+    """Describes and checks one parameter with pydantic."""
+
     def __init__(self, name: str, hint: Any, default: Any = ...) -> None:
         import pydantic
         from pydantic.json_schema import GenerateJsonSchema
@@ -112,7 +108,7 @@ class _PydanticParameter:
 
 
 def _described(hint: Any) -> Any:
-    """`Annotated[int, "How many"]` is a description, as other agent libraries read it."""
+    """Turn the text in `Annotated[int, "How many"]` into a description, as other agent libraries do."""
     texts = [extra for extra in getattr(hint, "__metadata__", ()) if isinstance(extra, str)]
     return Annotated[hint, msgspec.Meta(description=" ".join(texts))] if texts else hint
 
@@ -123,7 +119,7 @@ def _takes_none(hint: Any) -> bool:
 
 
 def _parts(hint: Any, seen: set[type]) -> Iterator[Any]:
-    """A type and all that is written inside it: arguments, annotations, and the fields of a class."""
+    """Yield a type and everything inside it: its arguments, its annotations, and a class's fields."""
     yield hint
     inner = list(typing.get_args(hint))
     has_fields = dataclasses.is_dataclass(hint) or typing.is_typeddict(hint) or hasattr(hint, "__struct_fields__")
@@ -141,7 +137,7 @@ def _is_pydantic(part: Any) -> bool:
 
 
 def _written_out(schema: Any, definitions: dict[str, Schema], within: tuple[str, ...] = ()) -> Any:
-    """Chat templates print schemas as they are, so references are written out. Names and defaults are left alone."""
+    """Replace each `$ref` in a schema with its definition, since chat templates print schemas as they are."""
     if isinstance(schema, list):
         return [_written_out(item, definitions, within) for item in schema]
     if not isinstance(schema, dict):

@@ -4,13 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tokengym.environments.core.images import (
-    check_image_count,
-    image_of,
-    is_image_part,
-    is_image_place,
-    with_checked_images,
-)
+from tokengym.environments.core.images import check_image_count, image_of, is_image_part, is_image_place
 from tokengym.environments.core.messages import (
     Content,
     Message,
@@ -21,6 +15,7 @@ from tokengym.environments.core.messages import (
     check_media,
     joined_parts,
     text_of,
+    with_checked_images,
 )
 from tokengym.environments.core.task_images import with_task_images
 from tokengym.errors import UsageError

@@ -1,8 +1,9 @@
-"""The one rule for a reward and for metrics, whoever gives them: an environment, a server or an agent.
+"""Checks rewards and metrics, by the same rules whether an environment, a server or an agent gives them.
 
-A reward that cannot be trained on is an error. A bad metric costs only itself: it is left out, and a note says why.
+A reward that cannot be trained on is an error. A bad metric is only left out, and a note says why.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Mapping
@@ -16,16 +17,20 @@ from tokengym.errors import EnvError
 MAX_REWARD = 3.4e38
 """Trainers hold rewards in float32, where a larger one is infinite."""
 
+_NOT_A_NUMBER = TypeError, ValueError, OverflowError, RuntimeError
+"""What `math` raises for an object that is no number, an array or a tensor of several, or a huge integer."""
 _LEFT_OUT = "metrics"
 _log = logging.getLogger("tokengym")
 
 
 def checked_reward(value: Any, what: str) -> float:
-    """`value` as a float, or an EnvError that begins with `what`. Check a sum of rewards too, as it may overflow."""
-    number = value if type(value) is float else _as_number(value)
-    if not abs(number) <= MAX_REWARD:
-        raise EnvError(f"{what} must be a finite number that fits float32, not {_shown(value)}.")
-    return number
+    """Return a reward as a float, or raise an EnvError that calls it `what`. Check sums too, as they may overflow."""
+    try:
+        if not isinstance(value, str) and math.fabs(value) <= MAX_REWARD:
+            return float(value)
+    except _NOT_A_NUMBER:
+        pass
+    raise EnvError(f"{what} must be a finite number that fits float32, not {_shown(value)}.")
 
 
 def is_unscored(ending: Ending, earned: float) -> bool:
@@ -37,14 +42,15 @@ def is_unscored(ending: Ending, earned: float) -> bool:
 
 
 def checked_metrics(metrics: Any, owner: str) -> tuple[dict[str, float], dict[str, str]]:
-    """The finite metrics, and notes that name the rest. `metrics` may be the exception that getting them raised."""
+    """Return the finite metrics, and notes about the rest. `metrics` may be the error that computing them raised."""
     kept, notes = {}, {}
     if isinstance(metrics, Mapping):
         for name, value in metrics.items():
-            if math.isfinite(number := _as_number(value)):
-                kept[plain(str(name))] = number
-            else:
-                notes[f"{_LEFT_OUT}.{name}"] = f"Metric {name!r} must be a finite number, not {_shown(value)}."
+            with contextlib.suppress(*_NOT_A_NUMBER):
+                if not isinstance(value, str) and math.isfinite(value):
+                    kept[str(name).encode(errors="replace").decode()] = float(value)
+                    continue
+            notes[f"{_LEFT_OUT}.{name}"] = f"Metric {name!r} must be a finite number, not {_shown(value)}."
     elif isinstance(metrics, Exception):
         notes[_LEFT_OUT] = plain(str(metrics))
     else:
@@ -55,12 +61,12 @@ def checked_metrics(metrics: Any, owner: str) -> tuple[dict[str, float], dict[st
 
 
 def bad_metrics(notes: Mapping[str, str]) -> dict[str, str]:
-    """Those of an outcome's notes that `checked_metrics` wrote."""
+    """Return the notes of an outcome that `checked_metrics` wrote."""
     return {name: text for name, text in notes.items() if name.partition(".")[0] == _LEFT_OUT}
 
 
 def warn_of_bad_metrics(notes: Mapping[str, str], owner: str) -> None:
-    """Once in a process for each metric of each owner."""
+    """Log a warning about each bad metric, once per process for each owner."""
     for name, text in bad_metrics(notes).items():
         if not (said := _said(owner, name)):
             said.append(text)
@@ -70,13 +76,6 @@ def warn_of_bad_metrics(notes: Mapping[str, str], owner: str) -> None:
 @lru_cache(maxsize=1024)
 def _said(owner: str, name: str) -> list[str]:
     return []
-
-
-def _as_number(value: Any) -> float:
-    try:
-        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else math.nan
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array or a tensor of several, or a huge integer
-        return math.nan
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,4 @@
-"""One episode of an environment, as the rollout loop and the server drive it.
-
-Whatever an environment raises or gets wrong leaves here as an EnvError, and its `close` runs at most once.
-"""
+"""Runs one episode of an environment, for the rollout loop or the server."""
 
 import random
 from collections.abc import Callable
@@ -12,8 +9,6 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment, progress_of
-from tokengym.environments.core.hooks import call_hook, release_thread
-from tokengym.environments.core.images import images_in, with_checked_images
 from tokengym.environments.core.messages import (
     Ending,
     Message,
@@ -23,17 +18,20 @@ from tokengym.environments.core.messages import (
     Step,
     Tool,
     check_media,
+    images_in,
+    sendable,
     text_of,
+    with_checked_images,
 )
 from tokengym.environments.core.scores import MAX_REWARD, checked_metrics, checked_reward, is_unscored
-from tokengym.environments.core.values import sendable
+from tokengym.environments.core.threads import call_hook, release_thread
 from tokengym.errors import EnvError, TokengymError, UsageError
 
 A = TypeVar("A", Opening, Step)
 
 
 class Session(Protocol):
-    """`start`, `step` until done or cut short, `finish`, and always `close`; in process or over HTTP."""
+    """One episode, in this process or over HTTP. Call `start`, `step` for each reply, `finish`, and always `close`."""
 
     async def start(self) -> Opening: ...
     async def step(self, reply: Reply) -> Step: ...
@@ -43,6 +41,12 @@ class Session(Protocol):
 
 
 class LocalSession:
+    """Runs an episode in this process. Whatever the environment raises or gets wrong becomes an EnvError.
+
+    If a task's row gives `messages` or `tools`, they replace the environment's own. `place_images` puts the task's
+    images into the opening.
+    """
+
     def __init__(
         self,
         env: Environment,
@@ -51,10 +55,6 @@ class LocalSession:
         tools: list[Tool] | None = None,
         place_images: Callable[[list[Message]], list[Message]] | None = None,
     ) -> None:
-        """`messages` and `tools`, where a task row gives them, replace the environment's own.
-
-        `place_images` puts the task's images into the opening, if it has any.
-        """
         self.env, self.progress = env, progress_of(env)
         self._credentials = credentials
         self._messages = messages
@@ -138,7 +138,7 @@ class LocalSession:
         return result
 
     def _playable(self, method: Callable[..., Any], answer: A) -> A:
-        """Only valid text and checked images get through, so that an episode is the same in process and served."""
+        """Check an opening's or a step's text and images, so that an episode is the same in process and served."""
         try:
             if self._place_images and isinstance(answer, Opening):
                 answer = replace(answer, messages=self._place_images(answer.messages))
@@ -157,7 +157,7 @@ class LocalSession:
         return answer
 
     def _shows_row(self, opening: Opening) -> bool:
-        """Whether the environment built its own opening from the messages in the row's `input`."""
+        """Tell whether the environment has already built its opening from the messages in the row's `input`."""
         task = self.env.task
         if not isinstance(task, dict) or task.get("responses_create_params"):
             return False
@@ -175,7 +175,7 @@ class LocalSession:
         return checked_reward(value, f"{what} of {type(self.env).__name__}")
 
     def _likely_ending(self, transcript: list[Message]) -> Ending:
-        """For a caller that does not say. A last reply that was never stepped on was cut off."""
+        """Work out the ending for a caller that gives none. A last reply that got no step must have been cut off."""
         turns = self.progress.turns
         if self.progress.done:
             return Ending("done", turns)

@@ -1,8 +1,10 @@
-"""An environment class with its options checked: it makes tasks, checks task rows and opens sessions."""
+"""Holds an environment for the length of a run: its class, its checked options and its shared set-up."""
 
+import asyncio
 import contextlib
 import dataclasses
 import inspect
+import logging
 import os
 import random
 import re
@@ -15,28 +17,41 @@ from typing import Any
 import msgspec
 
 from tokengym.environments.core.credentials import Credentials
-from tokengym.environments.core.environment import Environment, Progress, new_environment, restore_progress
+from tokengym.environments.core.environment import Environment, Progress, new_environment
 from tokengym.environments.core.messages import Message, Task, Tool
 from tokengym.environments.core.responses_api import check_row_media, opening_overrides, own_opening_fields
 from tokengym.environments.core.session import LocalSession
-from tokengym.environments.core.set_up import RunSetUp
 from tokengym.environments.core.task_images import image_columns, images_anywhere, with_task_images
-from tokengym.environments.core.task_rows import FileRules, TaskFields
-from tokengym.environments.core.task_values import choices_of, declared_fields, read_cells, with_checked_values
+from tokengym.environments.core.task_rows import (
+    FileRules,
+    TaskFields,
+    choices_of,
+    declared_fields,
+    read_cells,
+    with_checked_values,
+)
 from tokengym.environments.core.values import simpler
 from tokengym.errors import EnvError, TokengymError, UsageError, unknown_name
 
 SPLITS = ("train", "validation")
 
+_CLOSE_SECONDS = 30.0
+_log = logging.getLogger("tokengym")
+
 
 class Snapshot(msgspec.Struct):
-    """All that another process needs, beside the task, to go on with a session."""
+    """What another process needs, besides the task, to continue an episode."""
 
     progress: Progress
     state: Any
 
 
 class EnvSpec:
+    """An environment class with its checked options. It makes tasks, checks them, and opens sessions.
+
+    `credentials` are kept out of the environment's errors and notes. By default they are those in `options`.
+    """
+
     def __init__(
         self,
         cls: type[Environment],
@@ -44,7 +59,6 @@ class EnvSpec:
         name: str = "",
         credentials: Credentials | None = None,
     ) -> None:
-        """`credentials` are kept out of the environment's errors and notes. By default they are those in `options`."""
         self.cls = cls
         self.name = name or own_name(cls)
         self.task_type, self.options_type, self.state_type = _declared_types(typing.cast(type, cls))
@@ -59,7 +73,7 @@ class EnvSpec:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Spans a run. Sessions opened inside it have what the environment's `set_up_run` yields."""
+        """Run the environment's `set_up_run` around a block. Sessions opened in the block get what it yields."""
         try:
             await self.set_up.begin()
             yield
@@ -67,7 +81,7 @@ class EnvSpec:
             await self.set_up.end()
 
     def with_remote_options(self, options: Mapping[str, Any]) -> "EnvSpec":
-        """This spec with a client's options on top. A client may not name a file of the server's."""
+        """Return a copy with a client's options added. A client may not name a file on the server."""
         if options and getattr(self.cls, "_has_fixed_options", False):
             raise UsageError(f"The options of {self.name} can only be set where the server starts.")
         for field in declared_fields(self.options_type):
@@ -78,7 +92,7 @@ class EnvSpec:
         return EnvSpec(self.cls, self.given_options | dict(options), self.name)
 
     def make_tasks(self, split: str, seed: int) -> Iterator[Task]:
-        """An endless run of task rows, the same for the same seed."""
+        """Yield the environment's own tasks as rows, without end. The same seed gives the same rows."""
         if split not in SPLITS:
             raise unknown_name("split", split, SPLITS)
         rng = random.Random(f"{self.name}/{split}/{seed}")
@@ -94,7 +108,7 @@ class EnvSpec:
                 raise UsageError(f"{self.name} has no tasks in the {split!r} split.")
 
     def check_task(self, row: Task) -> Any:
-        """The row as the environment's task type. Fields that the type does not have are left alone."""
+        """Convert a row to the environment's task type, or raise UsageError. Undeclared fields are ignored."""
         try:
             task = dict(row) if self.task_type is None else msgspec.convert(row, self.task_type, strict=False)
             self.cls.check_task(task, self.options)
@@ -107,7 +121,7 @@ class EnvSpec:
         return task
 
     def clean_task(self, row: Task) -> Task:
-        """The row, checked, with each value in its usual form."""
+        """Check a row, and return it with each value in its usual form, so that equal tasks have equal IDs."""
         fields = declared_fields(self.task_type)
         row = read_cells(row, fields)
         self._opening_of(row)
@@ -118,7 +132,7 @@ class EnvSpec:
         return with_checked_values(row, self.check_task(row), fields)
 
     def open(self, row: Task, snapshot: Snapshot | None = None) -> LocalSession:
-        """A session that has yet to start, or one that goes on from a snapshot."""
+        """Return a session for a task. It has yet to start, unless it continues from a `snapshot`."""
         task = self.check_task(row)
         overrides = self._opening_of(row)
         try:
@@ -131,7 +145,7 @@ class EnvSpec:
             else:
                 env = self.cls.for_episode(task, self.options, state)
             if snapshot is not None:
-                restore_progress(env, snapshot.progress)
+                env._tokengym_progress = snapshot.progress  # noqa: SLF001
             return LocalSession(env, self.credentials, *overrides, place_images=self._image_placer(row))
         except Exception as error:
             with self.credentials.hidden_in_errors():
@@ -182,6 +196,78 @@ class EnvSpec:
             raise UsageError(f"Invalid {self.name} options: {_with_value(error, options, self.options_type)}") from None
 
 
+class RunSetUp:
+    """Holds what `set_up_run` yields, from before a run's first episode until after its last.
+
+    The set-up begins and ends in one task of its own, because clients built on anyio need that.
+    """
+
+    def __init__(self, cls: type[Environment], options: Any, credentials: Credentials) -> None:
+        self._cls, self._options, self._credentials = cls, options, credentials
+        self._name = f"{cls.__name__}.set_up_run"
+        self._holder: asyncio.Task[None] | None = None
+        self.is_needed = getattr(cls.set_up_run, "__module__", None) != Environment.__module__
+        self.is_ready = False
+        self.shared: Any = None
+
+    async def begin(self) -> None:
+        """Run the set-up if it has not run. Many callers may wait at once, and after a failure the next tries again."""
+        if self.is_ready or not self.is_needed:
+            return
+        if self._holder is None or self._holder.done():
+            self._settled, self._ending = asyncio.Event(), asyncio.Event()
+            self._holder = asyncio.create_task(self._hold())
+        holder = self._holder
+        await self._settled.wait()
+        if not self.is_ready:
+            await holder
+
+    async def end(self) -> None:
+        """Close the set-up. A failure is only logged, since the episodes are still valid."""
+        holder, self._holder = self._holder, None
+        if holder is None or holder.done():
+            return
+        if self.is_ready:
+            self._ending.set()
+        else:
+            holder.cancel()
+        await asyncio.wait([holder], timeout=_CLOSE_SECONDS)
+        if holder.cancel():
+            _log.warning("%s did not end within %g s.", self._name, _CLOSE_SECONDS)
+        elif not holder.cancelled() and holder.exception():
+            _log.warning("%s", holder.exception(), exc_info=holder.exception())
+
+    async def _hold(self) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                self.shared = await self._enter(stack)
+                self.is_ready = True
+                self._settled.set()
+                await self._ending.wait()
+        except (Exception, SystemExit) as error:
+            with self._credentials.hidden_in_errors():
+                if isinstance(error, TokengymError):
+                    raise
+                raise EnvError(f"{self._name} raised {type(error).__name__}: {error}") from error
+        finally:
+            self.is_ready, self.shared = False, None
+            self._settled.set()
+
+    async def _enter(self, stack: contextlib.AsyncExitStack) -> Any:
+        if inspect.isfunction(inspect.getattr_static(self._cls, "set_up_run")):
+            raise UsageError(f"{self._name} must be a @classmethod.")
+        made: Any = self._cls.set_up_run(self._options)
+        if inspect.isasyncgen(made):
+            return await stack.enter_async_context(contextlib.asynccontextmanager(lambda: made)())
+        if inspect.isgenerator(made):
+            return stack.enter_context(contextlib.contextmanager(lambda: made)())
+        if isinstance(made, contextlib.AbstractAsyncContextManager):
+            return await stack.enter_async_context(made)
+        if isinstance(made, contextlib.AbstractContextManager):
+            return stack.enter_context(made)
+        return await made if inspect.isawaitable(made) else made
+
+
 def file_rules(cls: type[Environment]) -> FileRules | None:
     return getattr(cls, "_file_rules", None)
 
@@ -191,7 +277,7 @@ def own_name(cls: type[Environment]) -> str:
 
 
 def _with_value(error: Exception, given: Mapping[str, Any], declared: Any) -> str:
-    """msgspec says where a value is wrong, but not what it was, nor what it may be."""
+    """Add the wrong value, or the valid choices, to an error of msgspec's, which only says where the fault is."""
     found = re.search(r" - at `\$\.(\w+)`$", str(error))
     if not found or (name := found[1]) not in given:
         return str(error)

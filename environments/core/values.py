@@ -1,16 +1,17 @@
-"""Ordinary Python values as the ones that JSON holds, so that what plays in process also plays when served."""
+"""Converts values that JSON cannot hold, such as arrays, dates and data frames, to values that it can.
+
+An environment that plays in process then also plays when it is served.
+"""
 
 import datetime
 import fractions
 import os
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from tokengym.environments.core.images import is_picture, read_image
-
-T = TypeVar("T")
 
 _BYTES = (bytes, bytearray, memoryview)
 _SCALARS = (int, float, bool, type(None))
@@ -37,17 +38,8 @@ def plain(value: Any) -> Any:
     return plain(msgspec.to_builtins(value, builtin_types=_BYTES, enc_hook=simpler))
 
 
-def sendable(value: T) -> T:
-    """A struct or a list as it is where JSON can hold it, and else made `plain`."""
-    try:
-        msgspec.json.encode(value)
-    except (TypeError, UnicodeError):
-        return msgspec.convert(plain(value), type(value))
-    return value
-
-
 def simpler(value: Any) -> Any:
-    """One step towards JSON for a value that msgspec does not know. No library is imported to tell."""
+    """Convert a value that msgspec does not know to a simpler type. Its library is recognised without importing it."""
     kind, library = type(value).__name__, type(value).__module__.partition(".")[0]
     if kind in ("NAType", "NaTType"):
         return None
@@ -82,7 +74,7 @@ def simpler(value: Any) -> Any:
 
 
 def _from_pandas(table: Any) -> Any:
-    """An index that is more than a row number is data, as it is after a `groupby`."""
+    """Convert a Series or a DataFrame. Its index is kept if it holds more than row numbers, as after a `groupby`."""
     numbered = table.index.names == [None] and table.index.dtype.kind == "i"
     if table.ndim == 1:
         return table.tolist() if numbered else table.to_dict()

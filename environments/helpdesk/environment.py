@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tokengym.environments.core.messages import Message, Reply, ToolCall
-from tokengym.environments.core.tool_environment import ToolEnvironment
-from tokengym.environments.core.tools import ToolError, tool
+from tokengym.environments.core.tools import ToolEnvironment, ToolError, tool
 from tokengym.environments.helpdesk.generator import make_task
 from tokengym.environments.helpdesk.shop import RULES, HelpdeskTask, Order, Reason, comparable, right_call
 

@@ -18,7 +18,7 @@ import websockets
 import yarl
 
 from tokengym.environments.core.messages import Content, Message, Task, Tool, ToolCall, content_of
-from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tools import ToolEnvironment
 from tokengym.environments.integrations.mcp_shapes import as_tool, shown_result
 from tokengym.environments.integrations.options import bearer_header, read_options
 from tokengym.environments.integrations.seeded import Seed, draw_seed

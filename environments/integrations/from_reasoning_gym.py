@@ -10,7 +10,7 @@ import reasoning_gym
 from reasoning_gym.factory import DATASETS
 from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 
-from tokengym.environments.core.hooks import TimedOut, call_tool
+from tokengym.environments.core.deadline import TimedOut, call_tool
 from tokengym.environments.core.messages import Message, Reply, text_of
 from tokengym.environments.integrations.evaluated_answers import without_running_code
 from tokengym.environments.integrations.options import read_options, unknown_id

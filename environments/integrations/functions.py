@@ -14,8 +14,7 @@ from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Message, Task
 from tokengym.environments.core.spec import SPLITS, file_rules
 from tokengym.environments.core.task_rows import TaskFields
-from tokengym.environments.core.tool_environment import ToolEnvironment, tool_methods
-from tokengym.environments.core.tools import ToolMark, check_limits
+from tokengym.environments.core.tools import ToolEnvironment, ToolMark, check_limits, tool_methods
 from tokengym.environments.integrations.mcp_shapes import McpServer
 from tokengym.environments.integrations.prompted import PromptedEnvironment, PromptRules
 from tokengym.environments.rewards.rubric import Part, Rubric

@@ -14,8 +14,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from tokengym.environments.core.messages import Tool, ToolCall
-from tokengym.environments.core.tool_environment import tool_methods
-from tokengym.environments.core.tools import cut_to, past_time_limit
+from tokengym.environments.core.tools import cut_to, past_time_limit, tool_methods
 from tokengym.environments.integrations.mcp_shapes import McpServer, as_tool, shown_result
 from tokengym.environments.integrations.options import bearer_header, read_variable
 from tokengym.environments.integrations.prompted import PromptedEnvironment

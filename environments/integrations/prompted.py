@@ -2,11 +2,10 @@
 
 from typing import Any, ClassVar
 
-from tokengym.environments.core.images import images_in
-from tokengym.environments.core.messages import Message, Task
+from tokengym.environments.core.messages import Message, Task, images_in
 from tokengym.environments.core.task_images import with_task_images
 from tokengym.environments.core.task_rows import FileRules
-from tokengym.environments.core.tool_environment import ToolEnvironment, as_messages
+from tokengym.environments.core.tools import ToolEnvironment, as_messages
 from tokengym.environments.rewards.rubric import Rubric
 from tokengym.environments.tasks.layouts import prompt_in
 

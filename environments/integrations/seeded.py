@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar, cast
 import msgspec
 import numpy as np
 
-from tokengym.environments.core.hooks import Interrupted, Interruptible
-from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.threads import Interrupted, Interruptible
+from tokengym.environments.core.tools import ToolEnvironment
 from tokengym.errors import EnvError
 
 T = TypeVar("T")

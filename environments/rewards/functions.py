@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tokengym.environments.core.environment import Environment, progress_of
-from tokengym.environments.core.hooks import call_hook
 from tokengym.environments.core.images import CHECKED_URL, read_image
 from tokengym.environments.core.messages import Message, Task, text_of
-from tokengym.environments.core.task_values import declared_fields
+from tokengym.environments.core.task_rows import declared_fields
+from tokengym.environments.core.threads import call_hook
 from tokengym.environments.rewards.trainer_inputs import trl_arguments, verl_arguments
 from tokengym.environments.tasks.layouts import ANSWER_COLUMNS, answer_in
 from tokengym.errors import EnvError, TokengymError, UsageError

@@ -22,13 +22,7 @@ from tokengym.environments.sandbox.base import MEGABYTE, WORKSPACE_MB, Limits, R
 from tokengym.environments.sandbox.channel import Channel, Launch, serving
 from tokengym.environments.sandbox.disk import Disk, DiskWatch, size_of
 from tokengym.environments.sandbox.process import Process
-from tokengym.environments.sandbox.shell import (
-    ShellSandbox,
-    check_set_up,
-    existing,
-    refusal_of,
-    words_of,
-)
+from tokengym.environments.sandbox.shell import ShellSandbox, check_set_up, existing, refusal_of, words_of
 from tokengym.environments.sandbox.watchdog import SYSTEM_PATH
 from tokengym.errors import EnvError, UsageError
 

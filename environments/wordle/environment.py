@@ -1,17 +1,25 @@
-"""Wordle as an environment. No message holds the secret until the game is over."""
+"""Defines Wordle as an environment. No message holds the secret until the game is over."""
 
 import difflib
 import itertools
 import random
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from tokengym.environments.core.messages import Message, Reply, Step, ToolCall, example_turn
-from tokengym.environments.core.tool_environment import ToolEnvironment
-from tokengym.environments.core.tools import tool
-from tokengym.environments.wordle import rewards
+from tokengym.environments.core.tools import ToolEnvironment, tool
 from tokengym.environments.wordle.display import board_picture
-from tokengym.environments.wordle.rules import Board, feedback
-from tokengym.environments.wordle.settings import USUAL_LENGTH, USUAL_TURNS, WordleOptions, WordleTask
+from tokengym.environments.wordle.rules import (
+    INVALID_GUESS,
+    Board,
+    carelessness,
+    feedback,
+    normal_word,
+    shaped_reward,
+    standard_reward,
+)
+from tokengym.environments.wordle.settings import USUAL_LENGTH, USUAL_TURNS, Turns, WordLength, WordleOptions
 from tokengym.environments.wordle.word_lists import WordRules
 
 if TYPE_CHECKING:
@@ -40,6 +48,16 @@ _PRACTICE_WORDS = (
 )
 
 
+class WordleTask(Struct, omit_defaults=True):
+    custom_target: str
+    """The secret word. It may be any allowed guess."""
+    word_length: WordLength | None = None
+    max_turns: Turns | None = None
+
+    def __post_init__(self) -> None:
+        self.custom_target = normal_word(self.custom_target)
+
+
 class Wordle(ToolEnvironment):
     """Find a secret word from coloured feedback on each guess."""
 
@@ -57,7 +75,7 @@ class Wordle(ToolEnvironment):
 
     @classmethod
     def tasks(cls, options: WordleOptions, split: str, rng: random.Random) -> list[WordleTask]:
-        """Every target of the split once, in random order."""
+        """Return a task for each target of the split, in random order."""
         targets = options.lexicon(options.length).split(split, options.validation_share)
         rng.shuffle(targets)
         length = None if options.length == USUAL_LENGTH else options.length
@@ -103,12 +121,12 @@ class Wordle(ToolEnvironment):
         guess = guess.lower().strip()
         board.turn += 1
         if error := self._objection(guess):
-            board.penalty += rewards.INVALID_GUESS
+            board.penalty += INVALID_GUESS
             return self._guess_result(error=error)
         marks = feedback(guess, target)
         board.won = guess == target
         if not board.won:
-            board.penalty += rewards.carelessness(board, guess)
+            board.penalty += carelessness(board, guess)
             board.learn(guess, marks)
         board.rows.append((guess, marks))
         return self._shown(self._guess_result(marks=marks, reveal=self.game_over))
@@ -142,9 +160,9 @@ class Wordle(ToolEnvironment):
 
     def reward(self, transcript: list[Message]) -> float:
         if self.options.reward == "standard":
-            return rewards.standard_reward(self.state)
+            return standard_reward(self.state)
         before, after = self.lexicon.solver.narrowing(tuple(self.state.rows), self.task.custom_target)
-        return rewards.shaped_reward(self.state, self.game_over, before, after)
+        return shaped_reward(self.state, self.game_over, before, after)
 
     def metrics(self) -> dict[str, float]:
         board = self.state
@@ -157,7 +175,7 @@ class Wordle(ToolEnvironment):
         }
 
     def _step_info(self) -> dict[str, Any]:
-        """What NeMo Gym's own Wordle reports with each step."""
+        """Return what NeMo Gym's own Wordle reports with each step."""
         return {"game_outcome": "win" if self.state.won else "loss" if self.game_over else "incomplete"}
 
     def solve(self, rng: random.Random) -> Reply:
@@ -170,6 +188,7 @@ class Wordle(ToolEnvironment):
         return Reply(calls=[ToolCall("submit_guess", {"guess": guess})])
 
     def _objection(self, word: str) -> str | None:
+        """Say why a word may not be guessed, or return None if it may."""
         if len(word) != self.word_length:
             return f"A word must have {self.word_length} letters, not {len(word)}."
         if word not in self.lexicon.guesses:
@@ -198,7 +217,7 @@ class Wordle(ToolEnvironment):
         }
 
     def _practice_game(self) -> list[Message]:
-        """A game of another word, won on the second guess, with the results that this class gives."""
+        """Return the messages of an example game with another secret, which is won on the second guess."""
         words = [word for word in _PRACTICE_WORDS if len(word) == self.word_length] or self.lexicon.targets
         guesses = list(itertools.islice((word for word in words if word != self.task.custom_target), 2))
         if not guesses:

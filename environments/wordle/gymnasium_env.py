@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from tokengym.environments.core.spec import SPLITS, EnvSpec
 from tokengym.environments.wordle.display import ansi_row
-from tokengym.environments.wordle.environment import Wordle
+from tokengym.environments.wordle.environment import Wordle, WordleTask
 from tokengym.environments.wordle.rules import GREEN, GREY, YELLOW, Board
-from tokengym.environments.wordle.settings import WordleTask
 from tokengym.errors import UsageError, require_extra, unknown_name
 
 _MARK_CODES = str.maketrans(GREY + YELLOW + GREEN, "\1\2\3")

@@ -1,4 +1,4 @@
-"""Wordle's task and its options. What a task gives wins over the option of the same name."""
+"""Defines Wordle's options."""
 
 from collections import Counter
 from functools import cached_property
@@ -7,8 +7,13 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from tokengym.environments.core.environment import PathText
-from tokengym.environments.wordle.lexicon import BUILT_IN_LENGTHS, Lexicon, lexicon_of
-from tokengym.environments.wordle.word_lists import MAX_WORD_LENGTH, normal_word, read_word_list
+from tokengym.environments.wordle.word_lists import (
+    BUILT_IN_LENGTHS,
+    MAX_WORD_LENGTH,
+    Lexicon,
+    lexicon_of,
+    read_word_list,
+)
 from tokengym.errors import require_extra
 
 USUAL_LENGTH, USUAL_TURNS = 5, 6
@@ -16,23 +21,18 @@ WordLength: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_WORD_LENGTH)]
 Turns: TypeAlias = Annotated[int, Meta(ge=1, le=100)]
 
 
-class WordleTask(Struct, omit_defaults=True):
-    custom_target: str
-    """The secret: any allowed guess."""
-    word_length: WordLength | None = None
-    max_turns: Turns | None = None
-
-    def __post_init__(self) -> None:
-        self.custom_target = normal_word(self.custom_target)
-
-
 class WordleOptions(Struct, dict=True):
+    """Wordle's `env_options`. A task's own `word_length` or `max_turns` overrides the option of that name."""
+
     max_turns: Turns = USUAL_TURNS
+    """How many guesses a game allows."""
     word_length: WordLength | None = None
-    """By default 5, or the length of the user's own words. The built-in lists have 3 to 8 letters."""
+    """The number of letters. By default it is 5, or the length of your own words. The built-in lists have 3 to 8."""
     hard_mode: bool = False
-    """Greens must stay, and revealed letters must be used again. A breach is an invalid guess."""
+    """Whether greens must stay and revealed letters must be used again. A guess that breaks this is invalid."""
     reward: Literal["standard", "shaped"] = "standard"
+    """`standard` is NeMo Gym's reward, which pays only for a win. `shaped` also pays a loss for narrowing the search.
+    """
     targets: list[str] | PathText | None = None
     """The secrets, as words or a file. They are allowed guesses too."""
     guesses: list[str] | PathText | None = None
@@ -44,7 +44,7 @@ class WordleOptions(Struct, dict=True):
     board: Literal["text", "picture"] = "text"
     """With `picture`, a guess's feedback is only in a picture of the board."""
     solver: Literal["entropy", "random"] = "entropy"
-    """`random` guesses any word that is still possible."""
+    """How the solver guesses. `entropy` picks the most informative word, and `random` any that is still possible."""
 
     def __post_init__(self) -> None:
         if self.board == "picture":
@@ -62,6 +62,7 @@ class WordleOptions(Struct, dict=True):
         return Counter(map(len, own)).most_common(1)[0][0]
 
     def lexicon(self, length: int) -> Lexicon:
+        """Return the words of this length."""
         if length not in self._lexicons:
             self._lexicons[length] = lexicon_of(length, *self._lists)
         return self._lexicons[length]

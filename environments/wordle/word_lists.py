@@ -1,12 +1,16 @@
-"""Reads a user's own words. An entry that is no word is refused with its place, and never skipped."""
+"""Loads the built-in word lists, or a user's own. An entry that is not a word is refused, and never skipped."""
 
+import hashlib
 import re
-import unicodedata
+import string
 from collections import Counter
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from tokengym.environments.core.task_rows import Entry, FileRules, TaskFields, fold, heading_or_entry, is_comment
 from tokengym.environments.tasks import TaskRow, read_tasks
+from tokengym.environments.wordle.rules import normal_word
+from tokengym.environments.wordle.solver import Solver
 from tokengym.errors import UsageError
 
 MAX_WORD_LENGTH = 32
@@ -14,9 +18,52 @@ _FIELD = "custom_target"
 _TITLE = re.compile(r"word|target|task|list|secret|answer|guess|export|report|:$", re.IGNORECASE)
 _DRESSED_WORD = re.compile(r'[,;\s]*+("?)\s*+(\w++)\s*+\1[,;\s]*+')  # in quotes, or beside empty cells
 
+BUILT_IN_LENGTHS = range(3, 9)
+
+
+class Lexicon:
+    """The words of one length: the allowed `guesses`, and the `targets` among them that may be the secret."""
+
+    def __init__(self, targets: list[str], guesses: list[str]) -> None:
+        self.targets = sorted(set(targets))
+        self.guesses = frozenset(guesses).union(targets)
+
+    def split(self, name: str, validation_share: float) -> list[str]:
+        """Return a split's targets. The splits never overlap, except that with a share of 0 each is the whole list."""
+        if validation_share == 0:
+            return list(self.targets)
+        held_out = min(max(round(len(self.targets) * validation_share), 1), len(self.targets) - 1)
+        return self._scrambled[:held_out] if name == "validation" else self._scrambled[held_out:]
+
+    @cached_property
+    def alphabet(self) -> str:
+        return "".join(sorted(set(string.ascii_lowercase + "".join(self.guesses))))
+
+    @cached_property
+    def _scrambled(self) -> list[str]:
+        return sorted(self.targets, key=lambda word: hashlib.sha256(word.encode()).digest())
+
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(self.targets, self.guesses)
+
+
+@lru_cache(maxsize=16)
+def lexicon_of(length: int, targets: tuple[str, ...] | None, guesses: tuple[str, ...] | None) -> Lexicon:
+    """Return the words of one length, from the user's lists or the built-in ones. `targets` defaults to `guesses`."""
+
+    def words(given: tuple[str, ...] | None, built_in: str) -> list[str]:
+        if given is not None:
+            return [word for word in given if len(word) == length]
+        if length not in BUILT_IN_LENGTHS:
+            return []
+        return (Path(__file__).parent / "words" / f"{built_in}-{length}.txt").read_text("ascii").split()
+
+    return Lexicon(words(targets or guesses, "targets"), words(guesses, "guesses"))
+
 
 class WordRules(FileRules):
-    """A task here is one word, so a title can be told from a task, and a line of several words is a list."""
+    """Reads files of words. A task is a single word, so a title can be recognised, and one line may list several."""
 
     headings = ("word", "words", "target", "targets", "answer", "answers", "secret", "solution", "guess", "guesses")
 
@@ -32,7 +79,7 @@ class WordRules(FileRules):
         return entries[self._heading_lines(entries, file) :]
 
     def completed(self, rows: list[TaskRow], path: Path | None) -> list[TaskRow]:
-        """A table's one column with a heading such as `Word` holds the secret."""
+        """Rename a table's column of secrets, such as `Word`, to the task's field."""
         for index, row in enumerate(rows):
             if row.header_place and isinstance(row.value, dict) and row.env in (None, "wordle"):
                 names = [name for name in row.value if fold(name) in (fold(_FIELD), *self.headings)]
@@ -41,7 +88,7 @@ class WordRules(FileRules):
         return rows
 
     def _heading_lines(self, entries: list[Entry], file: str) -> int:
-        """How many entries are a title and a heading."""
+        """Count the leading entries that are a title or a heading."""
         start = next((index for index, entry in enumerate(entries) if entry.text.isalpha()), 0)
         titles, words = entries[:start], [entry.text for entry in entries[start:]]
         if start > 5 or any(" " in word for word in words):
@@ -56,11 +103,8 @@ class WordRules(FileRules):
         return start + 1
 
 
-def normal_word(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip().lower())
-
-
 def read_word_list(source: list[str] | str, option: str, one_length: bool) -> tuple[str, ...]:
+    """Return the words of a list or a file, or raise a UsageError that names the first bad entry."""
     if isinstance(source, str):
         entries = [(row.place, _word_of(row)) for row in read_tasks(source, TaskFields([_FIELD], WordRules()))]
     else:

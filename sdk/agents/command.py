@@ -14,8 +14,7 @@ from msgspec.structs import asdict, replace
 from yarl import URL
 
 from tokengym.environments.core.credentials import Credentials
-from tokengym.environments.core.images import images_in
-from tokengym.environments.core.messages import text_of
+from tokengym.environments.core.messages import images_in, text_of
 from tokengym.environments.core.task_images import images_anywhere
 from tokengym.environments.sandbox import Bubblewrap, Container, Limits, Ran, Sandbox
 from tokengym.environments.sandbox.base import WORKSPACE_MB

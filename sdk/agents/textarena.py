@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tokengym.environments.core.hooks import call_hook
+from tokengym.environments.core.threads import call_hook
 from tokengym.environments.integrations.from_textarena import FORFEIT, FromTextArena
 from tokengym.errors import EnvError, LimitReached
 from tokengym.sdk.agents.episode import Episode, SampledTurn, Seat

@@ -7,8 +7,8 @@ import secrets
 import msgspec
 from msgspec import Raw
 
-from tokengym.environments.core.images import check_image_count, images_in
-from tokengym.environments.core.messages import Message
+from tokengym.environments.core.images import check_image_count
+from tokengym.environments.core.messages import Message, images_in
 from tokengym.errors import TokengymError
 from tokengym.sdk import pacing
 from tokengym.sdk.chat_api.errors import ApiError, unsupported

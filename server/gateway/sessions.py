@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 from cachetools import TTLCache
 
-from tokengym.environments.core.images import images_in
-from tokengym.environments.core.messages import text_of
+from tokengym.environments.core.messages import images_in, text_of
 from tokengym.sdk.chat_api import matching
 from tokengym.sdk.chat_api.errors import MAYBE_CACHED, ApiError, log
 from tokengym.sdk.chat_api.history import MessageHash, call_ids

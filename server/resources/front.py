@@ -12,7 +12,7 @@ from msgspec.json import encode
 from starlette.routing import Match, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.tools import tool_methods
 from tokengym.environments.core.wire import Failure
 from tokengym.errors import EnvError, UsageError, require_extra, unknown_name
 from tokengym.server.resources import metrics

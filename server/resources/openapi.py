@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokengym.environments.core.tool_environment import tool_methods
+from tokengym.environments.core.tools import tool_methods
 from tokengym.environments.core.wire import Failure
 from tokengym.server.resources.front import DIALECTS
 from tokengym.server.resources.hosted import Hosted

@@ -26,7 +26,8 @@ from tokengym.environments import (
     text_of,
     tool,
 )
-from tokengym.environments.core.images import MAX_IMAGE_BYTES, MAX_IMAGES, Image, images_in
+from tokengym.environments.core.images import MAX_IMAGE_BYTES, MAX_IMAGES, Image
+from tokengym.environments.core.messages import images_in
 from tokengym.errors import EnvError, UsageError
 
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_vlm
 from tokengym import sdk, training
-from tokengym.environments.core.images import images_in, read_image
+from tokengym.environments.core.images import read_image
+from tokengym.environments.core.messages import images_in
 from tokengym.sdk.engines.local.model import load
 from tokengym.sdk.templates.tokenizer.processor import load_processor
 

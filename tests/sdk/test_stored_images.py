@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.tiny_vlms import picture, save_tiny_processor
 from tokengym import sdk
-from tokengym.environments.core.images import images_in, read_image
-from tokengym.environments.core.messages import Ending, Reply, Step
+from tokengym.environments.core.images import read_image
+from tokengym.environments.core.messages import Ending, Reply, Step, images_in
 from tokengym.sdk.records import stored_images
 from tokengym.sdk.records.files import encode
 from tokengym.sdk.records.output import CannotWrite, Output

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokengym.environments.core.tool_environment import ToolEnvironment
+from tokengym.environments.core.tools import ToolEnvironment
 
 
 @dataclass

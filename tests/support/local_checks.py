@@ -10,8 +10,7 @@ from tests.support.tiny_vlms import picture
 from tokengym import sdk, training
 from tokengym.environments.core.images import read_image
 from tokengym.environments.core.messages import Reply, ToolCall
-from tokengym.environments.core.tool_environment import ToolEnvironment
-from tokengym.environments.core.tools import tool
+from tokengym.environments.core.tools import ToolEnvironment, tool
 
 NARROW = {"temperature": 0.7, "top_p": 0.95, "top_k": 20}
 SCHEMA = {

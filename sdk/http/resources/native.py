@@ -9,9 +9,8 @@ from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from tokengym.environments.core import wire
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task
+from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, sendable
 from tokengym.environments.core.scores import checked_reward, warn_of_bad_metrics
-from tokengym.environments.core.values import sendable
 from tokengym.environments.registry import served_fields
 from tokengym.environments.tasks import TaskRow
 from tokengym.errors import EnvError, UsageError

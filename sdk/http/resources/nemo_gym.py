@@ -12,7 +12,6 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.core.images import images_in
 from tokengym.environments.core.messages import (
     Ending,
     Message,
@@ -23,10 +22,11 @@ from tokengym.environments.core.messages import (
     Task,
     ToolCall,
     content_of,
+    images_in,
+    sendable,
 )
 from tokengym.environments.core.responses_api import check_row_media, opening_overrides, response_items, response_params
 from tokengym.environments.core.scores import checked_reward, is_unscored
-from tokengym.environments.core.values import sendable
 from tokengym.environments.tasks import TaskRow, check_rows
 from tokengym.errors import EnvError, UsageError
 from tokengym.sdk import http

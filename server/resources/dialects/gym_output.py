@@ -4,8 +4,7 @@ from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from tokengym.environments.core.images import images_in
-from tokengym.environments.core.messages import Ending, Message, Outcome, text_of
+from tokengym.environments.core.messages import Ending, Message, Outcome, images_in, text_of
 from tokengym.environments.core.responses_api import chat_messages
 from tokengym.errors import EnvError, UsageError
 from tokengym.serving.guards import Refusal

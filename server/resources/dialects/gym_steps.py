@@ -8,11 +8,10 @@ import msgspec
 from msgspec.json import Decoder, encode
 
 from tokengym.environments.core.environment import Environment
-from tokengym.environments.core.hooks import call_hook
-from tokengym.environments.core.images import images_in
-from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text
+from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text, images_in
 from tokengym.environments.core.responses_api import chat_messages, unwrapped_row
 from tokengym.environments.core.session import LocalSession
+from tokengym.environments.core.threads import call_hook
 from tokengym.server.resources.dialects.gym_output import ModelResponse, check_images_were_shown, reported, text_for_gym
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route

@@ -8,8 +8,7 @@ import msgspec
 from msgspec.json import Decoder, encode
 
 from tokengym.environments.core import wire
-from tokengym.environments.core.images import with_checked_images
-from tokengym.environments.core.messages import Outcome, Reply, Step, Task
+from tokengym.environments.core.messages import Outcome, Reply, Step, Task, with_checked_images
 from tokengym.environments.tasks import check_rows
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route

@@ -1,11 +1,9 @@
-"""Calls an environment's methods, plain or async, so that one that blocks never stalls another episode.
+"""Runs an environment's plain methods on a thread, so that one that blocks never stalls another episode.
 
-An episode's plain methods all run on one thread, in order, so thread-bound resources such as SQLite work.
-A tool that is past its time limit is stopped if anything can stop it, and its episode goes on either way.
+All of an episode's plain methods run on the same thread, in order, so thread-bound resources such as SQLite work.
 """
 
 import asyncio
-import contextvars
 import ctypes
 import inspect
 import logging
@@ -14,77 +12,35 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from tokengym.environments.core.environment import Environment
 
 _Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-_STOP_SECONDS = 1.0
-_running: contextvars.ContextVar["Interruptible | None"] = contextvars.ContextVar("tool_run", default=None)
 _log = logging.getLogger("tokengym")
 
 
 async def call_hook(env: Environment, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of an environment's methods, whether it is plain or async, and return its result."""
     if env.blocking and not inspect.iscoroutinefunction(method) and not _is_inherited_default(method):
-        result = await _thread_of(env).run(partial(method, *args, **kwargs))
+        result = await thread_of(env).run(partial(method, *args, **kwargs))
     else:
         result = method(*args, **kwargs)
     return await result if hasattr(result, "__await__") else result
 
 
-def on_cancel(stop: Callable[[], object]) -> None:
-    """Inside a tool, say how to stop its work, as `on_cancel(connection.interrupt)` or `on_cancel(process.kill)`.
-
-    `stop` is called from the event loop if this call passes its time limit or its episode is cancelled.
-    """
-    if run := _running.get():
-        run.stops.append(stop)
-
-
-class TimedOut(Exception):
-    """A tool passed its own limit. A TimeoutError that it raises is a failure like any other."""
-
-
-async def call_tool(
-    env: Environment, tool: Callable[..., Any], arguments: dict[str, Any], timeout: float | None
-) -> Any:
-    if timeout is None and not env.blocking:
-        if not hasattr(begun := tool(**arguments), "__await__"):
-            return begun
-        is_plain, run = False, Interruptible(lambda: begun)
-    else:
-        is_plain, run = not inspect.iscoroutinefunction(tool), Interruptible(partial(tool, **arguments))
-    token = _running.set(run)
-    try:
-        async with asyncio.timeout(timeout) as limit:
-            result = await _thread_of(env).run(partial(contextvars.copy_context().run, run)) if is_plain else run.call()
-            return await result if hasattr(result, "__await__") else result
-    except asyncio.CancelledError:
-        run.ask_to_stop()
-        raise
-    except TimeoutError:
-        if not limit.expired():
-            raise
-    finally:
-        _running.reset(token)
-    run.ask_to_stop()
-    if is_plain and not (run.stops and await _is_free(env)):
-        run.interrupt()
-        if not await _is_free(env):
-            _warn_of_runaway(getattr(tool, "__qualname__", "A tool"))
-            release_thread(env)
-    raise TimedOut
-
-
 class Interrupted(BaseException):
-    """Raised inside a tool's Python code, where `except Exception` does not catch it."""
+    """Stops a call from another thread. It is no `Exception`, so the call's own handlers do not catch it."""
 
 
 class Interruptible:
+    """Wraps a call so that another thread can stop it."""
+
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
         self.stops: list[Callable[[], object]] = []
+        """The functions that were given to `on_cancel` during the call."""
         self._lock = threading.Lock()
         self._thread: ctypes.c_ulong | None = None
 
@@ -109,29 +65,14 @@ class Interruptible:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(self._thread, ctypes.py_object(Interrupted))
 
 
-async def _is_free(env: Environment) -> bool:
-    done, _ = await asyncio.wait([_thread_of(env).run(lambda: None)], timeout=_STOP_SECONDS)
-    return bool(done)
-
-
-@cache
-def _warn_of_runaway(tool: str) -> None:
-    _log.warning(
-        "%s runs on past its time limit, in a call that Python cannot interrupt, so its episode goes on in a new "
-        "thread. Give on_cancel() a way to stop it.",
-        tool,
-    )
-
-
 def _is_inherited_default(method: Callable[..., Any]) -> bool:
-    return getattr(method, "__module__", None) in (
-        Environment.__module__,
-        "tokengym.environments.core.tool_environment",
-    )
+    """Tell whether a method is one of our base classes' own. Those never block, so they need no thread."""
+    is_ours = getattr(method, "__module__", None) in (Environment.__module__, "tokengym.environments.core.tools")
+    return is_ours and method.__qualname__.startswith(("Environment.", "ToolEnvironment."))
 
 
 class _EpisodeThread:
-    """A daemon, so that a tool that hangs cannot keep the process alive. It ends when it is dropped."""
+    """Runs jobs in order until it is dropped. It is a daemon, so a tool that hangs cannot keep the process alive."""
 
     def __init__(self) -> None:
         self._jobs: _Jobs = queue.SimpleQueue()
@@ -161,7 +102,8 @@ def _settle(job: Callable[[], Any], future: Future[Any]) -> None:
         future.set_exception(error)
 
 
-def _thread_of(env: Environment) -> _EpisodeThread:
+def thread_of(env: Environment) -> _EpisodeThread:
+    """Return the episode's thread, which starts when it is first needed."""
     if "_tokengym_thread" not in vars(env):
         vars(env)["_tokengym_thread"] = _EpisodeThread()
     thread: _EpisodeThread = vars(env)["_tokengym_thread"]
@@ -169,4 +111,5 @@ def _thread_of(env: Environment) -> _EpisodeThread:
 
 
 def release_thread(env: Environment) -> None:
+    """Let the episode's thread end once it is idle. A later call gets a new thread."""
     vars(env).pop("_tokengym_thread", None)
