@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from tests.support.programs import vllm_server
+from tests.support.dynamo import dynamo_python
+from tests.support.programs import llama_cpp_templates, vllm_server
 
 # The tests start hundreds of Pythons. Each would otherwise compile its packages afresh, and take every core.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -32,6 +33,13 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     ranks = {f"test_{name}.py": rank for rank, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+@pytest.fixture
+def downloads():
+    """Fetch what the tests that run `alone` need, while there is still a network."""
+    dynamo_python()
+    llama_cpp_templates()
 
 
 @pytest.fixture(scope="session")

@@ -72,6 +72,7 @@ def test_vllm_swaps_the_adapter_of_a_hybrid_model_during_play_and_doctor_sees_it
     assert line.startswith("warning") and "--prefix-match-unit" in line
 
 
+@pytest.mark.usefixtures("downloads")
 @alone
 def test_dynamos_own_worker_is_exact_through_a_refit_a_swap_and_training(tmp_path):
     tokenizer = hazard_tokenizer()

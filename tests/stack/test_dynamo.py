@@ -61,6 +61,7 @@ def test_the_real_models_logprobs_are_exact():
     assert checked.ok
 
 
+@pytest.mark.usefixtures("downloads")
 @alone
 def test_dynamos_own_worker_gives_kept_sets_obeys_a_schema_and_teaches(tmp_path):
     folder = save_tiny_model(tmp_path, hazard_tokenizer(), head_dim=32, hidden_size=64)

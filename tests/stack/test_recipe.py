@@ -77,6 +77,7 @@ def test_the_comments_hold_just_the_commands_that_are_run_below():
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.usefixtures("downloads")
 @alone
 def test_the_recipe_takes_three_steps_on_two_processes(kind, tmp_path):
     (variables, serve), *launches = map(split, COMMANDS[:3] if kind == "full" else COMMANDS[3:])

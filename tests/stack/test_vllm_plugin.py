@@ -33,7 +33,7 @@ def client(tmp_path_factory):
     (site / "tokengym").mkdir()
     for source in [*(ROOT / "tokengym").iterdir(), ROOT / "sdk", ROOT / "environments"]:
         (site / "tokengym" / source.name).symlink_to(source)
-    for dependency in ("gymnasium", "farama_notifications"):  # vLLM brings the others.
+    for dependency in ("fastokens", "gymnasium", "farama_notifications"):  # vLLM brings the others.
         (site / dependency).symlink_to(package_folder(dependency))
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "nemotron_json"]
     with pytest.MonkeyPatch.context() as patch:
