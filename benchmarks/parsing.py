@@ -59,8 +59,8 @@ def deriving_row() -> Row:
                 with contextlib.suppress(TemplateError):
                     known = ChatFormat(tokenizer := tokenizer_of(path.stem, source))
                     started = time.process_time()
-                    tags = find_tags(known.template, known.dialect, known.thinking_switch, None)
-                    SyntaxFinder(known.template, known.dialect, tokenizer, tags).settle(None, needs_seam=True)
+                    tags = find_tags(known.template, known.style, known.thinking_switch, None)
+                    SyntaxFinder(known.template, known.style, tokenizer, tags).settle(None, needs_seam=True)
                     seconds[path] = time.process_time() - started
     slowest = max(seconds.values())
     figure = Figure([value * 1000 for value in seconds.values()], "ms")

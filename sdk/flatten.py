@@ -10,8 +10,8 @@ from typing import Any, TypedDict, Unpack, overload
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.core.images import Image, images_in, with_checked_images
-from tokengym.environments.core.messages import Message
+from tokengym.environments.core.images import Image
+from tokengym.environments.core.messages import Message, images_in, with_checked_images
 from tokengym.errors import TemplateError, UsageError
 from tokengym.sdk.pixels import image_processor_of
 from tokengym.sdk.records.batch import Batch
@@ -19,7 +19,7 @@ from tokengym.sdk.records.lines import conversation, line_to, with_tree
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, format_of
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.chat_format import hash_of, template_source
-from tokengym.sdk.templates.inspection.message_style import DEFAULT_FORMAT
+from tokengym.sdk.templates.conventions import DEFAULT_FORMAT
 from tokengym.sdk.templates.inspection.tool_syntax import TEACH
 from tokengym.sdk.templates.masking import masked_rendering
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_template

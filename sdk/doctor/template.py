@@ -14,7 +14,7 @@ from tokengym.errors import HistoryError, TemplateError
 from tokengym.sdk.records.trajectory import History
 from tokengym.sdk.templates import ChatFormat, Renderer
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.controls import Controls, unshield
+from tokengym.sdk.templates.codec import Controls, unshield
 from tokengym.sdk.templates.template import Template
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{3,}\]|[\[\]]\w?~!?\w?[\[\]]")
@@ -44,8 +44,8 @@ def examine_template(
     findings += [Finding("ok", "adapted", repair.note) for repair in chat_format.style.repairs]
     if chat_format.style.rewrites_schemas:
         findings.append(Finding("ok", "adapted", "a tool's schema is spelt out where the template would drop a part"))
-    if chat_format.altered_texts:
-        altered = ", ".join(map(repr, chat_format.altered_texts))
+    if chat_format.style.altered_texts:
+        altered = ", ".join(map(repr, chat_format.style.altered_texts))
         findings.append(
             Finding("warning", "text", f"The template alters {altered} in a user's text. Avoid it in tasks.")
         )

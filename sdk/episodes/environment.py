@@ -13,7 +13,7 @@ from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
 from tokengym.sdk.episodes.scoring import finish_session, in_time
 from tokengym.sdk.episodes.tree import Node, Submission, Tree
-from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.parsers.core import function_of
 from tokengym.sdk.records.trajectory import Replay, SavedStep
 
 T = TypeVar("T")

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from tokengym.environments.core.messages import Reply, Tool
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.parsers import named
-from tokengym.sdk.parsers.core import read_reply
-from tokengym.sdk.parsers.cursor import Cursor, Malformed
+from tokengym.sdk.parsers.core import Cursor, Malformed, ToolFormat, read_reply
 from tokengym.sdk.parsers.derive import DERIVED
-from tokengym.sdk.parsers.format import ToolFormat
 from tokengym.sdk.parsers.harmony import HARMONY
 from tokengym.sdk.parsers.llama3_json import LLAMA3_JSON
 from tokengym.sdk.parsers.mistral import MISTRAL

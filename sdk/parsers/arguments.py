@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokengym.environments.core.messages import as_text
-from tokengym.sdk.parsers.cursor import MAX_DEPTH, TOO_DEEP, Cursor, Malformed
+from tokengym.sdk.parsers.core import MAX_DEPTH, TOO_DEEP, Cursor, Malformed
 from tokengym.sdk.parsers.literals import read_literal, write_literal
 from tokengym.sdk.parsers.schemas import parameters_of, properties_of, schema_at, typed_value, types_of
 from tokengym.sdk.parsers.shapes import fill, pattern_of, sought, space_before

@@ -1,25 +1,259 @@
-"""Splits a reply into reasoning, content and calls, by the same rules for every format.
+"""Reads a model's reply: `read_reply` splits it into reasoning, content and calls, by the same rules for all formats.
+
+It finds the tags, and has the `ToolFormat` read each block of calls with a `Cursor`. The rules are:
 
 - A tag inside a well-formed call is text.
 - A closing reasoning tag is text, unless the reply or the prompt opened the reasoning.
 - A call inside closed reasoning is a draft: it is neither run nor reported.
 - If reasoning is never closed, the calls that end the reply are run. If there are only earlier ones, that is an error.
 - A block that cannot be read is an error, and its text stays in the content.
+- Every value that is accepted can be encoded as JSON again.
 """
 
+import copy
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
+import msgspec
 from msgspec import Struct
 
-from tokengym.environments.core.messages import Reply, Tool, ToolCall
-from tokengym.sdk.parsers.cursor import Cursor, Malformed
-from tokengym.sdk.parsers.format import ToolFormat
+from tokengym.environments.core.messages import Reply, Tool, ToolCall, as_text
+from tokengym.errors import UsageError
+
+MAX_DEPTH = 64
+TOO_DEEP = f"Values may be nested at most {MAX_DEPTH} deep."
+NAME = re.compile(r"\s*+([\w.:/-]++)")
+
+_SPACE = re.compile(r"\s*+")
+# Stops at markup outside strings, so that an unfinished value never swallows the next block.
+_NEXT_BRACKET = re.compile(r'(?:[^"\[\]{}<\\]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{}]?)', re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_decode = msgspec.json.Decoder().decode
 
 MAX_ERRORS = 16
 _REREADS = 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PROSE = re.compile(r"[`'\".,;)]|[ \t]++[^\W\d_]++[ ,.:;]")
+
+
+class Malformed(Exception):
+    """A block cannot be read. The message is for the model, and does not quote it."""
+
+
+class Cursor:
+    """A position in a reply, and the calls and errors found in the current block. Reads skip leading whitespace."""
+
+    __slots__ = ("calls", "errors", "position", "read_until", "start", "text", "tools")
+
+    def __init__(self, text: str, tools: Sequence[Tool] = (), start: int = 0, position: int = 0) -> None:
+        self.text = text
+        self.tools = tools
+        self.start = start
+        """Where the block begins: at its opener, unless the format moves this back."""
+        self.position = position
+        self.read_until = position
+        """The end of the last whole value. If the block fails later, tags before here are still only text."""
+        self.calls: list[ToolCall] = []
+        self.errors: list[str] = []
+
+    def peek(self) -> str:
+        """Return the next character, or an empty string at the end."""
+        character = self.text[self.position : self.position + 1]
+        if character.isspace():
+            self.match(_SPACE)
+            return self.text[self.position : self.position + 1]
+        return character
+
+    def take(self, literal: str) -> bool:
+        """Step over `literal` if it comes next."""
+        text, position, literal = self.text, self.position, literal.lstrip()
+        while text[position : position + 1].isspace():
+            position += 1
+        found = text.startswith(literal, position)
+        self.position = position + len(literal) if found else position
+        return found
+
+    def expect(self, literal: str) -> None:
+        if not self.take(literal):
+            raise Malformed(f"Expected {literal} in the call.")
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Step over `pattern` if it matches right here."""
+        if found := pattern.match(self.text, self.position):
+            self.position = found.end()
+        return found
+
+    def name(self) -> str:
+        if found := self.match(NAME):
+            return found[1]
+        raise Malformed("The call has no tool name.")
+
+    def json(self) -> Any:
+        """Read the JSON object or array that comes next. Tags inside its strings are text."""
+        if self.peek() not in ("{", "["):
+            raise Malformed("Expected a JSON object.")
+        text, start, depth = self.text, self.position, 0
+        while found := _NEXT_BRACKET.match(text, self.position):
+            self.position = found.end()
+            if not (bracket := found[1]):
+                break
+            depth += 1 if bracket in "[{" else -1
+            if depth > MAX_DEPTH:
+                raise Malformed(TOO_DEEP)
+            if depth == 0:
+                self.read_until = self.position
+                try:
+                    return _decode(text[start : self.position])
+                except ValueError as error:
+                    raise Malformed(f"{error}.") from None
+        raise Malformed("The JSON is incomplete: close every string and bracket.")
+
+    def short_json(self, closer: str) -> Any:
+        """Read the usual block at once: a small JSON value, then `closer`. For any other, return None and stay."""
+        end = self.text.find(closer, self.position, self.position + 1024)
+        body = self.text[self.position : max(end, 0)]
+        if not body or (len(body) > 2 * MAX_DEPTH and body.count("[") + body.count("{") > MAX_DEPTH):
+            return None
+        try:
+            value = _decode(body)
+        except ValueError:
+            return None
+        if value is not None:
+            self.position = end + len(closer)
+        return value
+
+    def add_call(self, name: object, arguments: object = None, call_id: str = "") -> None:
+        """Record a call, or why it is none. Missing arguments are `{}`, and a JSON string of them is decoded."""
+        if isinstance(arguments, str):
+            try:
+                arguments = decode_json(arguments) if arguments.strip() else None
+            except Malformed as error:
+                self.errors.append(f"The arguments must be a JSON object. {error}")
+                return
+        if not isinstance(name, str) or not name:
+            self.errors.append('Each call needs a "name" that is a string.')
+        elif arguments is not None and not isinstance(arguments, dict):
+            self.errors.append("The arguments must be a JSON object.")
+        else:
+            self.calls.append(ToolCall(name, arguments or {}, call_id))
+
+    def add_json_calls(self, value: object) -> None:
+        """Record `{"name", "arguments"}` objects: a list of them, or a bare one."""
+        for entry in value if isinstance(value, list) and value else (value,):
+            if not isinstance(entry, dict):
+                self.errors.append('Each call must be a JSON object with "name" and "arguments".')
+                continue
+            call_id = entry.get("id")
+            call_id = call_id if isinstance(call_id, str) else ""
+            for key in _ARGUMENT_KEYS:
+                if key in entry:
+                    self.add_call(entry.get("name"), entry[key], call_id)
+                    break
+            else:
+                if "name" in entry and entry.keys() - {"name", "id", "type"}:
+                    self.errors.append('A call\'s arguments belong in an object under "arguments".')
+                else:
+                    self.add_call(entry.get("name"), None, call_id)
+
+
+def decode_json(text: str) -> Any:
+    """Decode a text as one JSON value, within the same limits as `Cursor.json`."""
+    if text.count("[") + text.count("{") > MAX_DEPTH and (cursor := Cursor(text)).peek() in ("{", "["):
+        value = cursor.json()
+        if cursor.peek():
+            raise Malformed("Text follows the JSON value.")
+        return value
+    try:
+        return _decode(text)
+    except ValueError as error:
+        raise Malformed(f"{error}.") from None
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """JSON calls between two tags. For another syntax, override `read_block` and `render_calls`.
+
+    Reasoning, text around the blocks, several blocks and error reports are handled for every format alike.
+    A format that reads `<run>look {"at": "door"}</run>` has this `read_block`:
+
+        cursor.add_call(cursor.name(), cursor.json())
+        cursor.expect(self.closer)
+    """
+
+    name: str
+    opener: str
+    closer: str = ""
+
+    reasoning_tags: ClassVar[tuple[tuple[str, str], ...]] = (("<think>", "</think>"),)
+    """The pairs that enclose reasoning, the usual one first."""
+    opener_pattern: ClassVar[str] = ""
+    """A regular expression to search for instead of `opener`, where a block has no fixed beginning."""
+    framing: ClassVar[str] = ""
+    """A regular expression for the headers of a turn that is made of several messages. They are left out of the
+    content. In such a turn, the tag that closes reasoning also closes other messages."""
+
+    def __post_init__(self) -> None:
+        if not self.name or not self.opener.strip():
+            raise UsageError("A tool format needs a name, and an opener that is more than whitespace.")
+
+    def read_block(self, cursor: Cursor) -> None:
+        """Read from just after the opener through the closer, and add the calls to `cursor`.
+
+        Raise Malformed if the block cannot be read. Add nothing if it turns out to be ordinary text.
+        """
+        if (value := cursor.short_json(self.closer)) is not None:
+            cursor.add_json_calls(value)
+            return
+        cursor.add_json_calls(cursor.json())
+        while not cursor.take(self.closer):
+            if not cursor.take(",") and cursor.peek() != "{":
+                cursor.expect(self.closer)
+            cursor.add_json_calls(cursor.json())
+
+    def render_calls(self, calls: Sequence[ToolCall]) -> str:
+        """Return the calls as a model writes them."""
+        return "\n".join(f"{self.opener}\n{as_text(call_object(call))}\n{self.closer}" for call in calls)
+
+    def render_results(self, results: Sequence[str]) -> str:
+        """Return tool results as the text of a user message, for a template with no tool role."""
+        return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+
+    def instructions(self, tools: Sequence[Tool]) -> str:
+        """Return system text that offers `tools`, for a template that ignores them."""
+        listed = "\n".join(as_text(function_of(tool)) for tool in tools)
+        example = self.render_calls([ToolCall("tool_name", {"argument_name": "value"})])
+        return f"You can call these tools:\n{listed}\n\nWrite a call like this, then wait for its result:\n{example}"
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Finds every place where something other than plain text may begin."""
+        tags = [re.escape(tag) for pair in self.reasoning_tags for tag in pair]
+        opener = self.opener_pattern or re.escape(self.opener)
+        # Without groups, `re` skips ahead to a possible first character instead of trying every position.
+        return re.compile("|".join(filter(None, [*tags, self.framing, opener, re.escape(self.closer)])))
+
+    @cached_property
+    def marker_kinds(self) -> dict[str, str]:
+        kinds = {self.closer: "closer", self.opener: "block"}
+        for opening, closing in self.reasoning_tags:
+            kinds |= {opening: "think", closing: "end_think"}
+        return kinds
+
+
+def adapted(tool_format: ToolFormat, **attributes: Any) -> ToolFormat:
+    """Copy a format with other values, also for the attributes that a subclass would set, such as `reasoning_tags`."""
+    other = copy.copy(tool_format)
+    for cached in ("markers", "marker_kinds"):
+        vars(other).pop(cached, None)
+    vars(other).update(attributes)
+    return other
+
+
+def call_object(call: ToolCall, arguments_key: str = "arguments") -> dict[str, Any]:
+    return {"name": call.name, arguments_key: call.arguments}
 
 
 class Piece(Struct, gc=False):
@@ -36,7 +270,7 @@ class Piece(Struct, gc=False):
 def read_reply(
     text: str, tool_format: ToolFormat, tools: Sequence[Tool], in_reasoning: bool | None
 ) -> tuple[Reply, list[Piece]]:
-    """The reply, and the markup of its answer: that which is not inside reasoning."""
+    """Return the reply that a text says, and the pieces of markup that are not inside its reasoning."""
     if not text.isascii():
         text = _SURROGATE.sub("\ufffd", text)
     pieces = scan(text, tool_format, tools)
@@ -81,6 +315,7 @@ def read_reply(
 
 
 def scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Piece]:
+    """Find the reasoning tags and the blocks of calls in a text, in order."""
     pieces: list[Piece] = []
     search, kinds = tool_format.markers.search, tool_format.marker_kinds
     position = 0
@@ -122,12 +357,12 @@ def scan(text: str, tool_format: ToolFormat, tools: Sequence[Tool]) -> list[Piec
 
 
 def _follows_call(text: str, position: int) -> bool:
-    """Whether a closer here ends something like a call, and is not just mentioned."""
+    """Tell whether a closer here ends something like a call, and is not just mentioned."""
     return text[max(0, position - 16) : position].rstrip().endswith(("}", "]", ">", ")"))
 
 
 def _final_blocks(reply: Reply, text: str, pieces: list[Piece]) -> tuple[int, list[Piece]]:
-    """Where reasoning that was never closed gives way to the blocks that end the reply, and those blocks."""
+    """Return where reasoning that was never closed gives way to the blocks that end the reply, and those blocks."""
     first, end = len(pieces), len(text)
     while first and pieces[first - 1].kind != "unclosed" and not text[pieces[first - 1].end : end].strip():
         first -= 1
@@ -140,7 +375,7 @@ def _final_blocks(reply: Reply, text: str, pieces: list[Piece]) -> tuple[int, li
 
 
 def is_mention(text: str, piece: Piece) -> bool:
-    """Whether this is an opener in the middle of a sentence, with no closer."""
+    """Tell whether this is an opener in the middle of a sentence, with no closer."""
     return piece.kind == "unclosed" and _PROSE.match(text, piece.end) is not None
 
 
@@ -163,10 +398,16 @@ def _add_answer(reply: Reply, text: str, start: int, end: int, pieces: list[Piec
 
 
 def _join(parts: list[str]) -> str:
-    """Each part keeps its first line's indent. One space after a tag is none: it only parts the tag from a word."""
+    """Join the parts of an answer. Each keeps its first line's indent, but one space after a tag is no indent."""
     lines = []
     for part in parts:
         if text := part.strip():
             before = part[: part.index(text[0])]
             lines.append(text if before == " " else before.rpartition("\n")[2] + text)
     return "\n".join(lines)
+
+
+def function_of(tool: Tool) -> dict[str, Any]:
+    """Return the name, description and parameters of a tool in Chat, Responses or bare form."""
+    function = tool.get("function")
+    return function if isinstance(function, dict) else {key: value for key, value in tool.items() if key != "type"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokengym.environments.core.messages import ToolCall
 from tokengym.sdk.parsers.arguments import Elements, Entries, Quoted, Tagged
-from tokengym.sdk.parsers.format import ToolFormat, adapted
+from tokengym.sdk.parsers.core import ToolFormat, adapted
 from tokengym.sdk.parsers.markup import Splitter
 from tokengym.sdk.parsers.shapes import pattern_of, sought
 from tokengym.sdk.parsers.syntax import Envelope, Syntax

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tokengym.environments.core.messages import ToolCall, as_text
-from tokengym.sdk.parsers.cursor import Cursor
-from tokengym.sdk.parsers.format import ToolFormat
+from tokengym.sdk.parsers.core import Cursor, ToolFormat
 
 _REST_OF_HEADER = re.compile(r"(?:[\w ]++|<\|channel\|>|<\|constrain\|>)*+")
 

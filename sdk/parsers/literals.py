@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokengym.environments.core.messages import as_text
-from tokengym.sdk.parsers.cursor import MAX_DEPTH, TOO_DEEP, Cursor, Malformed, decode_json
+from tokengym.sdk.parsers.core import MAX_DEPTH, TOO_DEEP, Cursor, Malformed, decode_json
 
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _SCALAR = re.compile(r"[\w.+-]++")

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokengym.environments.core.messages import Tool, ToolCall, as_text
-from tokengym.sdk.parsers.cursor import Cursor, Malformed
-from tokengym.sdk.parsers.format import ToolFormat, call_object
-from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.parsers.core import Cursor, Malformed, ToolFormat, call_object, function_of
 
 _CALL_KEYS = {"name", "parameters", "arguments", "type", "id"}
 _FIRST_KEY = r"""\{\s*+["'](?:name|parameters|arguments|type["']\s*+:\s*+["']function)["']"""

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tokengym.environments.core.messages import ToolCall, as_text
-from tokengym.sdk.parsers.cursor import Cursor
-from tokengym.sdk.parsers.format import ToolFormat, call_object
+from tokengym.sdk.parsers.core import Cursor, ToolFormat, call_object
 
 _CALL_ID = re.compile(r"\s*+\[CALL_ID\]\s*+([\w-]*+)")
 _VALID_ID = re.compile(r"[A-Za-z0-9]{9}")

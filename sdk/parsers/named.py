@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.sdk.parsers.arguments import Quoted, Tagged
-from tokengym.sdk.parsers.format import ToolFormat, adapted, call_object
+from tokengym.sdk.parsers.core import ToolFormat, adapted, call_object
 from tokengym.sdk.parsers.syntax import Envelope, Syntax
 
 

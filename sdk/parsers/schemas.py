@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokengym.environments.core.messages import Tool
-from tokengym.sdk.parsers.cursor import Cursor, Malformed, decode_json
+from tokengym.sdk.parsers.core import Cursor, Malformed, decode_json
 from tokengym.sdk.parsers.literals import read_literal
 
 JSON_TYPES = {
@@ -17,12 +17,6 @@ JSON_TYPES = {
     dict: "object",
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-
-
-def function_of(tool: Tool) -> dict[str, Any]:
-    """The name, description and parameters of a tool in Chat, Responses or bare form."""
-    function = tool.get("function")
-    return function if isinstance(function, dict) else {key: value for key, value in tool.items() if key != "type"}
 
 
 def parameters_of(tools: Sequence[Tool], name: str) -> dict[str, Any]:

@@ -4,8 +4,7 @@ However the reply is cut into parts, the text and calls add up to the same. For 
 """
 
 from tokengym.environments.core.messages import ToolCall
-from tokengym.sdk.parsers.core import is_mention, read_reply, scan
-from tokengym.sdk.parsers.format import ToolFormat
+from tokengym.sdk.parsers.core import ToolFormat, is_mention, read_reply, scan
 
 _RESCANS = 32
 

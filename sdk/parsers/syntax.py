@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from tokengym.environments.core.messages import ToolCall, as_text
 from tokengym.sdk.parsers.arguments import Entries, Surroundings
-from tokengym.sdk.parsers.cursor import Cursor, Malformed
-from tokengym.sdk.parsers.format import ToolFormat
+from tokengym.sdk.parsers.core import Cursor, Malformed, ToolFormat
 from tokengym.sdk.parsers.shapes import fill, pattern_of, sought, space_before
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"

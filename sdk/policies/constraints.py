@@ -15,9 +15,9 @@ import msgspec
 
 from tokengym.environments.core.messages import Reply, ToolCall, as_text, text_of
 from tokengym.errors import SchemaIgnored, Unsupported, UsageError
-from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.parsers.core import function_of
 from tokengym.sdk.policies.turn import OpenTurn
-from tokengym.sdk.templates.stops import stop_at
+from tokengym.sdk.templates.renderer import stop_at
 from tokengym.sdk.types import Query
 
 Schema = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokengym.environments.core.images import Image, check_image_count, images_in
-from tokengym.environments.core.messages import DecodedReply, Message, text_of
+from tokengym.environments.core.images import Image, check_image_count
+from tokengym.environments.core.messages import DecodedReply, Message, images_in, text_of
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk import pacing
 from tokengym.sdk.engines.base import EngineInfo
@@ -19,9 +19,9 @@ from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.policies.turn import IdLists, OpenTurn
 from tokengym.sdk.records.trajectory import History, RunSettings
 from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
+from tokengym.sdk.templates.renderer import decode_turn
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander
-from tokengym.sdk.templates.unparsed import decode_turn
 from tokengym.sdk.types import Completion, LogprobMode, Prompt, Query, Request, Sampling
 
 _CHUNK = 32_768

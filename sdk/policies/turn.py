@@ -13,7 +13,7 @@ from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.templates import Renderer, RenderState
-from tokengym.sdk.templates.stops import cut_reply, stop_at
+from tokengym.sdk.templates.renderer import cut_reply, stop_at
 from tokengym.sdk.types import Completion, Generation, KeptSets, Prompt, Request, Routing, Sampling, Span
 
 _LISTS_KEPT = 3

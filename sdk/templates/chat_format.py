@@ -1,33 +1,30 @@
-"""A tokenizer and its chat template, proved at construction to give exact tokens, and shared by all episodes."""
+"""Inspects a tokenizer and its chat template once, and holds what was found for all episodes to use."""
 
 import copy
 import hashlib
-import re
 import warnings
-from collections.abc import Hashable
 from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from tokengym.environments.core.messages import Message, Tool, ToolCall, text_of
+from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import TemplateError, UsageError, unknown_name
 from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers import ToolFormat
-from tokengym.sdk.parsers.format import adapted
+from tokengym.sdk.parsers.core import adapted
 from tokengym.sdk.records.trajectory import History
 from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.codec import Codec
-from tokengym.sdk.templates.inspection.message_style import MessageStyle
+from tokengym.sdk.templates.conventions import TemplateWarning
+from tokengym.sdk.templates.inspection.message_style import find_style
 from tokengym.sdk.templates.inspection.thinking import closing_text, find_switch, find_tags, set_thinking
 from tokengym.sdk.templates.inspection.tool_syntax import TEACH, SyntaxFinder, named_format
 from tokengym.sdk.templates.template import Conversation, Template
 
 
-class TemplateWarning(UserWarning):
-    """The chat template shows the model something other than what was asked for."""
+class _ToolList(NamedTuple):
+    """A list of tools as it was offered, as the template takes it, and as text for a template that ignores it."""
 
-
-class _Toolbox(NamedTuple):
     key: bytes
     offered: list[Tool]
     for_template: list[Tool]
@@ -35,6 +32,8 @@ class _Toolbox(NamedTuple):
 
 
 class ChatFormat:
+    """All that is known of one model's chat format. Making one raises if the template cannot give exact tokens."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -59,9 +58,9 @@ class ChatFormat:
         source = template_source(tokenizer, chat_template)
         self.template_hash = hash_of(source)
         self.template = Template(source, self.codec.controls, dict(tokenizer.special_tokens_map))
-        self.style = MessageStyle(self.template)
+        self.style = find_style(self.template)
         self.thinking_switch = find_switch(self.template, self.style)
-        variables, self._switch_text = set_thinking(self.thinking_switch, thinking)
+        variables, self.style.switch_text = set_thinking(self.thinking_switch, thinking)
         self.template.variables |= variables
 
         tags = find_tags(self.template, self.style, self.thinking_switch, named_format(tool_format))
@@ -81,8 +80,7 @@ class ChatFormat:
         self.reasoning_tags = tags or self.style.format.reasoning_tags[0]
         self.reasoning_end = closing_text(self.template, self.style, self.reasoning_tags[1])
         self.text_only_format = adapted(self.style.format, opener_pattern="(?!)", closer="")
-        self.altered_texts = [needle for needle in self.template.needles if self._alters(needle)]
-        """What the template deletes or replaces in a user's text."""
+        self.style.altered_texts = tuple(filter(self._alters, self.template.needles))
         probe = self.template.render_plainly(self.style.opening([p.user(), p.assistant(), p.user(p.FOLLOW_UP)]), [])
         if not self.codec.agrees_on(probe):
             warnings.warn(
@@ -91,31 +89,14 @@ class ChatFormat:
                 TemplateWarning,
                 stacklevel=1,
             )
-        self._toolboxes: Cache[bytes, _Toolbox] = Cache(1_000_000)
-        self._bridges: Cache[Hashable, tuple[str, list[int]]] = Cache(4_000_000)
-
-    def bridge(
-        self, context: Conversation, calls: list[ToolCall], messages: list[Message], reused: bool
-    ) -> tuple[str, list[int]]:
-        """What follows a turn with these calls, as text and as IDs that must not be changed.
-
-        Episodes that open alike often get the same answer too, so it is kept where `context` will be `reused`.
-        """
-        try:
-            key = reused and (context, msgspec.msgpack.encode([[(call.id, call.name) for call in calls], messages]))
-        except (TypeError, ValueError, OverflowError):
-            key = False
-        if key and (known := self._bridges.get(key)):
-            return known
-        found = (text := self.boundary.bridge(context, calls, messages)), self.codec.encode(text)
-        return self._bridges.keep(key, found, 4 * len(text) + sum(map(len, context.texts)) + 500) if key else found
+        self._tool_lists: Cache[bytes, _ToolList] = Cache(1_000_000)
 
     def offered(self, tools: list[Tool] | None) -> list[Tool]:
         """Return a checked copy of the tools, which the caller cannot change."""
-        return self._toolbox(tools).offered
+        return self._tool_list(tools).offered
 
     def with_history(self, history: History) -> "ChatFormat":
-        """The same template in another history mode, without examining it again."""
+        """Return the same format in another history mode, without inspecting the template again."""
         other = copy.copy(self)
         other.history = history
         other.check_history()
@@ -132,41 +113,25 @@ class ChatFormat:
             raise TemplateError(f"`thinking_budget` has no reasoning to close, because {cause}. Leave it unset.")
 
     def context(self, messages: list[Message], tools: list[Tool] | None) -> Conversation:
+        """Return the opening of a conversation, with its messages and tools as the template takes them."""
         if not messages:
             raise UsageError("A conversation needs at least one message.")
-        toolbox = self._toolbox(tools)
-        shown = self.style.opening(messages, toolbox.instructions, self._switch_text)
-        self.warn_of_altered_text(messages)
-        return self.template.context(shown, toolbox.for_template, toolbox.key)
+        tool_list = self._tool_list(tools)
+        shown = self.style.opening(messages, tool_list.instructions, self.style.switch_text)
+        self.style.warn_of_altered_text(messages)
+        return self.template.context(shown, tool_list.for_template, tool_list.key)
 
-    def warn_of_altered_text(self, messages: list[Message]) -> None:
-        for message in messages:
-            text = text_of(message.get("content")) if message["role"] in ("system", "developer", "user") else ""
-            for needle in self.altered_texts:
-                if needle in text and not self._is_switch(needle, text):
-                    warnings.warn(
-                        f"The chat template alters {needle!r} in a {message['role']} message, and may act on it, so "
-                        "the model does not see that text as it was written.",
-                        TemplateWarning,
-                        stacklevel=1,
-                    )
-
-    def _is_switch(self, needle: str, text: str) -> bool:
-        """Whether `needle` stands only as a word of its own, and overrides no `thinking` option."""
-        inside_word = re.search(rf"\S{re.escape(needle)}|{re.escape(needle)}\S", text)
-        return needle.startswith("/") and not inside_word and self._switch_text in ("", needle)
-
-    def _toolbox(self, tools: list[Tool] | None) -> _Toolbox:
+    def _tool_list(self, tools: list[Tool] | None) -> _ToolList:
         try:
             key = msgspec.json.encode(tools or [])
-            if known := self._toolboxes.get(key):
+            if known := self._tool_lists.get(key):
                 return known
             tools = msgspec.json.decode(key, type=list[Tool])  # A copy, which the caller cannot change.
         except (TypeError, ValueError, msgspec.MsgspecError) as error:
             raise UsageError(f"Tools must be a list of JSON objects: {error}") from None
         if tools and self.reading.doubt and self.style.writes_calls:
             warnings.warn(self.reading.doubt, TemplateWarning, stacklevel=1)
-        return self._toolboxes.keep(key, _Toolbox(key, tools, *self.style.tools(tools)), len(key))
+        return self._tool_lists.keep(key, _ToolList(key, tools, *self.style.tools(tools)), len(key))
 
     def _alters(self, needle: str) -> bool:
         text = f"{p.QUESTION}{needle}{p.FOLLOW_UP}"
@@ -175,7 +140,7 @@ class ChatFormat:
 
 
 def split_turns(messages: list[Message]) -> tuple[list[Message], list[list[Message]]]:
-    """The messages before the first assistant turn, and each assistant turn with the messages that answer it."""
+    """Return the messages before the first assistant turn, and each assistant turn with those that answer it."""
     groups: list[list[Message]] = [[]]
     for message in messages:
         if message.get("role") == "assistant":

@@ -4,6 +4,7 @@ Sampled IDs are only ever appended, after exactly the prompt that the engine was
 Every method takes a state and returns a new one, so two branches can go on from the same turn.
 """
 
+import bisect
 import functools
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
@@ -13,18 +14,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokengym.environments.core.images import Image, check_image_count, images_in
-from tokengym.environments.core.messages import Message, Reply, Tool, ToolCall, text_of
+from tokengym.environments.core.images import Image, check_image_count
+from tokengym.environments.core.messages import DecodedReply, Message, Reply, Tool, ToolCall, images_in, text_of
 from tokengym.errors import HistoryError, UsageError
 from tokengym.sdk.cache import Cache
-from tokengym.sdk.parsers import parse_reply
-from tokengym.sdk.parsers.schemas import function_of
+from tokengym.sdk.parsers.core import function_of, read_reply
 from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
 from tokengym.sdk.templates.codec import Runs
 from tokengym.sdk.templates.template import Conversation
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander
-from tokengym.sdk.types import Prompt, PromptImage
+from tokengym.sdk.types import Completion, Prompt, PromptImage
 
 
 class RenderState(Struct, frozen=True, eq=False):
@@ -52,7 +52,7 @@ class RenderState(Struct, frozen=True, eq=False):
 
 
 class Renderer:
-    """A turn is `open` or `extend`, then `add_sampled` once or more, then `parse`."""
+    """Renders and parses turns. A turn is `open` or `extend`, then `add_sampled` once or more, then `parse`."""
 
     def __init__(self, chat_format: ChatFormat, images: ImageExpander | None = None) -> None:
         self.chat_format = chat_format
@@ -60,6 +60,7 @@ class Renderer:
         self._codec, self._boundary = chat_format.codec, chat_format.boundary
         self._keeps_history = chat_format.history != "append" or chat_format.boundary.looks_back
         self._openings: Cache[Hashable, RenderState] = Cache(2_000_000)
+        self._bridges: Cache[Hashable, tuple[str, list[int]]] = Cache(4_000_000)
 
     def open(self, messages: list[Message], tools: list[Tool] | None = None) -> RenderState:
         """Render the first prompt of a conversation."""
@@ -101,12 +102,28 @@ class Renderer:
             prompt = _rewritten(state.prompt, rendered, placed)
         else:
             reused = not (state.since or images)
-            shown, ids = chat_format.bridge(_conversation(state), reply.calls, messages, reused=reused)
+            shown, ids = self.bridge(_conversation(state), reply.calls, messages, reused=reused)
             prompt = state.prompt.extended(*self._expanded(self._after_turn(state, ids), images, state.prompt.length))
             if chat_format.history == "strict":
                 self._check_against(list(rendered), prompt.ids(), state.turns + 1)
-        chat_format.warn_of_altered_text(messages)
+        chat_format.style.warn_of_altered_text(messages)
         return self._begin_turn(later, prompt, shown)
+
+    def bridge(
+        self, context: Conversation, calls: list[ToolCall], messages: list[Message], reused: bool
+    ) -> tuple[str, list[int]]:
+        """Return what the template writes after a turn with these calls, as text and as IDs that must not be changed.
+
+        Episodes that open alike often get the same answer too, so it is kept where `context` will be `reused`.
+        """
+        try:
+            key = reused and (context, msgspec.msgpack.encode([[(call.id, call.name) for call in calls], messages]))
+        except (TypeError, ValueError, OverflowError):
+            key = False
+        if key and (known := self._bridges.get(key)):
+            return known
+        found = (text := self._boundary.bridge(context, calls, messages)), self._codec.encode(text)
+        return self._bridges.keep(key, found, 4 * len(text) + sum(map(len, context.texts)) + 500) if key else found
 
     def prefill(self, state: RenderState, message: Message) -> RenderState:
         """Begin the turn with this assistant message, which the model then goes on with."""
@@ -171,9 +188,7 @@ class Renderer:
     def read(self, state: RenderState, text: str) -> Reply:
         """Parse a text as if it were the current turn."""
         tool_format = self.chat_format.style.format if state.tools else self.chat_format.text_only_format
-        return parse_reply(
-            self._boundary.unframed(text), tool_format, state.tools, in_reasoning=bool(state.open_reasoning)
-        )
+        return read_reply(self._boundary.unframed(text), tool_format, state.tools, bool(state.open_reasoning))[0]
 
     def end_turn(self, state: RenderState, reply: Reply) -> RenderState:
         """End the current turn, whose tokens say `reply`."""
@@ -286,3 +301,51 @@ def _rewritten(earlier: Prompt, ids: Sequence[int], images: tuple[PromptImage, .
     if array("I", ids[: earlier.length]).tobytes() == b"".join(earlier.all_chunks()):
         return earlier.extended(ids[earlier.length :], images[len(earlier.images) :])
     return Prompt.of(ids, images, reusing=earlier.all_chunks())
+
+
+def stop_at(chat_format: ChatFormat, ids: list[int], stops: Sequence[str]) -> tuple[int, str]:
+    """Find the first stop string in a turn.
+
+    Return how many IDs to keep, which includes the one that completes the string, and their text from the string on.
+    That text is empty if there is no stop string.
+    """
+
+    def tail(end: int) -> str:
+        text = chat_format.codec.decode(ids[:end])
+        return text[min((text.index(stop) for stop in stops if stop in text), default=len(text)) :]
+
+    last = len(ids) - (bool(ids) and ids[-1] in chat_format.stop_token_ids)
+    if not tail(last):
+        return len(ids), ""
+    end = bisect.bisect_left(range(last), True, key=lambda end: bool(tail(end)))
+    return end, tail(end)
+
+
+def cut_reply(reply: Reply, tail: str) -> Reply:
+    """Remove from a reply the `tail` that `stop_at` found."""
+    if tail and reply.content:
+        reply.content = reply.content.rstrip().removesuffix(tail.strip()).rstrip()
+    elif tail and not reply.calls:
+        reply.reasoning = reply.reasoning.removesuffix(tail.strip()).rstrip()
+    return reply
+
+
+def decode_turn(chat_format: ChatFormat, completion: Completion, parent: Completion | None) -> DecodedReply:
+    """Decode a turn as TRL and verl do for their reward functions: unparsed, and without special tokens.
+
+    A parsed reply cannot give this text back, since it does not say which tags or white space the model wrote. The
+    result is empty if the reply's `content` is all of it.
+    """
+    tokens, start, decode = completion.tokens, completion.sampled_from, chat_format.codec.decode
+    assert tokens is not None
+    if parent and parent.tokens and tokens.extends(parent.tokens):
+        added, between = tokens.packed(parent.tokens.length), start - parent.tokens.length
+        return {
+            "before": decode(added[:between], skip_special=True),
+            "text": decode(added[between:], skip_special=True),
+        }
+    text = decode(sampled := tokens.ids(start), skip_special=True)
+    if text.startswith(" ") and not chat_format.tokenizer.backend_tokenizer.decode(sampled).startswith(" "):
+        text = text[1:]  # SentencePiece tokenizers drop the space that begins a text
+    reply = completion.reply
+    return {} if reply.content == text and not (reply.calls or reply.reasoning) else {"text": text}

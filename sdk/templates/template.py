@@ -1,7 +1,7 @@
 """Renders a chat template to markup, in which only the template's own control tokens count as such.
 
-Conversations that differ only in their texts have one *shape*. The template is traced once for a shape, and replayed
-for the rest (see `trace`). A trace is used only if it gives the same text as a plain run of the template.
+Conversations that differ only in their texts have one *shape*. The template is traced once for a shape, and that trace
+is replayed for the rest: see `tracing/trace.py`. A trace is used only if it gives the same text as a plain run.
 """
 
 import re
@@ -20,7 +20,7 @@ from tokengym.errors import TemplateError
 from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers.markup import Splitter
 from tokengym.sdk.templates import probes
-from tokengym.sdk.templates.controls import Controls, Markup, encodable, unshield
+from tokengym.sdk.templates.codec import Controls, Markup, encodable, unshield
 from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox, to_json
 from tokengym.sdk.templates.tracing.trace import Trace, TracedRendering, Values, hole
 from tokengym.sdk.templates.tracing.tracing_sandbox import TracingSandbox
@@ -65,6 +65,8 @@ class Conversation:
 
 
 class Template:
+    """A compiled chat template. `render` is for turns, and `render_plainly` and `attempt` are for probes."""
+
     def __init__(self, source: str, controls: Controls, variables: dict[str, Any]) -> None:
         self.source = source
         self.controls = controls
@@ -91,7 +93,7 @@ class Template:
         self._replays: Cache[Hashable, list[TracedRendering]] = Cache(8_000_000)
 
     def _find_carrier(self, variables: set[str]) -> None:
-        """Most templates take the tools as `tools`. Others want another variable, JSON text, or a message's field."""
+        """Find how the template takes tools: usually as `tools`, or else as another variable, JSON or a field."""
         if not self.attempt([probes.user()], []):
             self.variables = {"tools": []} | self.variables  # Some loop over them without a check.
         others = sorted((name for name in variables if re.search("(tool|function)s$", name)), key=lambda n: (len(n), n))
@@ -102,7 +104,7 @@ class Template:
         self._carry_tools = carriers[0]
 
     def context(self, messages: list[Message], tools: list[Tool], tools_key: bytes) -> Conversation:
-        """The time is fixed here, so that a template that prints it keeps an episode's opening as it was."""
+        """Make a conversation. Its time is fixed, so that a template that prints it keeps the opening as it was."""
         return Conversation(messages, tools, tools_key, self.now(), self._shapes)
 
     def now(self) -> datetime:
@@ -112,7 +114,7 @@ class Template:
         return self._render(context, [], prompt, start_near="")
 
     def render_after_marker(self, context: Conversation, messages: list[Message]) -> str:
-        """What follows MARKER in the prompt for `context` and `messages`; nothing if it is not shown."""
+        """Return what follows MARKER in the prompt for `context` and `messages`. It is empty if that is not shown."""
         return probes.after(self._render(context, messages, prompt=True, start_near=MARKER), MARKER)
 
     def render_plainly(
@@ -132,7 +134,7 @@ class Template:
             raise TemplateError(f"The chat template cannot render this conversation: {unshield(str(error))}") from error
 
     def attempt(self, messages: list[Message], tools: list[Tool], *, prompt: bool = True, **more: Any) -> str:
-        """The rendering of a probe, or nothing if the template refuses it."""
+        """Render a probe, or return an empty string if the template refuses it."""
         try:
             return self.render_plainly(messages, tools, prompt=prompt, **more)
         except TemplateError:
@@ -142,7 +144,7 @@ class Template:
         return TemplateError(str(error).replace("this conversation", culprit, 1))
 
     def _culprit(self, messages: list[Message], tools: list[Tool]) -> str:
-        """The first tool or message with which a conversation stops rendering."""
+        """Name the first tool or message with which a conversation stops rendering."""
         if not self.attempt([probes.user()], tools):
             for tool in tools if self.attempt([probes.user()], probes.TOOLS) else ():
                 if not self.attempt([probes.user()], [tool]):
@@ -180,7 +182,7 @@ class Template:
         return replay.fill(trace.values)
 
     def _trace(self, trace: Trace, context: Conversation, messages: list[Message], prompt: bool) -> str | None:
-        """The template's output with holes, if it is the same as that of a plain run."""
+        """Return the template's output with holes for the texts, or None if a plain run gives other output."""
         with_holes = _put_together(messages, map(hole, count()), self.controls.shield)
         texts = (unshield(text) if isinstance(text, Markup) else text for text in trace.values.copy())
         with_texts = _put_together(messages, texts, encodable)
@@ -226,7 +228,7 @@ def _take_apart(value: Any, shape: list[Hashable], texts: list[str]) -> list[Has
 
 
 def _put_together(value: Any, texts: Iterator[str], literal: Callable[[Any], Any], key: Any = None) -> Any:
-    """A copy of `value` with `texts` in place of its own, and `literal` applied to its other strings."""
+    """Copy `value` with `texts` in place of its own, and with `literal` applied to its other strings."""
     if isinstance(value, str):
         return next(texts) if value and key not in _STRUCTURE and MARKER not in value else literal(value)
     if isinstance(value, dict):

@@ -20,7 +20,7 @@ from tokengym.sdk.chat_api.session import ChatSession, MatchedRequest
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
 from tokengym.sdk.templates import RenderState
-from tokengym.sdk.templates.stops import cut_reply, stop_at
+from tokengym.sdk.templates.renderer import cut_reply, stop_at
 
 _REMEMBERED_MESSAGES = 200_000
 _MOST_MISSES = 32

@@ -15,7 +15,7 @@ from tokengym import sdk
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Opening, Reply, Step, ToolCall
 from tokengym.sdk.templates import ChatFormat, Renderer
-from tokengym.sdk.templates.controls import unshield
+from tokengym.sdk.templates.codec import unshield
 from tokengym.sdk.types import Generation
 
 DOCS = ROOT / "docs" / "templates.md"

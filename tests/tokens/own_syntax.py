@@ -15,7 +15,7 @@ from tests.tokens.tapes import Tape
 from tokengym import sdk
 from tokengym.environments import Opening, Reply, ToolCall
 from tokengym.sdk.templates import ChatFormat
-from tokengym.sdk.templates.controls import unshield
+from tokengym.sdk.templates.codec import unshield
 from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox
 
 TEXT = {"type": "string"}

@@ -4,8 +4,8 @@ import itertools
 
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym.environments import ToolCall
-from tokengym.sdk.templates import ChatFormat
-from tokengym.sdk.templates.controls import Markup
+from tokengym.sdk.templates import ChatFormat, Renderer
+from tokengym.sdk.templates.codec import Markup
 
 TEMPLATE = (
     "{% for m in messages %}<SPECIAL_11>{{ m.role }} {{ m.tool_call_id }} {{ m.name }}"
@@ -18,12 +18,13 @@ TEMPLATE = (
 def test_what_is_kept_equals_what_is_made_afresh():
     chat_format, found = ChatFormat(hazard_tokenizer(), chat_template=TEMPLATE), set()
     contexts = [chat_format.context([{"role": "user", "content": text}], None) for text in ("one", "two")]
+    renderer = Renderer(chat_format)
     results = ["<SPECIAL_12>", Markup("<SPECIAL_12>"), "other", "\ud800"]
     cases = list(itertools.product(contexts, ["look", "see"], ["c00000000", "c00000001"], results))
     for context, name, id_, result in cases * 2:
         calls = [ToolCall(name, {}, id_)]
         messages = [calls[0].result("") | {"content": result}]
-        text, ids = chat_format.bridge(context, calls, messages, reused=True)
-        assert (text, ids) == chat_format.bridge(context, calls, messages, reused=False)
+        text, ids = renderer.bridge(context, calls, messages, reused=True)
+        assert (text, ids) == renderer.bridge(context, calls, messages, reused=False)
         found.add(tuple(ids))
     assert len(found) == len(cases)

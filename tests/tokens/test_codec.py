@@ -12,7 +12,6 @@ from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import hazard_tokenizer, small_backend, wrap
 from tests.tokens.families import tokenizer_for
 from tokengym.sdk.cache import Cache
-from tokengym.sdk.templates import plain_tokenizer
 from tokengym.sdk.templates.codec import Codec
 from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 
@@ -84,7 +83,7 @@ def test_a_long_turn_decodes_as_the_tokenizer_does(skip_special):
 
 def test_a_fast_library_that_gives_other_ids_is_not_used(monkeypatch):
     other = fastokens.Tokenizer.from_json_str(with_prefix_space().backend_tokenizer.to_str())
-    monkeypatch.setattr(plain_tokenizer, "_load_fast", lambda _: other)
+    monkeypatch.setattr("tokengym.sdk.templates.codec._load_fast", lambda _: other)
     assert Codec(hazard_tokenizer()).encode("the crane") == hazard_tokenizer().encode("the crane")
 
 

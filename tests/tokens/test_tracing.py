@@ -7,7 +7,7 @@ import pytest
 from tests.tokens.conversations import TOOLS
 from tests.tokens.tapes import format_for, system, user
 from tokengym.environments.core.messages import Reply, ToolCall
-from tokengym.sdk.templates.controls import Controls, unshield
+from tokengym.sdk.templates.codec import Controls, unshield
 from tokengym.sdk.templates.template import Template
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokengym.sdk.templates.TemplateWarning")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import ToolFormat, parse_reply
-from tokengym.sdk.parsers.format import adapted
+from tokengym.sdk.parsers.core import adapted
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.inspection.boundary import TurnBoundary
+from tokengym.sdk.templates.conventions import TurnBoundary
 from tokengym.sdk.templates.inspection.samples import Sample, Samples
 
 _TEXT, _NUMBERS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.inspection.boundary import TurnBoundary
-from tokengym.sdk.templates.inspection.message_style import MessageStyle
+from tokengym.sdk.templates.conventions import MessageStyle, TurnBoundary
 from tokengym.sdk.templates.template import Template
 
 

@@ -9,7 +9,7 @@ from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import FORMATS, ToolFormat
 from tokengym.sdk.parsers.markup import Splitter
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.inspection.message_style import MessageStyle
+from tokengym.sdk.templates.conventions import MessageStyle
 from tokengym.sdk.templates.template import Template
 
 _VARIABLES = ("enable_thinking", "thinking")

@@ -1,7 +1,7 @@
-"""Settles how the model's calls are read. A template that knows tools is played in its own syntax, or not at all.
+"""Finds how the model writes its tool calls. A template that knows tools is played in its own syntax, or not at all.
 
-The syntax comes from the calls that the template writes, and is proved on them. Where it writes none, it comes from
-the template's instructions or the tokenizer's tokens. Only a template that knows no tools is taught ours unasked.
+The syntax comes from the calls that the template writes, and is proved on them. Where it writes none, it comes from the
+template's instructions or the tokenizer's tokens. Only a template that knows no tools is taught ours unasked.
 """
 
 import re
@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from tokengym.environments.core.messages import Reply, ToolCall
 from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import FORMATS, ToolFormat, get_format, parse_reply
+from tokengym.sdk.parsers.core import adapted
 from tokengym.sdk.parsers.derive import DERIVED, Underivable, derive
-from tokengym.sdk.parsers.format import adapted
 from tokengym.sdk.parsers.syntax import Envelope, Syntax
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.inspection.boundary import TurnBoundary
-from tokengym.sdk.templates.inspection.message_style import DEFAULT_FORMAT, MessageStyle
+from tokengym.sdk.templates.conventions import DEFAULT_FORMAT, MessageStyle, TurnBoundary
+from tokengym.sdk.templates.inspection.boundary import find_boundary
+from tokengym.sdk.templates.inspection.message_style import show, teach
 from tokengym.sdk.templates.inspection.proof import TOOLS, FormatProof, Misreading
 from tokengym.sdk.templates.inspection.samples import Samples
 from tokengym.sdk.templates.template import Template
@@ -28,6 +29,8 @@ _WAYS_OUT = f"Add its parser with `sdk.register_tool_format`, or {_TEACHING}"
 
 
 class Reading(NamedTuple):
+    """A tool format, and how sure we are that it is the model's."""
+
     format: ToolFormat
     source: str
     """Where the format came from, in words."""
@@ -38,7 +41,7 @@ class Reading(NamedTuple):
 
 
 def named_format(option: str | ToolFormat | None) -> ToolFormat | None:
-    """The format that a `tool_format` option names. Raises if it is no such option."""
+    """Return the format that a `tool_format` option names, or raise if it names none."""
     if option is None or option == DERIVED:
         return None
     return get_format(option.removeprefix(TEACH) if isinstance(option, str) else option)
@@ -49,7 +52,7 @@ class SyntaxFinder:
         self._template, self._style, self._tokenizer, self._tags = template, style, tokenizer, tags
 
     def settle(self, option: str | ToolFormat | None, *, needs_seam: bool) -> tuple[Reading, TurnBoundary]:
-        """Gives the style its format. If none is found and none was named, only tools are refused, when offered."""
+        """Give the style its format. If none is found and none was named, tools are refused once they are offered."""
         style, asked = self._style, named_format(option)
         if style.knows_tools and not str(option).startswith(TEACH):
             try:
@@ -64,13 +67,13 @@ class SyntaxFinder:
         return self._taught(asked or DEFAULT_FORMAT)
 
     def _taught(self, tool_format: ToolFormat) -> tuple[Reading, TurnBoundary]:
-        self._style.teach(self._tagged(tool_format))
+        teach(self._style, self._tagged(tool_format))
         source = "taught in place of the template's own" if self._style.knows_tools else "the template knows no tools"
         return self._without_proof(Reading(self._style.format, source))
 
     def _without_proof(self, reading: Reading) -> tuple[Reading, TurnBoundary]:
         self._style.format = reading.format
-        boundary = TurnBoundary(self._template, self._style, self._tokenizer.eos_token)
+        boundary = find_boundary(self._style, self._tokenizer.eos_token)
         if not boundary.refusal:
             samples = Samples(self._template, self._style, boundary, [])
             proof = FormatProof(samples, boundary, reasons=self._reasons, most_calls=0, markers="")
@@ -84,7 +87,7 @@ class SyntaxFinder:
         if not style.writes_calls:
             return self._without_proof(self._inferred(asked))
         style.format = self._tagged(DEFAULT_FORMAT)
-        boundary = TurnBoundary(self._template, style, self._tokenizer.eos_token)
+        boundary = find_boundary(style, self._tokenizer.eos_token)
         if boundary.refusal and needs_seam:
             raise TemplateError(f"{boundary.refusal} Pass a `chat_template` of your own, or {_TEACHING}")
         reading = self._proved(Samples(self._template, style, boundary, TOOLS), boundary, asked, only_derived)
@@ -153,7 +156,7 @@ class SyntaxFinder:
         return tool_format
 
     def _inferred(self, asked: ToolFormat | None) -> Reading:
-        """For a template that expects calls in the assistant's text."""
+        """Find the format of a template that writes no calls, and expects them in the assistant's text."""
         hinted = [(self._tagged(tool_format), hint) for tool_format, hint in self._hints()]
         if self._has_schema:
             known = [(self._tagged(tool_format), "the tokenizer") for tool_format in FORMATS.values()]
@@ -175,9 +178,9 @@ class SyntaxFinder:
         return Reading(hinted[0][0], f"taken from {hinted[0][1]}", doubt=doubt)
 
     def _hints(self) -> Iterator[tuple[ToolFormat, str]]:
-        """What the model's syntax may be, the likeliest first."""
+        """Yield what the model's syntax may be, the likeliest first."""
         template, style = self._template, self._style
-        lesson, bare = style.show([p.user()]), style.show([p.user()], [])
+        lesson, bare = show(style, [p.user()]), show(style, [p.user()], [])
         tagged = [tool_format for tool_format in FORMATS.values() if tool_format.closer]
         taught = [f for f in tagged if f.opener in lesson and f.closer in lesson]
         # Several formats have the same opener, and differ in the tags inside.
@@ -203,7 +206,7 @@ class SyntaxFinder:
         return "tool_calls" in (getattr(self._tokenizer, "response_template", None) or {}).get("fields", ())
 
     def _schema_reads(self, turn: str) -> bool:
-        """Whether the tokenizer's own response parser finds the probe's call in `turn`."""
+        """Tell whether the tokenizer's own response parser finds the probe's call in `turn`."""
         try:
             read = Reply.from_message(self._tokenizer.parse_response(turn, prefix=""))
         except Exception:  # It raises whatever its patterns and converters do.
@@ -219,7 +222,7 @@ class SyntaxFinder:
 
 
 def _json_between(markers: list[str], is_list: bool) -> ToolFormat:
-    """JSON calls after the first marker, up to its closing form if that is there too."""
+    """Make a format of JSON calls after the first marker, up to its closing form if that is there too."""
     opener = markers[0]
     closer = next((marker for marker in markers if marker != opener and marker.replace("/", "") == opener), "")
     before, between, after = ("[", ", ", "]") if is_list else ("\n", "\n", "\n")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tokengym.sdk.templates.controls import Controls, Markup, is_shielded, unshield
+from tokengym.sdk.templates.codec import Controls, Markup, is_shielded, unshield
 
 # A hole is its number between two halves of a character, which no text that reaches the template can hold.
 _HOLE = re.compile("\ud800([0-9]+)\ud801")

@@ -1,4 +1,4 @@
-"""What templates refuse or drop, and the nearest conversation that they take."""
+"""Changes a conversation that a template refuses, or drops a part of, into the nearest one that it takes."""
 
 import hashlib
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from tokengym.environments.core.messages import Message
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.controls import Controls
+from tokengym.sdk.templates.codec import Controls
 
 
 class Repair(NamedTuple):
+    """One such change, and the probe that shows whether a template needs it."""
+
     note: str
     """What it does, for `tokengym doctor`."""
     role: str
@@ -22,7 +24,7 @@ class Repair(NamedTuple):
 
 
 def joined(first: Message, second: Message, controls: Controls, separator: str = "\n\n") -> Message:
-    """`first`, with the text of `second` after its own."""
+    """Return the message `first`, with the text of `second` after its own."""
     texts = [controls.markup(message["content"]) for message in (first, second) if message["content"]]
     return first | {"content": controls.content(separator.join(texts))}
 
@@ -70,7 +72,7 @@ def _nine_character_ids(messages: list[Message], _: Controls) -> list[Message]:
 
 
 def _names_in_ids(messages: list[Message], _: Controls) -> list[Message]:
-    """Kimi's convention, by which a template that writes only a call's ID still names its tool."""
+    """Name each call's tool in its ID, as Kimi does, for a template that writes only the ID."""
     ids: dict[str, str] = {}
     shown = []
     for message in messages:
