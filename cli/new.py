@@ -115,7 +115,7 @@ def new(
     import importlib.metadata
     import shlex
 
-    from tokengym.environments.core.importing import BUILT_IN
+    from tokengym.environments.core.names import BUILT_IN
 
     package, folder = name.lower().replace("-", "_"), out or Path(name)
     cls = package.title().replace("_", "")

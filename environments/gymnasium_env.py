@@ -1,4 +1,4 @@
-"""Any tokengym environment as a `gymnasium.Env`: an action is a tool call, and an observation the new messages."""
+"""Defines `GymnasiumEnv`, which runs any tokengym environment under gymnasium's API."""
 
 import copy
 import os
@@ -21,11 +21,9 @@ from tokengym.errors import UsageError, unknown_name
 
 
 class GymnasiumEnv(gymnasium.Env[list[Message], Any]):
-    """An action is `{"name": ..., "arguments": {...}}`, a list of them, a string for a text reply, or a `Reply`.
+    """Wraps a tokengym environment as a `gymnasium.Env`, whose observations are the new messages.
 
-    `reset` gives the tools in `info["tools"]`, and plays `options["task"]`, or else draws one of `tasks` or of the
-    environment's own. The last step's reward includes
-    the final one, and its `info` holds the metrics and any `notes`.
+    An action is a call as `{"name": ..., "arguments": {...}}`, a list of calls, a string of text, or a `Reply`.
     """
 
     def __init__(
@@ -47,6 +45,10 @@ class GymnasiumEnv(gymnasium.Env[list[Message], Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], dict[str, Any]]:
+        """Start an episode, and return its opening messages. `info["tools"]` holds the tools.
+
+        It plays `options["task"]` if you give that. Otherwise it draws from `tasks`, or from the environment's own.
+        """
         super().reset(seed=seed)
         self._close_episode()
         for name in (options or {}).keys() - {"task"}:
@@ -62,6 +64,7 @@ class GymnasiumEnv(gymnasium.Env[list[Message], Any]):
         return copy.deepcopy(opening.messages), {"tools": copy.deepcopy(opening.tools)}
 
     def step(self, action: Any) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
+        """Play one reply. The last step's reward includes the final one, and its `info` has the metrics and notes."""
         if self._session is None:
             raise gymnasium.error.ResetNeeded("The episode is over. Call reset().")
         return self._runner.run(self._step(self._session, _as_reply(action)))

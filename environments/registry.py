@@ -1,10 +1,7 @@
-"""Finds an environment by built-in name, entry point, `module:Class`, `file.py:Class` or another library's scheme."""
+"""Finds an environment by its built-in name, an entry point, `module:Class`, `file.py:Class` or `SCHEME:TARGET`."""
 
 import difflib
-import importlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,7 +9,8 @@ import gymnasium
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment
-from tokengym.environments.core.importing import BUILT_IN, import_named
+from tokengym.environments.core.importing import import_named
+from tokengym.environments.core.names import BUILT_IN
 from tokengym.environments.core.spec import EnvSpec, file_rules, own_name
 from tokengym.environments.core.task_rows import TaskFields
 from tokengym.environments.integrations.schemes import SCHEMES, adapt, scheme_name, split_scheme
@@ -25,7 +23,7 @@ EnvLike: TypeAlias = str | type[Environment] | gymnasium.Env[Any, Any]
 
 
 def load(env: EnvLike, options: Mapping[str, Any] | None = None, *, has_agents: bool = False) -> EnvSpec:
-    """Only a caller that `has_agents` can play an environment that brings its own."""
+    """Find an environment and check its options. One that brings an agent loads only if the caller `has_agents`."""
     found, name = _find(env)
     if not isinstance(found, tuple):
         return EnvSpec(found, options, name)
@@ -41,17 +39,17 @@ def load(env: EnvLike, options: Mapping[str, Any] | None = None, *, has_agents: 
 
 
 def name_of(env: EnvLike) -> str:
-    """The name that `load` would give, without checking any options."""
+    """Return the name that `load` would give, without checking any options."""
     return _find(env)[1]
 
 
 def served_fields(name: str, fields: Iterable[str]) -> TaskFields:
-    """A server's environment has its files read here, so a built-in one has its own rules for them here too."""
+    """Return a served environment's fields. The client reads its task files, so a built-in one's file rules apply."""
     return TaskFields(fields, file_rules(_import_class(BUILT_IN[name])) if name in BUILT_IN else None)
 
 
 def _find(env: EnvLike) -> tuple[type[Environment] | tuple[str, Any], str]:
-    """A class, or a scheme with its target; and the name."""
+    """Return the environment's class, or else its scheme and target, together with its name."""
     if scheme := split_scheme(env):
         return scheme, scheme_name(*scheme)
     if isinstance(env, str) and env.startswith(("http://", "https://")):

@@ -7,12 +7,12 @@ import os
 import random
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 
-from tokengym.environments.checking.plays import finish
+from tokengym.environments.checking.plays import Play, finish
 from tokengym.environments.checking.random_calls import random_call
 from tokengym.environments.core.background import SyncRunner
 from tokengym.environments.core.environment import Environment
@@ -35,7 +35,11 @@ def check_environment(
     tasks: int | str | os.PathLike[str] | Iterable[Any] = 3,
     max_steps: int = 30,
 ) -> None:
-    """Raise an EnvError that lists every breach found. It really calls the tools, with made-up arguments."""
+    """Test an environment with no model, and raise an EnvError that lists the problems found.
+
+    It plays text replies, valid and invalid tool calls, and the solver. `tasks` gives the tasks to play, or how many of
+    the environment's own. The tools really run, with made-up arguments, so point them at test data.
+    """
     spec = load(env, env_options)
     rows = tasks if isinstance(tasks, int) else check_rows(spec, read_tasks(tasks, spec.task_fields))
     if breaches := find_breaches(spec, rows, max_steps):
@@ -123,13 +127,6 @@ _SCRIPTS: dict[str, _Script] = {
 }
 
 
-class _Episode(NamedTuple):
-    opening: Opening
-    replies: list[Reply]
-    steps: list[Step]
-    outcome: Outcome
-
-
 async def _check_episode(spec: EnvSpec, task: Task, script: _Script | None, max_steps: int) -> None:
     first = await _play(spec, task, script, max_steps)
     if script is None and not (first.steps and first.steps[-1].done):
@@ -148,13 +145,13 @@ async def _check_episode(spec: EnvSpec, task: Task, script: _Script | None, max_
             )
 
 
-def _difference(first: _Episode, second: _Episode) -> str | None:
+def _difference(first: Play, second: Play) -> str | None:
     parts = {"opening": "opening", "steps": "step", "outcome": "reward or metric"}
     return next((label for name, label in parts.items() if getattr(first, name) != getattr(second, name)), None)
 
 
-async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: int, moving: bool = False) -> _Episode:
-    """Plays the script's replies, or the solver's. With `moving`, a fresh instance takes each step."""
+async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: int, moving: bool = False) -> Play:
+    """Play the script's replies, or the solver's. With `moving`, a fresh instance takes each step."""
     session = spec.open(copy.deepcopy(task))
     try:
         opening = _through_json("The opening", await session.start())
@@ -174,7 +171,7 @@ async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: in
         outcome = await finish(session, transcript, replies, "done" if steps and steps[-1].done else "max_steps")
         for complaint in bad_metrics(outcome.notes).values():
             raise EnvError(complaint)
-        return _Episode(opening, replies, steps, Outcome(outcome.reward, outcome.metrics))  # notes may differ
+        return Play(opening, replies, steps, Outcome(outcome.reward, outcome.metrics))  # notes may differ
     finally:
         await session.close()
 

@@ -32,6 +32,8 @@ _SWE_BENCH_PATH = (
 
 
 class CodeOptions(Struct):
+    """The `env_options` of `code`. A server's client may set only `level` and `reward`."""
+
     server_only: ClassVar[tuple[str, ...]] = (
         "seconds",
         "memory_mb",
@@ -44,12 +46,12 @@ class CodeOptions(Struct):
     )
 
     level: Literal["easy", "medium", "hard", "mixed"] = "mixed"
-    """Of generated tasks. `easy` is to fix one line, `medium` to write a function from its docstring, and `hard` to fix
-    two helpers in another module. A server's client may set only this and `reward`."""
+    """How hard generated tasks are. `easy` is to fix one line, `medium` to write a function from its docstring, and
+    `hard` to fix two helpers in another module."""
     reward: Literal["exact", "partial"] = "exact"
     """`partial` pays the share of the tests that pass. Each test function of a script is one test."""
     seconds: float = 30.0
-    """For each command, and for each hidden test. Waiting for a free core does not count."""
+    """The time limit of each command, and of each hidden test. Waiting for a free core does not count."""
     memory_mb: int = 1024
     mounts: list[Path] = []
     """Folders that commands may read. Python is the system's, unless one has a `bin/python3`. A virtual environment
@@ -99,7 +101,7 @@ class Code(SandboxTools):
 
     @classmethod
     async def set_up_run(cls, options: CodeOptions) -> AsyncIterator[None]:
-        """A machine that cannot run the sandbox refuses the whole run, before any model is asked."""
+        """Refuse the whole run on a machine that cannot run the sandbox, before any model is asked."""
         try:
             async with closing(cls.open_sandbox({}, options)) as sandbox:
                 ran = await sandbox.run(
@@ -152,7 +154,7 @@ class Code(SandboxTools):
         return {"won": self._passed_share == 1, "passed_share": self._passed_share}
 
     def solve(self, rng: random.Random) -> Reply:
-        """Reads the code as a model must, and then writes the task's own solution."""
+        """Read the code as a model must, and then write the task's own solution."""
         problem = self._problem
         if not problem.has_solution:
             raise UsageError(

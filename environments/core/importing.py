@@ -1,8 +1,7 @@
-"""Imports what a user names as `module:name` or `file.py:name`, and gives the built-in environments' names."""
+"""Imports what a user names as `module:name` or `file.py:name`."""
 
 import importlib
 import importlib.machinery
-import importlib.metadata
 import importlib.util
 import sys
 import zlib
@@ -11,14 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from tokengym.errors import UsageError, unknown_name
-
-BUILT_IN = {
-    "wordle": "tokengym.environments.wordle:Wordle",
-    "function_calling": "tokengym.environments.function_calling:FunctionCalling",
-    "helpdesk": "tokengym.environments.helpdesk:Helpdesk",
-    "code": "tokengym.environments.code:Code",
-    "math": "tokengym.environments.math:Math",
-}
 
 
 def import_named(target: str) -> Any:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from msgspec import inspect as types
 
-from tokengym.environments.core.importing import BUILT_IN
 from tokengym.environments.core.messages import Task
+from tokengym.environments.core.names import BUILT_IN
 from tokengym.errors import UsageError
 
 USUAL_HEADINGS = ("prompt", "question", "problem", "instruction", "text", "task", "input", "word", "name", "query")

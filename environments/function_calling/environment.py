@@ -24,10 +24,11 @@ _EXAMPLE = [
 
 
 class FunctionOptions(Struct):
+    """The `env_options` of `function_calling`."""
+
     level: Literal["easy", "medium", "hard", "mixed"] = "mixed"
-    """Of generated tasks. `easy` has two fixed tools and one call, `medium` three tools and one call or none, and
-    `hard` five tools and up to three calls. Validation tasks hold cities, numbers and goods that training tasks do
-    not."""
+    """How hard generated tasks are. `easy` has two fixed tools and one call, `medium` three tools and at most one call,
+    and `hard` five tools and up to three calls. Validation tasks use other cities, numbers and goods."""
     reward: Literal["exact", "partial"] = "exact"
     """`partial` pays the share of the calls that are right."""
     examples: bool = False
@@ -92,7 +93,7 @@ class FunctionCalling(Environment):
         return {"exact": exact, "right_tools": exact or (bool(calls) and same_tools), "called": bool(calls)}
 
     def solve(self, rng: random.Random) -> Reply:
-        """Reads the row's own answer."""
+        """Return the calls that the row expects."""
         expected = self.problem.expected
         if expected is None:
             expected = [ToolCall(tool["function"]["name"]) for tool in self.problem.tools[:1]]
@@ -100,7 +101,7 @@ class FunctionCalling(Environment):
         return Reply("" if calls else "None of my tools can do that.", calls)
 
     def _share_right(self) -> float:
-        """Right calls, out of the expected or the attempted ones, whichever are more."""
+        """Return the right calls' share of the expected or the attempted calls, whichever are more."""
         calls, (_, tools, expected, is_bfcl) = self.state.calls, self.problem
         if calls is None:
             return 0.0

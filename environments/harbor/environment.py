@@ -31,7 +31,7 @@ from tokengym.environments.harbor.task import (
     read_task,
 )
 from tokengym.environments.harbor.verifier import ROOT, Verdict, copy_artifacts, verify
-from tokengym.environments.integrations.options import read_options, read_variable, unknown_id
+from tokengym.environments.integrations.schemes import read_options, read_variable, unknown_id
 from tokengym.environments.sandbox import Container, Dockerfile, Limits
 from tokengym.environments.sandbox.engine import ContainerEngine
 from tokengym.environments.sandbox.images import image_of

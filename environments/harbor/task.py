@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct, field
 
-from tokengym.environments.integrations.options import read_variable
+from tokengym.environments.integrations.schemes import read_variable
 from tokengym.environments.sandbox.images import line_that_downloads
 from tokengym.environments.tasks.text_files import read_text
 

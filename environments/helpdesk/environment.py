@@ -14,9 +14,11 @@ from tokengym.environments.helpdesk.shop import RULES, HelpdeskTask, Order, Reas
 
 
 class HelpdeskOptions(Struct):
+    """The `env_options` of `helpdesk`."""
+
     level: Literal["easy", "medium", "hard", "mixed"] = "mixed"
-    """Of generated tasks. `easy` has one request by order number, and `medium` one by item, mostly, so the order must
-    be found. `hard` has two or three, and the email must be asked for."""
+    """How hard generated tasks are. `easy` has one request that gives the order's number. In `medium` the order must
+    usually be found by its item. `hard` has two or three requests, and the model must ask for the email."""
 
 
 class HelpdeskState(Struct):
@@ -123,7 +125,7 @@ class Helpdesk(ToolEnvironment):
         }
 
     def solve(self, rng: random.Random) -> Reply:
-        """Takes the wishes from the task, and then goes the way that a model must."""
+        """Read the requests from the task, and then make the same look-ups and calls that a model must."""
         if not self._email_known():
             return Reply("What is the email address of your account?")
         for call in self._right_calls():
@@ -154,7 +156,7 @@ class Helpdesk(ToolEnvironment):
         return [right_call(wish, self._original[wish.order_id], self.task.email) for wish in self.task.wishes]
 
     def _unsettled(self) -> set[str]:
-        """The orders that differ from those of a desk on which only the right calls were made."""
+        """Return the orders that differ from how they would be after exactly the right calls."""
         ideal = Helpdesk.for_episode(self.task, self.options, HelpdeskState())
         for call in self._right_calls():
             getattr(ideal, call.name)(**call.arguments)

@@ -1,1 +1,1 @@
-"""Other libraries' environments as ours, and ours under gymnasium. Start reading at `schemes.py`."""
+"""Makes environments from plain functions (`functions.py`) and from other libraries' (`schemes.py`)."""

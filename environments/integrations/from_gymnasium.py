@@ -1,4 +1,4 @@
-"""`gymnasium:ID`, or an `Env`. A reply is the action: its text, or for a discrete space its last whole number."""
+"""Adapts `gymnasium:ID`, or an `Env`. The action is a reply's text, or for a discrete space its last whole number."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from tokengym.environments.core.images import is_frame, read_image
 from tokengym.environments.core.messages import Content, Message, as_parts, joined_parts, result_text
-from tokengym.environments.integrations.options import read_options, unknown_id
+from tokengym.environments.integrations.schemes import read_options, unknown_id
 from tokengym.environments.integrations.seeded import OwnRandom, Seed, SeededEnvironment
 from tokengym.errors import EnvError, UsageError, require_extra, unknown_name
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.integrations.functions import make_environment
 from tokengym.environments.integrations.mcp_shapes import McpServer
-from tokengym.environments.integrations.options import read_options
+from tokengym.environments.integrations.schemes import read_options
 from tokengym.errors import UsageError
 
 

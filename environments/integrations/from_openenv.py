@@ -1,6 +1,6 @@
-"""`openenv:URL`, over its WebSocket, one connection to an episode. A task holds the arguments of `reset`.
+"""Adapts `openenv:URL`. Each episode has its own WebSocket, and a task holds the arguments of `reset`.
 
-An action of one text field is the reply's text. MCP tools are offered as they are, and any other action as a tool.
+An action with one text field is the reply's text. MCP tools are offered as they are, and any other action as a tool.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ import yarl
 from tokengym.environments.core.messages import Content, Message, Task, Tool, ToolCall, content_of
 from tokengym.environments.core.tools import ToolEnvironment
 from tokengym.environments.integrations.mcp_shapes import as_tool, shown_result
-from tokengym.environments.integrations.options import bearer_header, read_options
+from tokengym.environments.integrations.schemes import bearer_header, read_options
 from tokengym.environments.integrations.seeded import Seed, draw_seed
 from tokengym.errors import EnvError, EnvUnavailable, UsageError
 
@@ -36,7 +36,7 @@ class _Answer(msgspec.Struct):
 
 
 class _Server:
-    """What a run knows of it."""
+    """What a run knows about the OpenEnv server."""
 
     def __init__(self, action: dict[str, Any]) -> None:
         fields = {name: field for name, field in action.get("properties", {}).items() if name != "metadata"}
@@ -116,7 +116,7 @@ class FromOpenEnv(ToolEnvironment):
         return shown_result(result) if isinstance(result, dict) and "content" in result else _shown(result)
 
     async def _act(self, action: dict[str, Any]) -> Any:
-        """The observation, or what is wrong with the action."""
+        """Send an action, and return the observation, or else what is wrong with the action."""
         answer = await self._ask("step", action, tolerated="VALIDATION_ERROR")
         if answer.type == "error":
             faults = [f"{'.'.join(map(str, e.get('loc', ())))}: {e.get('msg')}" for e in answer.data.get("errors", ())]
@@ -127,7 +127,7 @@ class FromOpenEnv(ToolEnvironment):
         return answer.data.get("observation", {})
 
     async def _reset(self, arguments: Task) -> _Answer:
-        """An error only if the server is full."""
+        """Connect and start an episode. The answer is an error only if the server is full."""
         await self.close()
         address = (self.url / "ws").with_query(self.url.query).with_scheme(self.url.scheme.replace("http", "ws"))
         try:
@@ -156,7 +156,7 @@ class FromOpenEnv(ToolEnvironment):
 
 
 def _shown(observation: Any) -> Content:
-    """JSON, or the text of a single text field. Metadata is meant for programs, so it shows only if it is all."""
+    """Return an observation as JSON, or as text if it has one text field. Metadata shows only if there is no more."""
     if isinstance(observation, dict):
         observation = {name: value for name, value in observation.items() if name != "metadata"} or observation
         if len(observation) == 1 and isinstance(text := next(iter(observation.values())), str):

@@ -1,4 +1,4 @@
-"""`reasoning-gym:NAME`. One question and one reply, whose `<answer>` the data set scores."""
+"""Adapts `reasoning-gym:NAME`. An episode is one question and one reply, whose `<answer>` the data set scores."""
 
 import functools
 import random
@@ -13,7 +13,7 @@ from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 from tokengym.environments.core.deadline import TimedOut, call_tool
 from tokengym.environments.core.messages import Message, Reply, text_of
 from tokengym.environments.integrations.evaluated_answers import without_running_code
-from tokengym.environments.integrations.options import read_options, unknown_id
+from tokengym.environments.integrations.schemes import read_options, unknown_id
 from tokengym.environments.integrations.seeded import OwnRandom, Seed, SeededEnvironment, draw_seed
 from tokengym.errors import UsageError
 

@@ -1,4 +1,4 @@
-"""`textarena:ID`. A reply's text is the move. A game for one is an environment, and any other needs the SDK's seats."""
+"""Adapts `textarena:ID`, where a reply's text is the move. A game for several players needs the SDK's seats."""
 
 import functools
 import pkgutil
@@ -13,7 +13,7 @@ from textarena.wrappers import LLMObservationWrapper
 
 from tokengym.environments.core.messages import Message
 from tokengym.environments.core.scores import checked_reward
-from tokengym.environments.integrations.options import read_options, unknown_id
+from tokengym.environments.integrations.schemes import read_options, unknown_id
 from tokengym.environments.integrations.seeded import OwnRandom, Seed, SeededEnvironment, draw_seed
 from tokengym.errors import UsageError
 
@@ -24,7 +24,7 @@ FORFEIT = -1.0
 
 class Deal(Seed, omit_defaults=True):
     player: Annotated[int, msgspec.Meta(ge=0)] = 0
-    """Whom the main seat plays."""
+    """The player whose part the main seat takes."""
 
 
 class FromTextArena(SeededEnvironment):
@@ -49,13 +49,13 @@ class FromTextArena(SeededEnvironment):
         self._seen: dict[int, str] = {}
 
     def observe(self) -> tuple[int, str]:
-        """Whose turn it is, and what is new to that player. Most games repeat the whole history each time."""
+        """Return whose turn it is, and the text that is new to that player. Most games repeat the whole history."""
         player, text = self.random.run(self._game.get_observation)
         new, self._seen[player] = text.removeprefix(self._seen.get(player, "")), text
         return player, new or text
 
     def move(self, text: str) -> bool:
-        """Whether it ends the game."""
+        """Make a move, and say whether it ends the game."""
         self._done = bool(self.random.run(self._game.step, text)[0])
         return self._done
 
@@ -114,7 +114,7 @@ def _make(target: str, keywords: dict[str, Any]) -> Any:
 
 
 def _first_allowed(make: Callable[[], Any], counts: Iterable[int]) -> int:
-    """A game tells how many may play only by refusing the rest, or by ignoring them."""
+    """Return the first number of players that the game accepts. Trying is the only way to find that out."""
     reasons = []
     for players in counts:
         game = make()  # some cannot be reset twice

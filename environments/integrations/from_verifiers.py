@@ -1,4 +1,4 @@
-"""`verifiers:ID`: its configuration and its tasks. verifiers runs its own loop, so the SDK's agent plays these.
+"""Adapts `verifiers:ID`. This file loads its configuration and tasks, and an agent in the SDK runs its loop.
 
 Nothing runs in a cloud runtime or is uploaded, and a model's commands run on this machine only if that is asked for.
 """
@@ -20,7 +20,7 @@ from verifiers.v1.utils.loaders import default_harness_id, import_taskset, load_
 
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Task
-from tokengym.environments.integrations.options import read_options
+from tokengym.environments.integrations.schemes import read_options
 from tokengym.errors import UsageError
 
 _OF_AN_ENDLESS_SET = 1000
@@ -43,7 +43,7 @@ class FromVerifiers(Environment):
 
     @classmethod
     def built(cls, row: Task) -> Any:
-        """The row as verifiers' own task, made as its server makes one."""
+        """Convert a row to verifiers' own task, as its server does."""
         kind = cls.env.taskset.task_type()
         return kind(kind.data_type().model_validate(row), cls.env.config.taskset.task)
 
@@ -94,13 +94,13 @@ def adapt(target: str, options: dict[str, Any]) -> type[FromVerifiers]:
 
 
 def _row(data: Any) -> Task:
-    """The fields that are set, each one whole: a default inside one, such as a message's role, tells its type."""
+    """Return a task's fields that are set. Each is kept whole, since a default inside one may tell its type."""
     row: Task = data.model_dump(mode="json", include=set(data.model_dump(exclude_defaults=True)))
     return row
 
 
 def _local(target: str, name: str, role: Any, options: dict[str, Any]) -> Any:
-    """verifiers' defaults are a shell in its cloud. Here they are a plain chat loop in a subprocess."""
+    """Return a role that runs on this machine. By default it gets a plain chat loop, and not verifiers' cloud shell."""
     is_chosen = "runtime" in options.get(name, {})
     runtime = role.runtime if is_chosen or runtime_is_local(role.runtime) else vf.SubprocessConfig()
     _check_local(runtime, f"The agent {name!r}")

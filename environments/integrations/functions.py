@@ -1,4 +1,4 @@
-"""An environment from plain functions: tools, prompts and a reward. It is a class, and runs wherever one does."""
+"""Defines `make_environment`, which builds an environment class from tools, prompts and a reward function."""
 
 import functools
 import inspect
@@ -26,7 +26,7 @@ Prompt = str | Callable[[Task], str | list[Message]]
 
 
 class NoState(msgspec.Struct):
-    """So that a session can move between workers."""
+    """An empty `state`. Declaring it lets a server move an episode between workers."""
 
 
 def make_environment(
@@ -40,20 +40,22 @@ def make_environment(
     tool_timeout: float | None = 60.0,
     max_tool_output: int | None = 20_000,
 ) -> type[ToolEnvironment]:
-    """An environment in which the model answers a task's prompt, with any calls of `tools`, and is then scored.
+    """Make an environment class from plain functions. The model answers a task's prompt, and is then scored.
+
+    The model may call `tools` first. The episode ends with its first reply that calls none.
 
     Args:
-        reward: A function, a list of them or a `Rubric`.
+        reward: A reward function, a list of them or a `Rubric`. `Rubric` lists the arguments that one may take.
         tools: Typed, documented functions. One whose first parameter is an `Environment` is given its episode.
             `mcp:URL` or `mcp:COMMAND` stands for all the tools of that server, as does an `McpServer`.
-        tasks: The environment's own: anything that `rollout` takes but a count, or a dict of those by split.
+        tasks: The environment's own tasks, as a list, a file or a data set, or a dict of those by split.
             A run's `tasks=N` draws N of these.
         prompt: A format string over the task's columns, or a function of the task. By default the task's `prompt`,
             `messages`, `question` or `problem`. The pictures in its `image` or `images` are shown with it.
         system: A system message, for tasks that bring none.
         name: Its name in records and URLs.
-        tool_timeout: Seconds for a call, unless its tool has `@tool(timeout=...)`.
-        max_tool_output: Characters of a result, unless its tool has `@tool(max_output=...)`.
+        tool_timeout: The most seconds that a call may take, unless its tool has `@tool(timeout=...)`.
+        max_tool_output: The most characters of a result, unless its tool has `@tool(max_output=...)`.
     """
     check_limits(tool_timeout, max_tool_output)
     members: dict[str, Any] = {"name": name, "_system": system, "reward": _as_rubric(reward)}
@@ -96,7 +98,7 @@ def _as_rubric(reward: Any) -> Rubric:
 
 
 def _as_method(function: Any, timeout: float | None, max_output: int | None) -> tuple[Callable[..., Any], bool]:
-    """The function as a `@tool` method, and whether it takes its episode. The function itself is left unmarked."""
+    """Wrap a function as a `@tool` method, and say whether it takes its episode. The function itself is unchanged."""
     inner, bound = getattr(function, "func", function), getattr(function, "keywords", {})  # of a partial
     if not (inspect.isroutine(inner) and inner.__name__.isidentifier()):
         raise UsageError(f"A tool must be a function with a name, a docstring and types, not {function!r:.60}.")
@@ -148,7 +150,7 @@ def _own_tasks(given: Source | Mapping[str, Source]) -> Callable[..., Iterable[T
             sources[split] = list(source)
 
     def tasks(cls: type[Environment], options: Any, split: str, rng: random.Random) -> Iterable[Task]:
-        """Each once, in random order."""
+        """Return each task of the split once, in random order."""
         if split not in sources:
             raise UsageError(
                 f"This environment has no {split} tasks. Give it tasks={{'train': ..., 'validation': ...}}."

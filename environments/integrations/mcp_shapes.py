@@ -1,4 +1,4 @@
-"""What of MCP needs no package: a server's address, and its tools and results as a model sees them."""
+"""Defines `McpServer`, and converts MCP's tools and results. None of this imports the `mcp` package."""
 
 import shlex
 import shutil

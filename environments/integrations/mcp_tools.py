@@ -1,4 +1,4 @@
-"""`mcp:URL` or `mcp:COMMAND`: a server's tools, for any prompts and reward.
+"""Connects to MCP servers, and offers their tools in an environment that `make_environment` builds.
 
 Each episode has its own connection to a URL. A command is started once for a run, and its episodes share it.
 """
@@ -16,8 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 from tokengym.environments.core.messages import Tool, ToolCall
 from tokengym.environments.core.tools import cut_to, past_time_limit, tool_methods
 from tokengym.environments.integrations.mcp_shapes import McpServer, as_tool, shown_result
-from tokengym.environments.integrations.options import bearer_header, read_variable
 from tokengym.environments.integrations.prompted import PromptedEnvironment
+from tokengym.environments.integrations.schemes import bearer_header, read_variable
 from tokengym.errors import EnvError, EnvUnavailable, UsageError
 
 CONNECT_SECONDS = 120.0
@@ -25,7 +25,7 @@ _CLOSE_SECONDS = 10.0
 
 
 class _Connection:
-    """Opens at its first use, and again once it is lost. A task of its own holds the client, as anyio demands."""
+    """Connects at its first use, and again after a loss. A task of its own holds the client, as anyio requires."""
 
     def __init__(self, server: McpServer, http: httpx2.AsyncClient) -> None:
         self.server, self.http = server, http
@@ -79,7 +79,7 @@ class _Connection:
 class _Offer(NamedTuple):
     tools: list[Tool]
     connections: dict[str, _Connection]
-    """By tool."""
+    """The connection for each tool's name."""
 
 
 class WithMcpTools(PromptedEnvironment):

@@ -1,19 +1,25 @@
-"""Other libraries' environments by name, as `SCHEME:TARGET`. Each scheme's module makes an `Environment` class.
+"""Loads another library's environment by a name of the form `SCHEME:TARGET`, and checks its options.
 
-A module's `adapt(target, options)` refuses what cannot be played, so that no episode begins.
+Each scheme has a module whose `adapt(target, options)` makes an `Environment` class, or refuses what cannot be played.
 """
 
+import contextlib
+import difflib
 import importlib
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import msgspec
 
 from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment
-from tokengym.errors import TokengymError, UsageError, require_extra
+from tokengym.errors import TokengymError, UsageError, require_extra, unknown_name
+
+_LISTED = 12
 
 
 class Scheme(NamedTuple):
@@ -36,7 +42,7 @@ SCHEMES = {
 
 
 def split_scheme(env: object) -> tuple[str, Any] | None:
-    """The scheme and its target. A module of the user's with a scheme's name stays `module:Class`."""
+    """Return a name's scheme and target, or None. A user's own module with a scheme's name stays `module:Class`."""
     if isinstance(env, gymnasium.Env):
         return "gymnasium", env
     scheme, colon, target = env.partition(":") if isinstance(env, str) else ("", "", "")
@@ -46,7 +52,7 @@ def split_scheme(env: object) -> tuple[str, Any] | None:
 
 
 def scheme_name(scheme: str, target: Any) -> str:
-    """For records and routes, so it holds no slash, no credential, and no login or query of a URL."""
+    """Return the name for records and routes. It holds no slash, no credential, and no login or query of a URL."""
     if not isinstance(target, str):
         target = target.spec.id if target.spec else type(target.unwrapped).__name__
     target = Credentials({"target": target}).options["target"]
@@ -55,7 +61,7 @@ def scheme_name(scheme: str, target: Any) -> str:
 
 
 def adapt(scheme: str, target: Any, options: Mapping[str, Any]) -> type[Environment]:
-    """The class has its options built in."""
+    """Return the environment class for a scheme's target, with the options built in."""
     module, needs, example = SCHEMES[scheme]
     if target == "":
         raise UsageError(f"Name the environment after the colon, as in {scheme}:{example}.")
@@ -68,3 +74,52 @@ def adapt(scheme: str, target: Any, options: Mapping[str, Any]) -> type[Environm
     except Exception as error:
         raise UsageError(f"Cannot load {name}: {type(error).__name__}: {error}") from error
     return type(name, (cls,), {"name": name, "_has_fixed_options": True, "__doc__": cls.__doc__})
+
+
+def read_options(given: Mapping[str, Any], own: Mapping[str, Any], takes: Callable[..., Any] | None = None) -> Any:
+    """Check the `given` options, and return them on top of the defaults in `own`.
+
+    Any keyword of the function `takes` is allowed too. Text from the command line is converted to its default's type.
+    """
+    parameters = inspect.signature(takes).parameters.values() if takes else ()
+    defaults = {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD} | dict(own)
+    is_open = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    for name in () if is_open else given.keys() - defaults.keys():
+        raise unknown_name("option", name, defaults)
+    return dict(own) | {name: _typed(name, value, defaults.get(name)) for name, value in given.items()}
+
+
+def _typed(name: str, value: Any, default: Any) -> Any:
+    if not isinstance(value, str) or isinstance(default, str):
+        return value
+    if type(default) in (bool, int, float):
+        try:
+            return msgspec.convert(value, bool if type(default) is bool else int | float, strict=False)
+        except msgspec.ValidationError:
+            raise UsageError(f"The option {name!r} takes a value such as {default}, not {value!r:.60}.") from None
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(value)
+    return value
+
+
+def read_variable(name: str, option: str) -> str:
+    """Return the value of the environment variable that `option` names."""
+    if not (isinstance(name, str) and name.isidentifier()):  # it may be the credential itself, so it is not shown
+        raise UsageError(f"`{option}` takes the name of an environment variable, and not its value.")
+    if not os.environ.get(name, "").strip():
+        raise UsageError(f"`{option}` names the variable {name!r}, which is not set.")
+    return os.environ[name]
+
+
+def bearer_header(variable: str) -> dict[str, str]:
+    """Return the header for the token in an environment variable, or no header if none is named."""
+    return {"Authorization": f"Bearer {read_variable(variable, 'token_variable').strip()}"} if variable else {}
+
+
+def unknown_id(kind: str, name: str, known: Collection[str]) -> UsageError:
+    """Return the error for an unknown name. If there are too many names to list, it shows only the nearest."""
+    if len(known) <= _LISTED:
+        return unknown_name(kind, name, known)
+    folded = {each.lower(): each for each in known}
+    near = ", ".join(repr(folded[each]) for each in difflib.get_close_matches(name.lower(), folded, n=5))
+    return UsageError(f"Unknown {kind} {name!r}. " + (f"Did you mean {near}?" if near else f"There are {len(known)}."))

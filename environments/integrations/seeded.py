@@ -1,4 +1,4 @@
-"""An environment whose task is a seed. A seed gives one episode, also from code that uses the global generators."""
+"""Makes another library's episodes repeatable from a seed, even if its code uses the global random generators."""
 
 import functools
 import random
@@ -38,7 +38,7 @@ class OwnRandom:
         self._state: Any = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
 
     def run(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
-        """A call that keeps others waiting too long is stopped, or one endless loop would hold up every episode."""
+        """Call a function with this state in place. One that keeps others waiting too long is interrupted."""
         while not _generators.acquire(timeout=LONGEST_TURN_SECONDS / 60):
             for call, since in _calls[:1]:
                 if time.monotonic() - since > LONGEST_TURN_SECONDS:

@@ -73,8 +73,10 @@ def _picked(reference: Reference, given: str) -> str | None:
 
 
 class MathOptions(Struct):
+    """The `env_options` of `math`."""
+
     instruction: str = "Put your final answer in \\boxed{}."
-    """Follows a problem that is plain text, but not a row's own messages."""
+    """The text that is added after a problem. It is not added to a row that has its own messages."""
 
     def __post_init__(self) -> None:
         require_extra("math", "math_verify")
@@ -90,7 +92,7 @@ class Math(PromptedEnvironment):
 
     @classmethod
     def tasks(cls, options: MathOptions, split: str, rng: random.Random) -> Iterator[Task]:
-        """School exercises, for trying things out. A problem's text decides its split."""
+        """Yield school exercises, for trying things out. A problem's text decides its split."""
         while True:
             problem, answer = _exercise(rng)
             if (zlib.crc32(problem.encode()) % 8 == 0) == (split == "validation"):
@@ -108,7 +110,7 @@ class Math(PromptedEnvironment):
         return with_task_images(problem, self.task)
 
     def solve(self, rng: random.Random) -> Reply:
-        """Gives the row's own answer, in a box."""
+        """Return the row's own answer, in a box."""
         return Reply(f"\\boxed{{{reference_in(self.task).answer}}}")
 
     @classmethod

@@ -1,13 +1,19 @@
-"""A model as a reward function. An outage or a verdict that cannot be read is an error, and never a score of 0."""
+"""Defines `Judge`, which has a model grade an episode, and reads the grade from the judge's reply.
+
+An outage, or a verdict that cannot be read, is an error and never a score of 0.
+"""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from itertools import dropwhile
 from typing import Any, Protocol
 
+import msgspec
+
 from tokengym.environments.core.images import Image, image_of, is_image_part, is_picture, read_image, source_of
 from tokengym.environments.core.messages import Content, Message, Reply, as_text, text_of
-from tokengym.environments.rewards.verdicts import grades_mentioned, is_verdict_alone, last_grade
 from tokengym.errors import EnvError, SchemaIgnored, Unsupported, UsageError
 
 _CRITERIA = "You grade an assistant's work by these criteria:\n\n{criteria}"
@@ -19,17 +25,30 @@ _JSON_FORM = 'a JSON object with "score", a whole number from 0 (worst) to {scal
 _SHOWN = ("role", "content", "tool_calls")
 _ASK_AGAIN = "Now give only your own verdict, with no reasons and no quotation. Write {form}."
 
+_LABEL = r"(?:(?:my|the|overall|final|total)[ _]){0,3}(?:score|grade|rating|verdict)|overall"
+_GRADE = r"(?P<grade>\d{1,9}(?:\.\d{1,9})?)(?: ?(?:/|out of) ?(?P<scale>\d{1,9}))?"
+_LEAD_IN = rf"(?:{_LABEL})(?: ?[:=]| is:?|(?=\n))\s*|I(?: would|'d)? (?:give|rate) (?:it|this)(?: an?)?(?: score of)? "
+_LAST_VERDICT = re.compile(
+    rf"(?:\A|\n|[.!?] )(?:- )?(?:(?:so|therefore|thus|overall), )?"
+    rf"(?P<lead_in>{_LEAD_IN})?{_GRADE}(?: \([a-z ]+\))?[.!]?\Z",
+    re.IGNORECASE,
+)
+_ANY_VERDICT = re.compile(
+    r"(?:score|grade|rating|verdict|overall|give|rate)\D{0,20}(\d+(?:\.\d+)?)|([\d.]+) ?(?:/|out of)", re.I
+)
+_MARKUP = re.compile(r"^ *```\w* *$|</\w+>|\\(?:boxed|text\w*)|[*`#$\[\]{}]|(?<!\w)_+|_+(?!\w)", re.MULTILINE)
+_END = 400  # characters that are searched for a verdict that is not JSON
+
 
 class Chats(Protocol):
     async def chat(self, messages: list[Message]) -> Reply: ...
 
 
 class Judge:
-    """A reward function that asks `policy` to grade the episode by `criteria`, and gives its grade as 0 to 1.
+    """A reward function that asks a model to grade the episode (LLM as a judge), and scales the grade from 0 to 1.
 
-    The judge sees the episode's images, so it must then be a model that can. Where its engine takes a schema, its
-    verdict is held to one. It is asked again if its verdict cannot be read, or might be a quotation from the
-    episode.
+    If the judge's engine supports JSON Schemas, its verdict is constrained to one. It is asked again if its verdict
+    cannot be read, or might be quoted from the episode. An episode with images needs a judge that can see them.
 
     Args:
         policy: Any `sdk.Policy` with a model.
@@ -78,7 +97,7 @@ class Judge:
         self._takes_schema: bool | None = False if read_verdict else None
         """Whether the policy can hold a verdict to a schema, or None until a verdict has shown that."""
         self._sampling = {"temperature": 0} | sampling
-        self._rooms: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._semaphores: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def __call__(self, transcript: list[Message], answer: Any = None) -> dict[str, Any]:
         # Reasoning is left out, so that no reward bears on what the model thinks.
@@ -114,7 +133,7 @@ class Judge:
             replies.append(text := reply.content.strip())
             score, fault = (None, "was cut off") if reply.cut_off else self._score(text)
             if score is not None:
-                if (attempt > 0 and is_verdict_alone(text)) or not self._is_claimed(score, shown):
+                if (attempt > 0 and _is_verdict_alone(text)) or not self._is_claimed(score, shown):
                     return {"score": score, "reasons": "\n\n".join(filter(None, replies))}
                 fault = "may only quote a verdict that the episode holds"
             again = _ASK_AGAIN.format(form=form)
@@ -124,26 +143,26 @@ class Judge:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rooms": {}}
+        return vars(self) | {"_semaphores": {}}
 
     async def _ask(self, messages: list[Message], options: dict[str, Any]) -> Reply:
         try:
-            async with self._room():
+            async with self._semaphore():
                 return await self._policy.chat(messages, **options, **self._sampling)
         except Exception as error:  # not as it is, or the run would take it for an outage of the model in training
             raise EnvError(f"The judge gave no answer: {type(error).__name__}: {error}") from error
 
-    def _room(self) -> asyncio.Semaphore:
-        """A semaphore belongs to one event loop, and a judge may outlive it."""
-        if (loop := asyncio.get_running_loop()) not in self._rooms:
-            self._rooms = {old: room for old, room in self._rooms.items() if not old.is_closed()}
-            self._rooms[loop] = asyncio.Semaphore(self._concurrency)
-        return self._rooms[loop]
+    def _semaphore(self) -> asyncio.Semaphore:
+        """Return this event loop's semaphore. A judge may outlive a loop, and a semaphore works on only one."""
+        if (loop := asyncio.get_running_loop()) not in self._semaphores:
+            self._semaphores = {old: each for old, each in self._semaphores.items() if not old.is_closed()}
+            self._semaphores[loop] = asyncio.Semaphore(self._concurrency)
+        return self._semaphores[loop]
 
     def _score(self, text: str) -> tuple[float | None, str]:
         """Return the score that a text gives, if any, and what to say of the text if it gives none."""
         if self._read_verdict is None:
-            grade = last_grade(text, self._scale)
+            grade = _last_grade(text, self._scale)
             return None if grade is None else grade / self._scale, f"does not end in a score from 0 to {self._scale}"
         try:
             return self._read_verdict(text), "holds none for `read_verdict`"
@@ -155,7 +174,7 @@ class Judge:
         played = dropwhile(lambda message: message.get("role") != "assistant", conversation)
         texts = [f"{text_of(m.get('content'))}\n{as_text(m.get('tool_calls') or '')}".strip() for m in played]
         if self._read_verdict is None:
-            return any(grade / self._scale == score for text in texts for grade in grades_mentioned(text))
+            return any(grade / self._scale == score for text in texts for grade in _grades_mentioned(text))
         if self._score("")[0] == score:  # then the reader gives this score to any text with no verdict in it
             return False
         return any(self._score(piece)[0] == score for text in texts for piece in {text, *text.splitlines()})
@@ -185,3 +204,51 @@ def _record(conversation: list[Message], answer: Any) -> Content:
     for image, number in numbers.items():
         parts += {"type": "text", "text": f"\n\nImage {number} of the record:"}, image.part()
     return parts if numbers else text
+
+
+def _last_grade(reply: str, scale: int) -> float | None:
+    """Return the grade from 0 to `scale` that ends the reply, or None.
+
+    Only the end counts, and never text in quotation marks, since a judge may quote a grade that the model gave itself.
+    """
+    text = _grade_in_json(reply) or reply[-_END:]
+    text = re.sub(r"<(score|grade|rating|verdict)>", r"\n\1: ", text)
+    lines = (" ".join(line.split()) for line in _MARKUP.sub("", text).splitlines())
+    text = "\n".join(filter(None, lines))
+    if not (found := _LAST_VERDICT.search(text)):
+        return None
+    stands_alone = found[0] == text or (found["scale"] and not re.search(r"[:=]\Z", text[: found.start()]))
+    is_on_scale = float(found["grade"]) <= scale and int(found["scale"] or scale) == scale
+    return float(found["grade"]) if is_on_scale and (found["lead_in"] or stands_alone) else None
+
+
+def _grades_mentioned(text: str) -> Iterator[float]:
+    """Yield each number in a text that could pass for a grade if a judge quoted it."""
+    for found in _ANY_VERDICT.finditer(re.sub(r"[\d.]{20,}", " ", text)):
+        with contextlib.suppress(ValueError):
+            yield float(found[1] or found[2])
+
+
+def _is_verdict_alone(reply: str) -> bool:
+    """Tell whether a reply is one line or one JSON object, so that it has no room for a quotation."""
+    text = re.sub(r"\A```\w*\n|\n```\Z", "", reply.strip()).strip()
+    return "\n" not in text or _as_object(text) is not None
+
+
+def _grade_in_json(reply: str) -> str | None:
+    """If the reply ends in a JSON object that holds a grade, return that grade as a line of text."""
+    text = reply.strip().removesuffix("```").rstrip()
+    starts = [found.end() - 1 for found in re.finditer(r"^(?:```(?:json)?)? *\{", text, re.MULTILINE)]
+    for start in starts[-20:] if text.endswith("}") else ():
+        if (verdict := _as_object(text[start:])) is not None:
+            grades = {str(value) for key, value in verdict.items() if re.fullmatch(_LABEL, key, re.IGNORECASE)}
+            numbers = [grade for grade in grades if re.fullmatch(_GRADE, grade)]
+            return f"Score: {numbers[0]}" if len(numbers) == 1 else "No grade."
+    return None
+
+
+def _as_object(text: str) -> dict[str, object] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, object])
+    except (msgspec.DecodeError, RecursionError):
+        return None

@@ -1,4 +1,4 @@
-"""What every sandbox does. A command's failure is a result, and only the sandbox's own failure is an EnvError."""
+"""Says what every sandbox does. A command's failure is a result, and only the sandbox's own failure is an EnvError."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,20 +15,20 @@ LimitName: TypeAlias = Literal["time", "memory", "output", "disk"]
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """For one command, with all the processes that it starts."""
+    """The limits on one command, together with all the processes that it starts."""
 
     seconds: float = 30.0
     """The CPU time of all its processes, plus the time in which they all sleep. Waiting for a free core does not count,
     so a busy machine stops no command early."""
     memory_mb: int = 1024
-    """One process's allocation fails beyond it. The sum of all is checked five times a second, and stops the
-    command. A page that processes share counts once."""
+    """The most memory. A single process cannot allocate more. The sum over all its processes is checked five times a
+    second, and the command is stopped if that is more. A page that processes share counts once."""
     processes: int = 256
-    """Threads count too."""
+    """The most processes and threads at once."""
     output_bytes: int = 16_000
-    """Of more than this, the beginning and the end are kept. 64 MB more stop the command."""
+    """The most output that is kept, from its beginning and its end. A command that prints 64 MB more is stopped."""
     file_mb: int = 256
-    """The size of any one file that it writes."""
+    """The largest size of any one file that it writes."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
@@ -51,10 +51,10 @@ class SetUp(Struct, frozen=True):
 
 
 class Ran(Struct, frozen=True):
-    """How a command ended."""
+    """The result of a command."""
 
     status: int
-    """128 plus the signal's number, if one ended it."""
+    """The exit status. If a signal ended the command, it is 128 plus the signal's number."""
     output: bytes
     """Standard output and standard error, in the order written."""
     stopped: LimitName | None = None
@@ -67,7 +67,7 @@ class Ran(Struct, frozen=True):
 
 @runtime_checkable
 class Sandbox(Protocol):
-    """A private workspace. Its files last until `close`, and a command's processes only until that command ends."""
+    """A private workspace for commands. Files last until `close`, but processes end when their command does."""
 
     async def run(
         self,
@@ -79,16 +79,16 @@ class Sandbox(Protocol):
         mounts: Sequence[str | os.PathLike[str]] = (),
         ports: Sequence[int] = (),
     ) -> Ran:
-        """Run a line of bash, or a program with its arguments, in the workspace.
+        """Run a line of bash, or a program with its arguments. It starts in the workspace, apart from any shell.
 
-        This command alone may also read the host's `mounts`, and reach the `ports` of the host's loopback.
+        For this one command, `mounts` names host paths that it may read, and `ports` host loopback ports it may reach.
         """
 
     async def read(self, path: str) -> bytes:
-        """Raises OSError for what a command could not read either."""
+        """Return a file's content. Raise OSError if a command could not read it either."""
 
     async def write(self, path: str, data: str | bytes) -> None:
-        """Makes the folders above it too. Raises OSError for what a command could not write either."""
+        """Write a file, and create its folders. Raise OSError if a command could not write it either."""
 
     async def close(self) -> None:
         """End the commands that still run, and delete the workspace."""

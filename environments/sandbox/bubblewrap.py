@@ -1,10 +1,7 @@
-"""Runs each command in fresh Linux namespaces, with no capabilities and no network.
-
-A command sees the system's programs, its own workspace, home and /tmp, and the mounts that were named. It sees nothing
-else of the host's, and is never root. The kernel is shared with the host.
-"""
+"""Defines the sandbox that uses bubblewrap. It shares the host's kernel, and its commands have no capabilities."""
 
 import asyncio
+import atexit
 import contextlib
 import os
 import re
@@ -12,20 +9,20 @@ import shutil
 import socket
 import stat
 import subprocess
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 from msgspec.structs import replace
 
-from tokengym.environments.sandbox import locks, relay
+from tokengym.environments.sandbox import locks, relay, watchdog
 from tokengym.environments.sandbox.base import WORKSPACE_MB, Limits, Ran, SetUp
 from tokengym.environments.sandbox.channel import Launch
 from tokengym.environments.sandbox.local import WRITABLE, Launching, LocalSandbox, RunRequest, variables
-from tokengym.environments.sandbox.snapshots import set_up_once
 from tokengym.environments.sandbox.usage import is_alive
-from tokengym.environments.sandbox.watchdog import family_of
 from tokengym.errors import EnvError, UsageError
 
 _USER, _NOBODY = 1000, 65534
@@ -42,9 +39,16 @@ _IDLE_PROCESSES = 3
 _STARTED = b"\1"
 _ADVICE = "It needs Linux with user namespaces, and `bwrap` from the package bubblewrap."
 
+_MOST_SNAPSHOTS = 64
+_snapshots: deque[tuple[int, Path]] = deque()
+
 
 class Bubblewrap(LocalSandbox):
-    """Raises EnvError where bubblewrap cannot run. It never falls back to running a command without it."""
+    """A sandbox that runs each command in fresh Linux namespaces, as an ordinary user with no network.
+
+    A command sees only the system's programs, its own folders and the `mounts`. Where bubblewrap cannot run, this
+    raises EnvError. It never falls back to running a command unconfined.
+    """
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class Bubblewrap(LocalSandbox):
     async def stop_processes(self) -> None:
         pids = [*(channel.pid for channel in self._channels), *(process.pid for process in self._running)]
         # A namespace's first process, which is bwrap's child, ends only after all its others have.
-        firsts = [first for pid in pids for first in family_of(pid)[1:2]]
+        firsts = [first for pid in pids for first in watchdog.family_of(pid)[1:2]]
         await super().stop_processes()
         while any(map(is_alive, firsts)):
             await asyncio.sleep(0.002)
@@ -80,7 +84,7 @@ class Bubblewrap(LocalSandbox):
     async def _start(self) -> None:
         if self._set_up:
             key = locks.digest(self._files, self._set_up, self._mounts)
-            await set_up_once(key, self._folder, WRITABLE, super()._start)
+            await _set_up_once(key, self._folder, super()._start)
             await self._disk.measure()
 
     @contextlib.asynccontextmanager
@@ -112,7 +116,7 @@ class Bubblewrap(LocalSandbox):
         return Ran(ran.status, output, ran.stopped)
 
     def _background(self) -> list[Path]:
-        families = [family_of(channel.pid) for channel in self._channels]
+        families = [watchdog.family_of(channel.pid) for channel in self._channels]
         return [process for family in families if len(family) > _IDLE_PROCESSES for process in family]
 
     async def _make_mount_points(self, mounts: list[Path]) -> None:
@@ -154,7 +158,7 @@ class Bubblewrap(LocalSandbox):
         return [*words, "/usr/bin/setpriv", f"--reuid={_USER}", f"--regid={_USER}", *dropped]
 
     async def _admit(self, channel: socket.socket) -> int:
-        """The sandbox's first process, which bwrap reports. Under root it waits here to be told who its users are."""
+        """Return the sandbox's first process, which bwrap reports. Under root, also write its map of users."""
         channel.setblocking(False)
         report = b""
         try:
@@ -172,7 +176,7 @@ class Bubblewrap(LocalSandbox):
 
 
 def _limited(request: RunRequest, gate: socket.socket) -> list[str]:
-    """The byte that comes first tells a command that failed from a sandbox that did."""
+    """Return the command with its limits set. It first prints a byte, which shows that the sandbox itself started."""
     limits = request.limits
     ulimit = f"ulimit -c 0 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.file_mb * 1024}"
     script = f'{ulimit} && printf {_STARTED.decode()} && exec -- "$@" {gate.fileno()}>&-'
@@ -217,7 +221,7 @@ def _system() -> list[str]:
 
 
 def _has_user(user: int) -> bool:
-    """In a container whose root is an ordinary user of the host, there may be no other."""
+    """Tell whether a user ID can be used here. A rootless container may have no user but its root."""
     ranges = [list(map(int, line.split())) for line in Path("/proc/self/uid_map").read_text().splitlines()]
     return any(first <= user < first + count for first, _, count in ranges)
 
@@ -229,3 +233,53 @@ def _processes(first: int) -> list[Path]:
         if proc.stat().st_dev != os.stat("/proc").st_dev:
             return [proc / name for name in os.listdir(proc) if name.isdigit()]
     return [Path(f"/proc/{first}")]
+
+
+async def _set_up_once(key: str, folder: Path, set_up: Callable[[], Awaitable[None]]) -> None:
+    """Call `set_up` to fill a sandbox's folders, or else copy the snapshot that an earlier call for `key` left.
+
+    A snapshot is one tar file, which all of a user's processes can read. Each process keeps its latest few until it
+    ends. Opening a file is atomic, so a snapshot can be deleted while it is being read.
+    """
+    path = locks.shared_folder() / f"set-up-{key}.tar"
+    async with locks.making(f"set-up-{key}"):
+        try:
+            snapshot = path.open("rb")
+        except FileNotFoundError:
+            await set_up()
+            await asyncio.to_thread(_save, folder, path)
+            return
+    await asyncio.to_thread(_restore, folder, snapshot)
+
+
+def _save(folder: Path, path: Path) -> None:
+    unfinished = folder / "own" / "snapshot.tar"
+    _tar(["--format=posix", "-cf", str(unfinished), "-C", str(folder), *WRITABLE])
+    watchdog.watch(str(path))
+    unfinished.rename(path)
+    _snapshots.append((os.getpid(), path))
+    _delete_all_but(_MOST_SNAPSHOTS)
+
+
+def _restore(folder: Path, snapshot: BinaryIO) -> None:
+    with snapshot:
+        for name in WRITABLE:
+            watchdog.delete(str(folder / name))
+        _tar(["--numeric-owner", "-xpf", "-", "-C", str(folder)], snapshot)
+
+
+def _tar(words: list[str], stdin: BinaryIO | None = None) -> None:
+    done = subprocess.run(["tar", *words], stdin=stdin, env={"PATH": watchdog.SYSTEM_PATH}, capture_output=True)
+    if done.returncode:
+        raise EnvError(
+            f"The result of the sandbox's set-up cannot be copied: {done.stderr.decode(errors='replace'):.500}"
+        )
+
+
+@atexit.register
+def _delete_all_but(count: int = 0) -> None:
+    while len(_snapshots) > count:
+        owner, path = _snapshots.popleft()
+        if owner == os.getpid():
+            path.unlink(missing_ok=True)
+            watchdog.forget(str(path))

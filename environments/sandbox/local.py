@@ -1,4 +1,4 @@
-"""A workspace in a temporary folder of this machine, and the sandbox that puts no walls round it."""
+"""Keeps a sandbox's workspace in a temporary folder of this machine. `Unconfined` and `Bubblewrap` build on that."""
 
 import asyncio
 import contextlib
@@ -188,9 +188,9 @@ class LocalSandbox(ShellSandbox):
 
 
 class Unconfined(LocalSandbox):
-    """Commands can do all that you can. Of the limits, only those on time, output and the workspace's size hold.
+    """A sandbox with no isolation, whose commands can do everything that you can.
 
-    Its `set_up` runs for each sandbox, since each has a workspace at another path.
+    Only the limits on time, output and the workspace's size hold. Its `set_up` runs again for each sandbox.
     """
 
     def _prepare(self) -> None:

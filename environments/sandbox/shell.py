@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import deadlines_paused
 from tokengym.environments.sandbox.archives import as_bytes, checked_path, pack_folder, unpack
-from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran, SetUp
+from tokengym.environments.sandbox.base import MEGABYTE, LimitName, Limits, Ran, Sandbox, SetUp
 from tokengym.environments.sandbox.channel import Channel, ShellCommand, in_state
 from tokengym.environments.sandbox.disk import Disk, DiskWatch
 from tokengym.environments.sandbox.usage import WATCH_SECONDS, Clock, holds_more_than
@@ -32,8 +32,8 @@ _UNPACK = (
 _PACK = 'cd -- "$1" || exit; tar -cf - . 2>/dev/null || { echo ": a file cannot be read, or is changing"; exit 1; }'
 
 
-class ShellSandbox(ABC):
-    """A `Sandbox` that also has a lasting shell and copies folders. `Bubblewrap` and `Container` are of this kind.
+class ShellSandbox(Sandbox):
+    """A `Sandbox` that also has a persistent shell and can copy folders, as `Bubblewrap` and `Container` do.
 
     A path in the sandbox is absolute, or relative to the workspace. Only a container has more than one `user`.
     """
@@ -63,9 +63,9 @@ class ShellSandbox(ABC):
         """The limit at which all processes were stopped, until the result of the shell's command has told of it."""
 
     async def start(self) -> None:
-        """Do the set-up, and whatever else comes before the first command. Any first call does this too.
+        """Start the sandbox and run its set-up. This is optional, since the first command does it too.
 
-        The time that this takes, which may be spent waiting for a turn, does not count against `env_timeout`.
+        The time that this takes, which may include waiting for a free container, does not count against `env_timeout`.
         """
         if not self._is_started:
             with deadlines_paused():
@@ -76,19 +76,6 @@ class ShellSandbox(ABC):
                         await self._start_or_close()
         if self._is_closed:
             raise EnvError("This sandbox is closed.")
-
-    @abstractmethod
-    async def run(
-        self,
-        command: str | Sequence[str],
-        *,
-        stdin: bytes = b"",
-        env: Mapping[str, str] | None = None,
-        limits: Limits | None = None,
-        mounts: Sequence[str | os.PathLike[str]] = (),
-        ports: Sequence[int] = (),
-    ) -> Ran:
-        """Run a line of bash, or a program with its arguments. It starts in the workspace, apart from the shell."""
 
     async def shell(self, command: str, *, limits: Limits | None = None) -> Ran:
         """Run bash in a shell that keeps its folder, variables, functions and background processes between calls.
@@ -116,7 +103,7 @@ class ShellSandbox(ABC):
                     return ran
 
     async def read(self, path: str, *, user: str | None = None) -> bytes:
-        """Return a file's content. Raises OSError for what a command could not read either."""
+        """Return a file's content. Raise OSError if a command could not read it either."""
         argv = ["head", "-c", str(MAX_READ_BYTES + 1), "--", os.path.join(".", path)]
         limits = replace(self.limits, output_bytes=MAX_READ_BYTES + 2)
         if len(data := _checked(await self._run_as(user, argv, b"", limits), path)) > MAX_READ_BYTES:
@@ -124,7 +111,7 @@ class ShellSandbox(ABC):
         return data
 
     async def write(self, path: str, data: str | bytes, *, user: str | None = None) -> None:
-        """Write a file, and make the folders above it. Raises OSError for what a command could not write either."""
+        """Write a file, and create its folders. Raise OSError if a command could not write it either."""
         # Like `read`, this is a command, so a link that the model has made leads nowhere that the model cannot go.
         argv = ["bash", "-c", 'mkdir -p -- "$1" && cat > "$2"', "write", os.path.dirname(path) or ".", path]
         _checked(await self._run_as(user, argv, as_bytes(data), self.limits), path)
@@ -198,7 +185,7 @@ class ShellSandbox(ABC):
         """Return the lines that come before each command of a channel."""
         return ""
 
-    def _on_begun(self, group: int) -> None:  # noqa: B027
+    def _on_begun(self, group: int) -> None:
         """Take note of a command's process group."""
 
     def _background(self) -> list[Path]:

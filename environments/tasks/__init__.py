@@ -1,4 +1,4 @@
-"""Task files as people save them. Each gives the tasks of the clean file, or is refused with the line and the cause."""
+"""Reads tasks from files, lists and data sets, and checks them. Start reading at `reading.py`."""
 
 from tokengym.environments.core.task_rows import TaskRow
 from tokengym.environments.tasks.checking import TaskChecker, check_row, check_rows

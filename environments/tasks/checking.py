@@ -1,4 +1,4 @@
-"""Holds rows against an environment's fields. A slip in a name is refused, since it would pass for an extra column."""
+"""Checks rows against an environment's fields. A misspelt field is refused, or it would pass for an extra column."""
 
 import difflib
 from collections.abc import Iterable
@@ -19,10 +19,10 @@ class TaskChecker(Protocol):
 
     @property
     def task_fields(self) -> tuple[str, ...]:
-        """The required ones first. A plain list's values go to the first of all."""
+        """The task's field names, with the required ones first. A plain list's values go to the very first."""
 
     def clean_task(self, row: Task) -> Task:
-        """The row with its values in their usual form, or a UsageError."""
+        """Return the row with its values in their usual form, or raise UsageError."""
 
 
 def check_rows(spec: TaskChecker, rows: Iterable[TaskRow]) -> list[Task]:
@@ -30,7 +30,7 @@ def check_rows(spec: TaskChecker, rows: Iterable[TaskRow]) -> list[Task]:
 
 
 def check_row(spec: TaskChecker, row: TaskRow) -> Task:
-    """The task that the clean file would give, with any extra fields kept."""
+    """Return a row as a checked task, the same in whatever format it was saved. Extra fields are kept."""
     fields, value = spec.task_fields, row.value
     if not isinstance(value, dict):
         if not (field := fields[0] if fields else rules_of(fields).plain_field):
@@ -68,7 +68,7 @@ def _usual_names(names: tuple[str, ...], fields: tuple[str, ...]) -> list[str]:
 
 
 def _hint(task: Task, fields: tuple[str, ...], error: str) -> str:
-    """Where a required field is missing, the extra one that comes nearest to it."""
+    """If a required field is missing, suggest the extra field whose name is most like it."""
     missing = next((field for field in fields if field not in task and f"`{field}`" in error), None)
     extras = [name for name in task if name not in fields and name != "env"]
     if missing is None or "missing" not in error or not extras:

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or objects printed over several lines, each row with the line that it starts on."""
+"""Reads JSON Lines, a JSON array, or objects printed over several lines. Each row keeps its line number."""
 
 import array
 import json
@@ -53,7 +53,7 @@ def json_rows(text: str, path: Path, fields: Sequence[str]) -> Iterator[TaskRow]
 
 
 class JsonLines:
-    """A large file with one object on each line. Only the lines' places are held."""
+    """Reads a large JSON Lines file lazily. Only the offset of each line is held in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,7 +65,7 @@ class JsonLines:
 
     @classmethod
     def of(cls, path: Path) -> Self | None:
-        """None for a file of any other form."""
+        """Index a file, or return None if it does not have exactly one object on each line."""
         found, offset = cls(path), 0
         with path.open("rb") as file:
             if not file.peek(8).removeprefix(b"\xef\xbb\xbf").startswith(b'{"'):
@@ -105,7 +105,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _constant(name: str) -> None:
-    """NaN is how pandas writes an empty cell."""
+    """Read NaN as null, since pandas writes an empty cell that way. Refuse Infinity."""
     if name != "NaN":
         raise ValueError(f"{name} is not a JSON number")
 

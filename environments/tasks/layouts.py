@@ -1,4 +1,4 @@
-"""Where the usual data sets keep a task's prompt and its answer: plain columns, TRL's layout, verl's and NeMo Gym's."""
+"""Finds a task's prompt and answer where data sets usually keep them, including TRL's, verl's and NeMo Gym's."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A Parquet file, or a folder of them, read a batch at a time: memory does not grow with the file."""
+"""Reads a Parquet file, or a folder of them, a batch at a time, so that memory does not grow with the file."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from tokengym.errors import UsageError, require_extra
 
 _BATCH = 1024
 _BYTES_AT_ONCE = 2**27
-"""About the most that is held of rows which are large, as those with images are."""
+"""Roughly the most bytes of rows that are held at once. It matters for large rows, such as those with images."""
 
 
 class _Group(NamedTuple):
@@ -39,7 +39,7 @@ class ParquetRows:
                     self.count += size
 
     def scan(self) -> Iterator[tuple[str, Any]]:
-        """Each row's place and value."""
+        """Yield the place and value of every row."""
         for group in self._groups:
             for offset, batch in _batches(group):
                 for index, value in enumerate(_values(batch, group, offset), offset):
@@ -52,7 +52,7 @@ class ParquetRows:
             yield from self._take(indices[start : start + at_once])
 
     def _take(self, indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
-        """Reads each row group that holds one of these rows once."""
+        """Fetch some rows, reading each row group at most once."""
         wanted, found = np.sort(indices), {}
         for group in self._groups:
             inside = _between(wanted, group.first, group.size)

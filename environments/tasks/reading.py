@@ -1,13 +1,16 @@
-"""Turns a file, a list or a data set into rows. A file's form is told from its content, as its name is often wrong."""
+"""Reads a file, a list or a data set as rows. A file's format is told from its content, as names are often wrong."""
 
 import itertools
 import os
+import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 
 from tokengym.environments.core.images import is_frame, is_picture, read_image
 from tokengym.environments.core.task_images import image_names
@@ -17,7 +20,6 @@ from tokengym.environments.tasks.image_files import mentions_images, with_images
 from tokengym.environments.tasks.json_rows import JsonLines, is_json, json_rows
 from tokengym.environments.tasks.parquet import ParquetRows
 from tokengym.environments.tasks.tables import table_rows
-from tokengym.environments.tasks.task_set import Take, TaskSet, in_windows
 from tokengym.environments.tasks.text_files import read_text
 from tokengym.environments.tasks.workbooks import workbook_rows
 from tokengym.errors import UsageError
@@ -29,15 +31,73 @@ MAX_ROWS = 1_000_000
 LAZY_BYTES = 64 * 2**20
 """A JSON Lines file larger than this is read a line at a time."""
 
+SHUFFLE_BUFFER = 10_000
+_FIRST_WINDOW, _LARGEST_WINDOW = 1024, 16_384
+
+Take: TypeAlias = Callable[[Sequence[int]], Iterable[TaskRow]]
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    """The rows of one source, which may be read only as they are asked for."""
+
+    label: str
+    scan: Callable[[], Iterator[TaskRow]]
+    """Yields every row, in order."""
+    count: int | None = None
+    """The number of rows. For a stream it is only an upper limit, or None."""
+    take: Take | None = None
+    """Yields the rows at the given indices. A stream cannot do that, and has None."""
+    kind: Literal["held", "lazy", "once"] = "lazy"
+    """Whether the rows are in memory, can be read again, or come from an iterator."""
+
+    @classmethod
+    def of(cls, label: str, rows: list[TaskRow]) -> "TaskSet":
+        return cls(label, lambda: iter(rows), len(rows), lambda indices: (rows[index] for index in indices), "held")
+
+    def limited(self, most: int) -> "TaskSet":
+        count = most if self.count is None else min(self.count, most)
+        return replace(self, scan=lambda: itertools.islice(self.scan(), most), count=count)
+
+    def shuffled(self, seed: int) -> "TaskSet":
+        """Return the rows in random order. One seed gives the same order for all sources of the same length."""
+        if (take := self.take) is None or self.count is None:
+            return replace(self, scan=lambda: _through_buffer(self.scan(), random.Random(seed)))
+        # RandomState, because NumPy promises that its draws never change.
+        order = np.random.RandomState(random.Random(seed).getrandbits(32)).permutation(self.count)
+
+        def take_shuffled(indices: Sequence[int]) -> Iterable[TaskRow]:
+            return take(order[np.asarray(indices, int)].tolist())
+
+        return replace(self, scan=lambda: in_windows(take_shuffled, len(order)), take=take_shuffled)
+
+
+def in_windows(take: Take, count: int) -> Iterator[TaskRow]:
+    """Yield all rows in growing batches. A small first one lets play start soon, and large ones save reading."""
+    start, size = 0, _FIRST_WINDOW
+    while start < count:
+        yield from take(range(start, min(start + size, count)))
+        start, size = start + size, min(2 * size, _LARGEST_WINDOW)
+
+
+def _through_buffer(rows: Iterator[TaskRow], rng: random.Random) -> Iterator[TaskRow]:
+    buffer = list(itertools.islice(rows, SHUFFLE_BUFFER))
+    for row in rows:
+        index = rng.randrange(len(buffer))
+        yield buffer[index]
+        buffer[index] = row
+    rng.shuffle(buffer)
+    yield from buffer
+
 
 def read_tasks(source: Source, fields: Sequence[str] = ()) -> list[TaskRow]:
-    """All the rows of a source, of which there is at least one. `fields` help to find a table's header."""
+    """Return all the rows of a source, which must have at least one. `fields` help to find a table's header."""
     found = open_tasks(source, fields)
     return all_rows(found.label, found.scan())
 
 
 def open_tasks(source: Source, fields: Sequence[str] = ()) -> TaskSet:
-    """A list, a text file or a workbook is read now. What may be large is read as its rows are asked for."""
+    """Open a source. A list, a text file or a workbook is read now, and a source that may be large is read lazily."""
     if isinstance(source, str | os.PathLike):
         return _open_file(Path(source), fields)
     kind = type(source).__name__
@@ -74,7 +134,7 @@ def all_rows(label: str, found: Iterable[TaskRow]) -> list[TaskRow]:
 
 
 def iter_tasks(tasks: Iterable[Any]) -> Iterator[TaskRow]:
-    """Dicts, dataclasses, structs or plain values as rows, one at a time. Each row is a copy."""
+    """Yield a row with a copy of each task, which may be a dict, a dataclass, a struct or a plain value."""
     return (_row(f"Task {number}", task) for number, task in enumerate(tasks, 1))
 
 
@@ -95,7 +155,7 @@ def _with_images(row: TaskRow, file: Path | None) -> TaskRow:
 
 
 def _picker(table: Any) -> Callable[[list[int]], Iterable[Any]] | None:
-    """How to get some rows of a table with columns, most of which give their columns when gone through."""
+    """Return a function that fetches rows by index, if this is a pandas, polars, Arrow or Hugging Face table."""
     if hasattr(table, "iloc") and table.ndim == 2:  # pandas
         if not table.columns.is_unique:
             raise UsageError("Two columns of the DataFrame have the same name. Rename or remove one.")
@@ -205,7 +265,7 @@ def _reading_images(label: str, count: int, take: Take, file: Path) -> TaskSet:
 
 
 def _start_of(path: Path) -> tuple[bytes, int]:
-    """A file's first bytes and its size. A pipe is left unread, and what cannot be read is reported later."""
+    """Return a file's first bytes and its size. A pipe is left unread, and an unreadable file is reported later."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return b"", 0
     with path.open("rb") as file:
@@ -213,7 +273,7 @@ def _start_of(path: Path) -> tuple[bytes, int]:
 
 
 def _refuse_splits(folder: Path, shards: list[Path]) -> None:
-    """Or a data set's test rows would be trained on."""
+    """Refuse a folder that mixes splits, since a data set's test rows would otherwise be trained on."""
     splits = {found[0] for shard in shards if (found := re.match("train|test|val|dev", shard.name.lower()))}
     if len(splits) > 1:
         raise UsageError(f"{folder} holds files of several splits. Name one file, or give each split a folder.")

@@ -1,4 +1,4 @@
-"""CSV, TSV, sheets and plain lists. A line that may be a task is read as one or refused, and never passed over."""
+"""Reads CSV, TSV, sheets and plain lists. A line that may be a task is read or refused, and never skipped."""
 
 import csv
 import itertools
@@ -33,11 +33,11 @@ _NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?")
 class TableRow(NamedTuple):
     line: int
     cells: list[str]
-    """Stripped, and without empty ones at the end."""
+    """Its cells, stripped, and without any empty ones at the end."""
     written: int
-    """How many cells the file has here, with the empty ones."""
+    """How many cells the file has in this row, including the empty ones."""
     text: str = ""
-    """As the file has it, if that is text."""
+    """The row as it is written in a text file. It is empty for a workbook."""
 
     @property
     def width(self) -> int:
@@ -146,13 +146,13 @@ def _records(text: str, file: str, delimiter: str) -> Iterator[TableRow]:
 
 
 def _runs_past_a_quote(record: str, delimiter: str) -> bool:
-    """The csv module would drop the quotes of such a cell. Its strict mode also refuses a mere space there."""
+    """Tell whether text follows a closing quote. `csv` would drop the quotes, and its strict mode refuses a space."""
     other = f"[^{re.escape(delimiter)}]*"
     return any(rest.strip(PADDING + "\r") for rest in re.findall(f' *"(?:[^"]|"")*+"({other})|{other}', record))
 
 
 def filled(cells: list[str]) -> list[str]:
-    """A cell of several lines, such as code, keeps the indent of its first."""
+    """Strip cells, and drop empty ones at the end. A cell of several lines, such as code, keeps its first indent."""
     cells = [
         cell.rstrip(PADDING).lstrip("\n") if "\n" in (stripped := cell.strip(PADDING)) else stripped for cell in cells
     ]
@@ -171,7 +171,7 @@ def _head(text: str, file: str, delimiter: str) -> list[TableRow]:
 
 
 def _is_table(head: list[TableRow], delimiter: str, fields: Sequence[str]) -> bool:
-    """Whether a file that is not called .csv is more than lines of prose, which may hold commas too."""
+    """Tell whether a file that is not named .csv is a table. Lines of prose may hold commas too."""
     if delimiter == "\t" and len(head) > 1 and median_high(record.width for record in head) > 1:
         return True
     if (header := find_header(head, fields)) is None:
@@ -208,7 +208,7 @@ def _under_header(header: TableRow, below: list[TableRow], file: str, rules: Fil
 
 
 def _task_records(header: TableRow, below: list[TableRow], file: str, rules: FileRules) -> Iterator[TableRow]:
-    """All but the comments, and the header that exports repeat when they are joined."""
+    """Yield the rows under a header, except comments and the repeats of the header that joined exports have."""
     all_delimited = header.width > 1 and all(r.written > 1 or is_comment(r.text) for r in below)
     for record in below:
         cell = record.cells[-1]
@@ -250,7 +250,10 @@ def _refuse_doubtful_header(header: TableRow, below: list[TableRow], file: str, 
 def _refuse_rows_above(
     above: list[TableRow], header: TableRow, below: list[TableRow], file: str, fields: Sequence[str]
 ) -> None:
-    """Sorting a sheet can move its header down. So a title is narrower, and set apart or shaped like no row."""
+    """Refuse a task above the header, which sorting a sheet can leave there.
+
+    A row passes for a title if it is narrower than the header, and is set apart or shaped like none of the tasks.
+    """
     shapes = {tuple(map(bool, record.cells)) for record in below} if above else set()
     for record in above:
         if not record.may_be_task(rules_of(fields)):
@@ -265,7 +268,7 @@ def _refuse_rows_above(
 
 
 def _refuse_totals(rows: list[TableRow], file: str) -> None:
-    """A row of sums could pass for a task."""
+    """Refuse a last row of sums, which could pass for a task."""
     if len(rows) < 3 or fold(rows[-1].cells[0]).rstrip(":") not in ("total", "totals", "grandtotal", "sum"):
         return
     if any(_is_sum(column, rows) for column in range(len(rows[-1].cells))):

@@ -14,7 +14,7 @@ _NOT_TEXT = {b"PK\3\4": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "an 
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
-    """The file's text, with "\\n" for each line end, or a UsageError that says why there is none."""
+    """Return a file's text with plain line ends, or raise a UsageError that says why it cannot be read."""
     data = _read_bytes(Path(path).expanduser(), max_bytes)
     if kind := _NOT_TEXT.get(data[:4]):
         raise UsageError(f"{path} is {kind}, not text. Export it as CSV or JSON Lines.")

@@ -1,4 +1,4 @@
-"""An Excel workbook gives the tasks that its sheet would give as CSV. `book.xlsx#Name` picks one sheet of several."""
+"""Reads an Excel workbook's sheet as if it were CSV. `book.xlsx#Name` picks one sheet of several."""
 
 import datetime
 import warnings
@@ -38,7 +38,7 @@ def _sheets_with_tasks(sheets: dict[str, list[TableRow]], fields: Sequence[str])
 
 
 def _sheets(path: Path, wanted: str) -> dict[str, list[TableRow]]:
-    """Those that hold anything."""
+    """Return the rows of the wanted sheet, or of all sheets. Empty sheets are left out."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:

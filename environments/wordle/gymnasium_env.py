@@ -17,11 +17,13 @@ _MAX_LETTERS = 255
 
 
 class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
-    """`observation[turn, 0]` holds a guess's letters (a is 1), and `observation[turn, 1]` its feedback: 1 grey,
-    2 yellow, 3 green. A turn not yet played is all 0, and an invalid guess has letters of 0 and feedback of 1.
+    """Wordle as a `gymnasium.Env`. An action is a word, and an observation is the board as an array.
 
-    `info` is `submit_guess`'s result, and the reward comes on the last step. `reset(options={"target": WORD})` picks
-    the secret. Keywords other than these two are Wordle's options.
+    `observation[turn, 0]` holds a guess's letters, with 1 for a. `observation[turn, 1]` holds its feedback: 1 for grey,
+    2 for yellow and 3 for green. An unplayed turn is all 0, and an invalid guess has letters of 0 and feedback of 1.
+
+    `info` is the result of the `submit_guess` tool, and the reward comes on the last step. To choose the secret, call
+    `reset(options={"target": WORD})`. Keywords other than `render_mode` and `split` are `WordleOptions`.
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012 - as gymnasium declares it

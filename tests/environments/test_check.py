@@ -13,7 +13,7 @@ from tests.support.programs import needs_bubblewrap
 from tokengym.cli.main import app
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, make_environment, tool
 from tokengym.environments.checking.answers import Answer
-from tokengym.environments.core.importing import BUILT_IN
+from tokengym.environments.core.names import BUILT_IN
 from tokengym.errors import UsageError
 
 SUMS = [{"prompt": f"What is {n} + {n}?", "answer": str(2 * n)} for n in (6, 17, 56, 208, 350)]
