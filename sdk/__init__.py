@@ -21,7 +21,7 @@ from tokengym.sdk.agents.command import Command
 from tokengym.sdk.agents.episode import Context, Episode, EpisodeEnv, SampledTurn, Seat
 from tokengym.sdk.api import arollout, astream, rescore, rollout, stream
 from tokengym.sdk.chat_api.endpoint import Endpoint
-from tokengym.sdk.engines.base import Engine, EngineInfo, ServedModel, Worker
+from tokengym.sdk.engines.base import Engine, EngineInfo, ScoreRequest, ServedModel, Worker
 from tokengym.sdk.engines.routers import RouterConfig, run_router
 from tokengym.sdk.flatten import flatten
 from tokengym.sdk.parsers import Cursor, Malformed, ToolFormat, parse_reply, register_tool_format
@@ -31,7 +31,7 @@ from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, Tu
 from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.streams import AsyncStream, Stream
 from tokengym.sdk.runs.tasks import Tasks
-from tokengym.sdk.types import Generation, Request, Sampling, ScoreRequest, Scores, Span, WeightSpan
+from tokengym.sdk.types import Generation, Request, Sampling, Scores, Span, WeightSpan
 from tokengym.sdk.verify import Verification, verify
 
 __all__ = [

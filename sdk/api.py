@@ -18,7 +18,7 @@ from tokengym.sdk.options import (
     SamplingKeywords,
     StreamOptions,
 )
-from tokengym.sdk.policies.gate import Gate
+from tokengym.sdk.policies.weights.status import WeightStatus
 from tokengym.sdk.policy import Policy, completer_of, sampler_of
 from tokengym.sdk.records.batch import Batch, in_order, load
 from tokengym.sdk.records.trajectory import Trajectory
@@ -118,8 +118,8 @@ def astream(
     options = read_options(StreamOptions, keywords)
     run = Run(env, policy, tasks, options)
     if completer_of(policy).exact or options.max_staleness is not None:
-        return AsyncStream(run, options, sampler_of(policy).gate, sampler_of(policy).engine)
-    return AsyncStream(run, options, Gate(), None)
+        return AsyncStream(run, options, sampler_of(policy).weights, sampler_of(policy).engine)
+    return AsyncStream(run, options, WeightStatus(), None)
 
 
 def rescore(

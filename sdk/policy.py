@@ -213,7 +213,7 @@ class Policy:
     @property
     def weight_step(self) -> int:
         """How many weight updates this policy has made. Each span of a record has the step that sampled it."""
-        return sampler_of(self).gate.step
+        return sampler_of(self).weights.step
 
     async def chat(
         self, messages: Sequence[Message], *, schema: dict[str, Any] | None = None, **sampling: Unpack[SamplingKeywords]

@@ -6,6 +6,7 @@ An episode asks a policy a `Query`. A token policy renders it as a `Prompt`, sen
 parses the engine's `Generation` into a `Completion`, which the episode keeps as a turn.
 """
 
+import hashlib
 import math
 import zlib
 from array import array
@@ -199,13 +200,21 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return self.temperature != 0 and (self.top_p < 1 or self.top_k > 0)
 
 
+def derive_seed(*parts: object) -> int:
+    """Return a seed that depends only on `parts`, and is the same in every process and every release.
+
+    It has 63 bits, so that no two turns share one, and every engine's signed integer holds it.
+    """
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
 class Request(Struct, kw_only=True):
     """What an engine is asked to sample."""
 
     prompt_ids: list[int]
     """Lent to the engine until `generate` returns: never change it, and copy it to keep it.
 
-    For an engine with `sends_json`, a policy puts the `Prompt` here, which becomes a list only if this is read.
+    It always reads as a list. For an engine with `sends_json`, that list is made only when it is first read.
     """
     max_tokens: int
     sampling: Sampling = Sampling()
@@ -241,6 +250,8 @@ def _prompt_as_list(request: Request) -> list[int]:
     return held
 
 
+# A policy stores the `Prompt` itself in this field for an engine with `sends_json`. A list of a long prompt's IDs would
+# take ten times its memory, and such an engine never needs one.
 _held_prompt = vars(Request)["prompt_ids"]
 Request.prompt_ids = property(_prompt_as_list, _held_prompt.__set__)  # type: ignore[assignment]
 
@@ -378,21 +389,6 @@ class Completion(Struct, frozen=True, eq=False):
     @property
     def untrained_tokens(self) -> int:
         return sum([span.end - span.start for span in self.untrained]) if self.untrained else 0
-
-
-class ScoreRequest(Struct, kw_only=True):
-    """Tokens that another model sampled, which an engine is asked to score as a teacher."""
-
-    token_ids: list[int]
-    start: int
-    """The first position to score, which is at least 1. What comes before it may be read from the engine's cache."""
-    top_k: int = 0
-    """How many of the likeliest tokens to give for each position."""
-    session: str = ""
-    adapter: str | None = None
-    images: tuple[PromptImage, ...] = ()
-    vision: Vision | None = None
-    """These four are as in `Request`."""
 
 
 class Scores(Struct, omit_defaults=True):

@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from tokengym.environments import ToolCall
 from tokengym.sdk import ContextOverflow, Engine, EngineInfo, Generation, Policy, Request, Trajectory
-from tokengym.sdk.engines.base import Feature
+from tokengym.sdk.engines.base import Feature, ScoreRequest
 from tokengym.sdk.policy import TokenKeywords
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.tokenizer.loading import load_template
-from tokengym.sdk.types import PromptImage, ScoreRequest, Scores
+from tokengym.sdk.types import PromptImage, Scores
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 

@@ -28,7 +28,7 @@ from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.unscored import rank_unscored_last
 from tokengym.sdk.runs.sources import EnvLike
 from tokengym.sdk.runs.tasks import TasksLike
-from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import derive_seed
 from tokengym.training.adapting import POLICY_OPTIONS, check_names, task_of, tasks_as_text, thinking_of
 from tokengym.training.failures import FailureWatch, error_of
 

@@ -1,7 +1,13 @@
-"""What an agent is handed: an episode with its seats and its environment, and the contexts and turns of a seat."""
+"""What an agent is handed, and how it is run. `default_agent` is the usual loop, and `play` runs one episode.
+
+An agent gets an `Episode`. It opens a `Context`, samples a `SampledTurn` after that, and steps the environment.
+"""
 
 import asyncio
+import contextlib
 import copy
+import inspect
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
@@ -10,15 +16,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 from msgspec.structs import replace
 
 from tokengym.environments.core.messages import Message, Opening, Reply, Step, Task, Tool
-from tokengym.errors import UsageError
+from tokengym.environments.core.session import Session
+from tokengym.errors import LimitReached, TokengymError, UsageError
 from tokengym.sdk import spawned
-from tokengym.sdk.episodes.environment import EnvDriver
-from tokengym.sdk.episodes.state import EpisodeState
+from tokengym.sdk.episodes.environment import EnvDriver, close_session
+from tokengym.sdk.episodes.scoring import Played, is_being_cancelled, score_episode, unscored_records
+from tokengym.sdk.episodes.state import EpisodeState, Players
 from tokengym.sdk.episodes.tree import Node, Tree
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import SamplingKeywords, SamplingOptions
-from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.types import Query
+from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.types import Query, derive_seed
 
 if TYPE_CHECKING:
     from tokengym.sdk.chat_api.endpoint import Endpoint
@@ -237,3 +245,65 @@ def tree_of(seat: Seat) -> Tree:
 def driver_of(seat: Seat) -> EnvDriver | None:
     """Return what drives a seat's environment, for the agents that we provide."""
     return seat._driver  # noqa: SLF001
+
+
+async def play(
+    blank: Trajectory,
+    players: Players,
+    agent: Agent | None,
+    open_session: Callable[[Task], Session | None],
+    env_timeout: float | None,
+) -> Played:
+    """Run an agent on the episode that `blank` names, and return its records. A failure is returned, and not raised.
+
+    `blank` is an error, and so is each record that is not scored. Afterwards none of the agent's tasks runs, and the
+    environment is closed.
+    """
+    state = None
+    try:
+        state = EpisodeState(blank, players, open_session(blank.task), env_timeout, has_agent=agent is not None)
+        return await score_episode(state, await _run(state, agent))
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
+            raise
+        cause, trace = _first_cause(error), "".join(traceback.format_exception(error))
+        failure = cause if isinstance(cause, TokengymError) else TokengymError(f"{type(cause).__name__}: {cause}")
+        blank.error = str(failure) if failure is cause or agent is None else f"{failure}\n{trace}"
+        records = unscored_records(state) if state else [blank]
+        return Played(records, failure, trace)
+    finally:
+        if state:
+            state.close()
+            if state.env:
+                await close_session(state.env.session, blank.env, env_timeout)
+
+
+async def _run(state: EpisodeState, agent: Agent | None) -> LimitReached | None:
+    """Run the agent, and return the limit that stopped it, if one did."""
+    episode, tasks = Episode(state), set[asyncio.Future[Any]]()
+    try:
+        with spawned.owning(tasks) if agent else contextlib.nullcontext():
+            running = (agent or default_agent)(episode)
+            if not inspect.isawaitable(running):
+                raise UsageError("An agent must be an async function: `async def agent(episode)`.")
+            if (reward := await running) is not None:
+                episode.score(reward)
+    except (LimitReached, ExceptionGroup) as error:
+        if not isinstance(limit := _first_cause(error), LimitReached):
+            raise
+        if limit.episode_key not in (None, state.main.key):
+            raise TokengymError(f"A call outside the episode reached a limit. {limit}") from error
+        return LimitReached(str(limit), limit.stop_reason)
+    finally:
+        for tree in state.trees:
+            tree.is_over = True
+        await spawned.cancel(tasks)
+    return None
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Return what stopped a task group. A fault comes before a limit, which would let the episode be scored."""
+    if isinstance(error, BaseExceptionGroup):
+        causes = list(map(_first_cause, error.exceptions))
+        return next((cause for cause in causes if not isinstance(cause, LimitReached)), causes[0])
+    return error

@@ -29,8 +29,7 @@ from tokengym.sdk.episodes.tree import Limit, Node, Tree
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import RunSettings
-from tokengym.sdk.seeds import derive_seed
-from tokengym.sdk.types import Query
+from tokengym.sdk.types import Query, derive_seed
 
 Prefix = Literal["new", "continued", "edited", "replayed", "given"]
 """Where a reply's prompt came from."""

@@ -13,9 +13,10 @@ from tokengym.environments.core.images import read_image
 from tokengym.environments.core.messages import Message
 from tokengym.errors import EngineError, Unsupported, UsageError
 from tokengym.sdk.doctor.template import Finding
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.templates import Renderer, probes
-from tokengym.sdk.types import Request, Sampling, ScoreRequest
+from tokengym.sdk.types import Request, Sampling
 
 _PICTURE_SHAPE = (96, 128, 3)
 _WORD = "doctor"

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from tokengym.errors import EngineError, UsageError
 from tokengym.sdk.doctor.template import Finding
 from tokengym.sdk.engines.base import EngineInfo
-from tokengym.sdk.engines.http_engine import FleetEngine
 from tokengym.sdk.engines.vllm_sampler import VllmSampler
+from tokengym.sdk.engines.workers import FleetEngine
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.templates import ChatFormat, Renderer, probes
 from tokengym.sdk.types import Generation, Request, Sampling

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokengym.errors import EngineError, EngineUnavailable, Unsupported
-from tokengym.sdk.types import Generation, LogprobMode, Request, ScoreRequest, Scores, WeightSpan
+from tokengym.sdk.types import Generation, LogprobMode, PromptImage, Request, Scores, Vision, WeightSpan
 
 ADAPTER_PREFIX = "tokengym-lora-"
 """Begins the name of each adapter that a policy loads."""
@@ -22,12 +22,16 @@ Feature = Literal["images", "schemas", "scoring"]
 
 
 class Aborted(EngineUnavailable):
+    """A generation was cut short by the engine. `generation` has its tokens so far, if those can be trusted."""
+
     def __init__(self, message: str, generation: Generation | None = None) -> None:
         super().__init__(message)
         self.generation = generation
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What an engine says of the model that it serves."""
+
     model: str | None = None
     tokenizer: str | None = None
     """Where the model's tokenizer can be loaded from, if that is not `model`."""
@@ -47,6 +51,21 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     is_quantized: bool | None = None
     """What the worker says, if it does. This counts only where `source` cannot be read."""
+
+
+class ScoreRequest(Struct, kw_only=True):
+    """Tokens that another model sampled, which an engine is asked to score as a teacher."""
+
+    token_ids: list[int]
+    start: int
+    """The first position to score, which is at least 1. What comes before it may be read from the engine's cache."""
+    top_k: int = 0
+    """How many of the likeliest tokens to give for each position."""
+    session: str = ""
+    adapter: str | None = None
+    images: tuple[PromptImage, ...] = ()
+    vision: Vision | None = None
+    """These four are as in `Request`."""
 
 
 class NoAdapters(EngineError):
@@ -139,7 +158,7 @@ class Engine:
 
 
 def one_span(before: str | None, after: str | None, length: int) -> list[WeightSpan]:
-    """From the versions seen around a generation. One that an update may have crossed is `old..new`, never either."""
+    """Label a generation from the versions seen before and after it. If an update may have crossed it: `old..new`."""
     return [WeightSpan(after if after in (before, None) else f"{before or 'default'}..{after}", 0, length)]
 
 

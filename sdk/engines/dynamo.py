@@ -14,10 +14,8 @@ from msgspec.structs import replace
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
 from tokengym.sdk.engines.base import Aborted, EngineInfo, Feature, Worker, one_span
 from tokengym.sdk.engines.dynamo_workers import Discovery
-from tokengym.sdk.engines.http_engine import NULL, HttpEngine, Usage
-from tokengym.sdk.engines.prompt_json import with_echo_marked
+from tokengym.sdk.engines.http_engine import NULL, HttpEngine, HttpServer, Usage, with_echo_marked
 from tokengym.sdk.engines.vllm_sampler import Candidate, ServerAnswer, VllmSampler, top_logprobs_of
-from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.types import Generation, Request, WeightSpan
 
 

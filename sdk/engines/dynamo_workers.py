@@ -12,9 +12,9 @@ from functools import partial
 from msgspec import Struct
 
 from tokengym.errors import EngineError, EngineUnavailable, TokengymError, UsageError
+from tokengym.sdk.engines.http_engine import HttpServer
 from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.engines.workers import DynamoWorker
-from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.http.retrying import Backoff
 
 _log = logging.getLogger("tokengym")

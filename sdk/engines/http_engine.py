@@ -1,27 +1,115 @@
-"""What the engines behind an OpenAI-style server share: the model list, and the way to their workers."""
+"""What all engines behind an HTTP server share: sending a request, reading the model list, and checking the echo.
+
+No message raised here holds a key or a header's value, since messages end up in records.
+"""
 
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import msgspec
+from yarl import URL
 
 from tokengym.errors import EngineError, EngineUnavailable, UsageError, unknown_name
-from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo
-from tokengym.sdk.engines.image_prompts import other_expansion
-from tokengym.sdk.engines.prompt_json import AS_SENT
-from tokengym.sdk.engines.workers import StockWorker
-from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
-from tokengym.sdk.types import Request, ScoreRequest, Scores
+from tokengym.sdk import http
+from tokengym.sdk.engines.base import ADAPTER_PREFIX, Engine, EngineInfo, ScoreRequest
+from tokengym.sdk.http.client import base_url
+from tokengym.sdk.http.retrying import Backoff
+from tokengym.sdk.types import Request, Scores
 
 T = TypeVar("T")
+
+PROBE_SECONDS = 10
+_WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
+
 
 NULL = msgspec.Raw(b"null")
 _ROUTE_CHECK_SECONDS = 600
 _ROUNDING = 1e-3
+
+AS_SENT = msgspec.Raw(msgspec.json.encode(secrets.token_hex(8)))
+"""Stands for an echo that is right. It is random, so that no server sends it."""
+
+_ECHO = b'"prompt_token_ids":['
+
+
+class HttpServer:
+    """One server's address and headers. It turns whatever goes wrong in talking to it into an EngineError."""
+
+    name = "HTTP"
+    key_advice = "Check `api_key`."
+    session_headers: tuple[str, ...] = ("X-Session-ID", "X-SMG-Routing-Key")
+    """Each carries the episode's key, so that any router keeps the episode on one worker."""
+
+    def __init__(self, url: str, *, api_key: str | None = None, headers: Mapping[str, str] | None = None) -> None:
+        self.url = base_url(url)
+        self.headers = dict(headers or {})
+        if api_key:
+            self.headers["Authorization"] = f"Bearer {api_key.strip()}"
+        for name, value in self.headers.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise UsageError(f"Header {name!r} must have text as its name and value.")
+            if not (name.isprintable() and value.isprintable()):
+                raise UsageError(f"Header {name!r} holds a line break or another control character.")
+
+    async def send(
+        self, method: str, path: str, body: bytes | None = None, *, session: str = "", timeout: float | None = None
+    ) -> http.Response:
+        headers = self.headers | dict.fromkeys(self.session_headers, session) if session else self.headers
+        try:
+            return await http.request(method, self.url + path, body, headers, timeout)
+        except http.TransportError as error:
+            raise EngineUnavailable(
+                f"No reply from {self} ({self._redact(str(error)) or type(error).__name__}). "
+                "Check that it is running and has finished loading, that the URL is right, and its log."
+            ) from None
+
+    async def get(self, path: str, kind: type[T]) -> T:
+        """Get a route and decode its JSON. A failure raises at once, unless the server names a time to come back."""
+        backoff = Backoff(0.25, retries=4)
+        while (response := await self.send("GET", path, timeout=PROBE_SECONDS))[0] != 200:
+            asked = response.retry_after if response[0] in _WORTH_RETRYING else None
+            if asked is None or not await backoff.wait(asked):
+                raise self.failure(response)
+        return self.decode(response[1], kind)
+
+    async def look_for(self, path: str, kind: type[T]) -> T | None:
+        """Get a route that only some servers have, or return None. A server that is down or overloaded still raises."""
+        try:
+            return await self.get(path, kind)
+        except EngineUnavailable:
+            raise
+        except EngineError:
+            return None
+
+    def decode(self, body: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise EngineError(f"{self} gave a reply that cannot be used: {error}.") from None
+
+    def failure(self, response: http.Response) -> EngineError:
+        """Make the error for a reply that reports one."""
+        status, said = response[0], response.redirect or response[1].decode(errors="replace")
+        message = f"{self} answered {status}: {self._redact(said)[:500]}"
+        if status not in _WORTH_RETRYING:
+            return EngineError(f"{message} {self.key_advice}" if status in (401, 403) else message)
+        asked = response.retry_after
+        error = EngineUnavailable(f"{message} It asks for a wait of {asked:.0f} s." if asked else message)
+        error.retry_after = asked
+        return error
+
+    def _redact(self, text: str) -> str:
+        for secret in (*(value.removeprefix("Bearer ") for value in self.headers.values()), URL(self.url).password):
+            if secret and len(secret) > 3:
+                text = text.replace(secret, "***")
+        return text
+
+    def __str__(self) -> str:
+        return f"the {self.name} server at {http.shown(self.url)}"
 
 
 class ModelCard(msgspec.Struct):
@@ -61,6 +149,8 @@ class Usage(msgspec.Struct):
 
 
 class HttpEngine(HttpServer, Engine):
+    """An engine behind an OpenAI-style server. A subclass adds `generate`, in its server's own format."""
+
     probe_logprob_mode = True
     needs_running = False
     sends_json = True
@@ -106,7 +196,7 @@ class HttpEngine(HttpServer, Engine):
         return (await self.get("/v1/models", _ModelList)).data
 
     async def is_router(self) -> bool:
-        """Both routers have this route, and ask no key for it; vLLM and Dynamo do not have it."""
+        """Tell whether this is a router. Both routers have this route and ask no key for it, and no engine has it."""
         status, body = await self.send("GET", "/readiness", timeout=PROBE_SECONDS)
         return status in (200, 503) and (b"healthy_workers" in body or b"not ready" in body)
 
@@ -115,14 +205,14 @@ class HttpEngine(HttpServer, Engine):
         return listing.workers if listing else []
 
     async def routed_urls(self) -> list[str]:
-        """The servers of this model behind a router, which lists one once for each data-parallel rank."""
+        """Return the servers of this model behind a router, which lists one once for each data-parallel rank."""
         ours = [w for w in await self.list_routed() if self.model is None or w.model_id in ("unknown", self.model)]
         if not ours:
             raise UsageError(f"{self} is a router that does not list its workers. Check `api_key`, or pass `workers`.")
         return list(dict.fromkeys(re.sub(r"@\d+$", "", worker.url) for worker in ours))
 
     async def check_route(self) -> None:
-        """Routers rewrite requests, so send one token through before any episode depends on it."""
+        """Send one token through a router before any episode depends on it, since routers rewrite requests."""
         if not await self.is_router():
             return
         try:
@@ -142,9 +232,17 @@ class HttpEngine(HttpServer, Engine):
         # A proxy may space the same list differently.
         if echo == AS_SENT or (read := self.decode(bytes(echo), list[int])) == request.prompt_ids:
             return
-        if request.images:
-            raise EngineError(f"{self} {other_expansion(read, request, self.processor_flag)}")
-        raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
+        if not request.images:
+            raise EngineError(f"{self} echoed another prompt than was sent. {advice}")
+        if read == with_placeholders(request):
+            raise EngineError(
+                f"{self} ignored the prompt's images. Check that its model can see, and that any proxy passes them on."
+            )
+        raise EngineError(
+            f"{self} expanded the prompt's images to other tokens than the model's processor did ({len(read)} in all, "
+            f"and not {len(request.prompt_ids)}), so a trainer would see another prompt. Give the server's "
+            f"{self.processor_flag} and the policy's `processor_options` the same values."
+        )
 
     def checked_scores(
         self, request: ScoreRequest, logprobs: list[float], tops: list[list[tuple[int, float]]]
@@ -162,7 +260,7 @@ class HttpEngine(HttpServer, Engine):
         )
 
     def sampling_fields(self, request: Request) -> dict[str, object]:
-        """Every sampling value is sent, so that the model's `generation_config.json` fills in none."""
+        """Return every sampling value, so that the model's `generation_config.json` fills in none."""
         return {
             "model": request.adapter or self.model,
             "max_tokens": request.max_tokens,
@@ -193,39 +291,28 @@ class HttpEngine(HttpServer, Engine):
         return fields
 
 
-class FleetEngine(HttpEngine):
-    """Its workers are whole servers: itself, those behind it if it is a router, or those that the user names."""
+def with_echo_marked(reply: bytes, prompt: bytes) -> bytes:
+    """Return a reply with AS_SENT in place of its echo of the prompt, if that is the very bytes that were sent.
 
-    worker_kind: type[StockWorker]
+    Comparing bytes is many times cheaper than reading numbers.
+    """
+    start = reply.find(_ECHO) + len(_ECHO) - 1
+    if start < len(_ECHO) or not reply.startswith(prompt, start):
+        return reply
+    return b"".join([reply[:start], AS_SENT, reply[start + len(prompt) :]])
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        model: str | None = None,
-        api_key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        workers: Sequence[str] | None = None,
-        workers_key: str | None = None,
-    ) -> None:
-        super().__init__(url, model=model, api_key=api_key, headers=headers)
-        if isinstance(workers, str):
-            raise UsageError("`workers` is a list of URLs, even of one.")
-        self._workers_key = workers_key
-        self._named_workers = self._connect(workers or ())
 
-    async def list_workers(self) -> Sequence[StockWorker]:
-        if self._named_workers:
-            return self._named_workers
-        # vLLM Router would hand a control request to any one worker, and leave the rest as they were.
-        return self._connect(await self.routed_urls() if await self.is_router() else [self.url])
-
-    async def is_paused(self) -> bool:
-        try:
-            return any(await asyncio.gather(*(worker.is_paused() for worker in await self.list_workers())))
-        except (EngineError, UsageError):
-            return False
-
-    def _connect(self, urls: Sequence[str]) -> list[StockWorker]:
-        workers = [self.worker_kind(url, api_key=self._workers_key, headers=self.headers) for url in urls]
-        return list({worker.url: worker for worker in workers}.values())
+def with_placeholders(request: Request) -> list[int]:
+    """Return the prompt with one placeholder for each image. The server would expand an expanded image again."""
+    if request.vision is None:
+        raise EngineError("A request with `images` needs `vision`, which names their placeholder.")
+    ids: list[int] = []
+    position, placeholder = 0, request.vision.placeholder_id
+    for image in request.images:
+        ids += [*request.prompt_ids[position : image.start], placeholder]
+        position = image.end
+    ids += request.prompt_ids[position:]
+    if (count := ids.count(placeholder)) != len(request.images):
+        # A server accepts this, and may put an image in the wrong place.
+        raise EngineError(f"The prompt has {count} image placeholders for {len(request.images)} images.")
+    return ids

@@ -18,13 +18,11 @@ from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported, UsageError
 from tokengym.sdk import http
-from tokengym.sdk.engines.base import EngineInfo, Feature
-from tokengym.sdk.engines.http_engine import NULL, FleetEngine
-from tokengym.sdk.engines.image_prompts import with_placeholders
+from tokengym.sdk.engines.base import EngineInfo, Feature, ScoreRequest
+from tokengym.sdk.engines.http_engine import NULL, with_echo_marked, with_placeholders
 from tokengym.sdk.engines.kept_sets import with_masks
-from tokengym.sdk.engines.prompt_json import with_echo_marked
-from tokengym.sdk.engines.workers import SglangWorker
-from tokengym.sdk.types import NOT_FINITE, Experts, Generation, Request, ScoreRequest, Scores, WeightSpan
+from tokengym.sdk.engines.workers import FleetEngine, SglangWorker
+from tokengym.sdk.types import NOT_FINITE, Experts, Generation, Request, Scores, WeightSpan
 
 _OVERFLOW = re.compile(rb"maximum (context|allowed) length|exceeds the KV memory budget")
 _ROOM = re.compile(rb"context length is (\d+) tokens.*?: (\d+) tokens from the input")
@@ -95,7 +93,7 @@ class SglangEngine(FleetEngine):
         self._expert_shape: tuple[int, int] | None = None
 
     async def check_health(self) -> EngineInfo:
-        """An update renames the model to its folder. Here it keeps its first name, or that of its tokenizer."""
+        """Describe the server. An update renames its model, so the first name is kept, or that of its tokenizer."""
         cards = await self.list_models()
         if self._info is None:
             tokenizer = (await self.look_for("/model_info", _ModelInfo) or _ModelInfo()).tokenizer_path
@@ -228,7 +226,7 @@ class SglangEngine(FleetEngine):
         return with_masks(generation, masks) if masks and renormalised else generation
 
     async def _shaped(self, data: bytes) -> Experts:
-        """SGLang sends bare numbers, so their shape comes from the model's config."""
+        """Give routed experts their shape from the model's config, since SGLang sends bare numbers."""
         if self._expert_shape is None:
             places = [self._model_files, (await self.check_health()).tokenizer]
             self._expert_shape = await asyncio.to_thread(_expert_shape, list(filter(None, places)))

@@ -21,11 +21,9 @@ from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Uns
 from tokengym.sdk import http
 from tokengym.sdk.cache import Cache
 from tokengym.sdk.engines.base import EngineInfo, Feature
-from tokengym.sdk.engines.http_engine import NULL, FleetEngine, ModelCard, Usage
-from tokengym.sdk.engines.image_prompts import with_placeholders
-from tokengym.sdk.engines.prompt_json import with_echo_marked
+from tokengym.sdk.engines.http_engine import NULL, ModelCard, Usage, with_echo_marked, with_placeholders
 from tokengym.sdk.engines.vllm_sampler import Candidate, ServerAnswer, VllmSampler, top_logprobs_of
-from tokengym.sdk.engines.workers import VllmWorker
+from tokengym.sdk.engines.workers import FleetEngine, VllmWorker
 from tokengym.sdk.types import Experts, Generation, Request, WeightSpan
 
 # As worded by the releases from 0.10 to 0.35.
@@ -274,7 +272,7 @@ class VllmEngine(VllmSampler, FleetEngine):
         )
 
     def _experts(self, encoded: Raw) -> Experts | None:
-        """They come as a .npy file in base64."""
+        """Read the routed experts, which come as a .npy file in base64."""
         if encoded == NULL:
             return None
         try:

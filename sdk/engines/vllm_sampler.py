@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported
 from tokengym.sdk import http
 from tokengym.sdk.engines import kept_sets
-from tokengym.sdk.engines.base import Aborted, EngineInfo, joined, rest_of
+from tokengym.sdk.engines.base import Aborted, EngineInfo, ScoreRequest, joined, rest_of
 from tokengym.sdk.engines.http_engine import NULL, HttpEngine
 from tokengym.sdk.engines.kept_sets import TopLogprobs
 from tokengym.sdk.engines.shared_question import SharedQuestion
-from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, ScoreRequest, Scores
+from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, Scores
 
 _WHOLE_VOCABULARY = 2**30
 """A `top_k` that leaves nothing out, since vLLM lowers it to the vocabulary's size."""

@@ -3,15 +3,16 @@
 Workers pause so that requests from any process wait in their queue, and none is aborted or refused.
 """
 
+import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
-from tokengym.errors import EngineError, EngineUnavailable
+from tokengym.errors import EngineError, EngineUnavailable, UsageError
 from tokengym.sdk.engines.base import NoAdapters, ServedModel, Worker
-from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
+from tokengym.sdk.engines.http_engine import PROBE_SECONDS, HttpEngine, HttpServer
 from tokengym.sdk.http.retrying import Backoff
 
 T = TypeVar("T")
@@ -261,3 +262,41 @@ def _reports_failure(reply: object) -> bool:
         return True
     ranks = reply.get("results")
     return isinstance(ranks, list) and any(map(_reports_failure, ranks))
+
+
+class FleetEngine(HttpEngine):
+    """An engine whose workers are whole servers: itself, those behind it if it is a router, or those that are named."""
+
+    worker_kind: type[StockWorker]
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        workers: Sequence[str] | None = None,
+        workers_key: str | None = None,
+    ) -> None:
+        super().__init__(url, model=model, api_key=api_key, headers=headers)
+        if isinstance(workers, str):
+            raise UsageError("`workers` is a list of URLs, even of one.")
+        self._workers_key = workers_key
+        self._named_workers = self._connect(workers or ())
+
+    async def list_workers(self) -> Sequence[StockWorker]:
+        if self._named_workers:
+            return self._named_workers
+        # vLLM Router would hand a control request to any one worker, and leave the rest as they were.
+        return self._connect(await self.routed_urls() if await self.is_router() else [self.url])
+
+    async def is_paused(self) -> bool:
+        try:
+            return any(await asyncio.gather(*(worker.is_paused() for worker in await self.list_workers())))
+        except (EngineError, UsageError):
+            return False
+
+    def _connect(self, urls: Sequence[str]) -> list[StockWorker]:
+        workers = [self.worker_kind(url, api_key=self._workers_key, headers=self.headers) for url in urls]
+        return list({worker.url: worker for worker in workers}.values())

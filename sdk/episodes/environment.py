@@ -1,22 +1,28 @@
-"""Drives an episode's environment: one call at a time, each within `env_timeout`. It keeps all that was said."""
+"""Calls an episode's environment: one call at a time, each within `env_timeout`. It keeps all that was said."""
 
 import asyncio
 import copy
 import functools
-from collections.abc import Awaitable, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from tokengym.environments.core.deadline import Deadline
 from tokengym.environments.core.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step, ToolCall
-from tokengym.environments.core.session import Session
+from tokengym.environments.core.session import LocalSession, Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
-from tokengym.sdk.episodes.scoring import finish_session, in_time
 from tokengym.sdk.episodes.tree import Node, Submission, Tree
 from tokengym.sdk.parsers.core import function_of
 from tokengym.sdk.records.trajectory import Replay, SavedStep
 
 T = TypeVar("T")
+
+_CLOSE_SECONDS = 30.0
+_log = logging.getLogger("tokengym")
 
 
 class _Source(NamedTuple):
@@ -36,12 +42,14 @@ class _Exchange(NamedTuple):
 
 
 class EnvDriver:
-    """`trees` are the episode's seats, the main one first. With `has_agent`, a reply may be edited on its way here."""
+    """Starts, steps and finishes one episode's environment, and credits each step to the turn that caused it.
+
+    `trees` are the episode's seats, the main one first. With `has_agent`, a reply may be edited on its way here.
+    """
 
     def __init__(self, session: Session, trees: Sequence[Tree], timeout: float | None, has_agent: bool) -> None:
         self.session, self._trees, self._timeout, self._has_agent = session, trees, timeout, has_agent
         self.opening: Opening | None = None
-        self.tool_names: frozenset[str] = frozenset()
         self._opening_messages: list[Message] = []
         self.is_done = False
         self.failure: EnvError | None = None
@@ -54,7 +62,9 @@ class EnvDriver:
                 if self.opening is None:
                     self.opening = await self._in_time(self.session.start())
                     self._opening_messages = list(map(dict, self.opening.transcript))
-                    self.tool_names = frozenset(function_of(tool).get("name", "") for tool in self.opening.tools)
+                    names = frozenset(function_of(tool).get("name", "") for tool in self.opening.tools)
+                    for tree in self._trees:
+                        tree.judged_tools = names
         return self.opening
 
     async def step(self, reply: Reply) -> Step:
@@ -171,3 +181,40 @@ def _decoded(sources: list[_Source | None]) -> list[DecodedReply]:
             decoded = {"text": decoded["text"]}  # the environment never saw what this turn followed
         replies.append(decoded)
     return replies if any(replies) else []
+
+
+async def in_time(call: Awaitable[T], timeout: float | None) -> T:
+    """Await a call to an environment, and raise EnvError if it takes longer than `timeout`."""
+    try:
+        with Deadline(timeout):
+            return await call
+    except TimeoutError:
+        raise EnvError(f"The environment gave no answer in {timeout} s (`env_timeout`).") from None
+
+
+def finish_session(session: Session, replay: Replay, sampled_ids: Callable[[], list[int]]) -> Awaitable[Outcome]:
+    """Ask for the final reward of what `replay` holds. Reward code in this process may read the token IDs too."""
+    transcript = list(replay.opening)
+    for saved in replay.steps:
+        transcript += saved.reply.to_message(), *saved.step.messages
+    if isinstance(session, LocalSession) and replay.ending.sampled_tokens is not None:
+        vars(session.env)["_tokengym_sampled_ids"] = sampled_ids
+    ending = replace(replay.ending, decoded=tuple(replay.decoded))
+    return session.finish([*transcript, replay.unsent] if replay.unsent else transcript, ending)
+
+
+async def close_session(session: Session, name: str, timeout: float | None) -> None:
+    """Close a session. That outlasts a cancellation, and its failure does not undo a scored episode."""
+
+    async def close() -> None:
+        try:
+            with Deadline(min(timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)):
+                await session.close()
+        except (Exception, SystemExit) as error:
+            _log.warning("Could not close an episode of %s: %r", name, error)
+
+    closing = asyncio.ensure_future(close())
+    try:
+        await asyncio.shield(closing)
+    finally:
+        await closing

@@ -10,14 +10,8 @@ from msgspec.structs import replace
 from tokengym.environments.core.messages import Message, Outcome, Step, Task, text_of
 from tokengym.environments.core.session import Session
 from tokengym.errors import EnvError, TokengymError
-from tokengym.sdk.episodes.scoring import (
-    Played,
-    add_outcome,
-    close_session,
-    finish_session,
-    in_time,
-    is_being_cancelled,
-)
+from tokengym.sdk.episodes.environment import close_session, finish_session, in_time
+from tokengym.sdk.episodes.scoring import Played, add_outcome, is_being_cancelled
 from tokengym.sdk.records.replay import fail_scoring, keep_replay
 from tokengym.sdk.records.trajectory import Replay, Trajectory, held_segments
 

@@ -1,23 +1,20 @@
-"""What playing an episode and scoring it again have in common: the calls to its environment, and the result."""
+"""Scores an episode that has been played, and makes a record for each of its seats."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+import traceback
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.core.deadline import Deadline
 from tokengym.environments.core.messages import Outcome
 from tokengym.environments.core.scores import checked_reward
-from tokengym.environments.core.session import LocalSession, Session
-from tokengym.errors import EnvError, TokengymError
+from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
+from tokengym.sdk import pacing
+from tokengym.sdk.episodes.state import EpisodeState
+from tokengym.sdk.episodes.tree import Node, Tree, ending_of, fill
+from tokengym.sdk.records.replay import fail_scoring, keep_replay
 from tokengym.sdk.records.trajectory import Replay, Trajectory
-
-T = TypeVar("T")
-
-_CLOSE_SECONDS = 30.0
-_log = logging.getLogger("tokengym")
 
 
 class Played(NamedTuple):
@@ -35,26 +32,6 @@ def is_being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-async def in_time(call: Awaitable[T], timeout: float | None) -> T:
-    """Await a call to an environment, and raise EnvError if it takes longer than `timeout`."""
-    try:
-        with Deadline(timeout):
-            return await call
-    except TimeoutError:
-        raise EnvError(f"The environment gave no answer in {timeout} s (`env_timeout`).") from None
-
-
-def finish_session(session: Session, replay: Replay, sampled_ids: Callable[[], list[int]]) -> Awaitable[Outcome]:
-    """Ask for the final reward of what `replay` holds. Reward code in this process may read the token IDs too."""
-    transcript = list(replay.opening)
-    for saved in replay.steps:
-        transcript += saved.reply.to_message(), *saved.step.messages
-    if isinstance(session, LocalSession) and replay.ending.sampled_tokens is not None:
-        vars(session.env)["_tokengym_sampled_ids"] = sampled_ids
-    ending = replace(replay.ending, decoded=tuple(replay.decoded))
-    return session.finish([*transcript, replay.unsent] if replay.unsent else transcript, ending)
-
-
 def add_outcome(record: Trajectory, outcome: Outcome) -> None:
     """Add the environment's score to a record that holds the agent's."""
     total = (record.agent_reward or 0.0) + outcome.reward
@@ -65,18 +42,117 @@ def add_outcome(record: Trajectory, outcome: Outcome) -> None:
         record.unscored_by += ("environment",)
 
 
-async def close_session(session: Session, name: str, timeout: float | None) -> None:
-    """Close a session. That outlasts a cancellation, and its failure does not undo a scored episode."""
+class _Draft(NamedTuple):
+    """A seat's record before it is scored."""
 
-    async def close() -> None:
+    record: Trajectory
+    final: Node | None
+    is_answered: bool
+    """Whether the environment has answered the final turn."""
+
+
+async def score_episode(state: EpisodeState, limit: LimitReached | None) -> Played:
+    """Give each seat its record and reward. `limit` is the one that stopped the agent, if any did.
+
+    An outage that the agent swallowed is still an error, and is raised here.
+    """
+    _raise_what_was_swallowed(state)
+    _check_seat_names(state)
+    env, records = state.env, list[Trajectory]()
+    for tree in state.trees if env else ():
+        for node in tree.nodes:
+            if (tokens := node.completion.tokens) and tokens.length > pacing.LONG:
+                await pacing.before_long_work()
+                tree.decoded(node)
+    for tree in _main_last(state):
+        record, final, is_answered = _draft(state, tree, cut_short=limit is not None)
+        if tree.score.reward is None:
+            is_trained = any(turn.train for turn in record.turns) and (record.on_policy or tree is state.main)
+            if tree is not state.main and not is_trained:
+                continue
+            is_scored_elsewhere = tree is state.main and (env or record.run.score_group or (records and not is_trained))
+            if not (limit or is_scored_elsewhere):
+                how = "Call its score(), or use train=False." if tree.name else "Return a number, or call score()."
+                raise UsageError(f"The agent gave {tree} no reward. {how}")
+            record.unscored_by = ("agent",) if limit and state.has_agent else ()
+        ending = ending_of(tree, tree.nodes, final)
+        if env and env.is_done:
+            ending = replace(ending, stop_reason="done")
+        elif limit:
+            ending = replace(ending, stop_reason=limit.stop_reason)
+        record.reward, record.stop_reason = tree.score.reward or 0.0, ending.stop_reason
+        record.agent_reward, record.metrics, record.notes = tree.score.reward, tree.score.metrics, tree.score.notes
+        records.append(record)
+    if env:  # the loop has ended on the main seat
+        replay = await env.replay(None if is_answered or env.is_done else final, ending)
         try:
-            with Deadline(min(timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)):
-                await session.close()
-        except (Exception, SystemExit) as error:
-            _log.warning("Could not close an episode of %s: %r", name, error)
+            add_outcome(record, await env.finish(replay))
+        except TokengymError as error:
+            record.replay, record.metrics = replay, {**error.metrics, **record.metrics}
+            fail_scoring(records, str(error))
+            return Played(records, error, "".join(traceback.format_exception(error)))
+        # The turns of the usual episode are known to say all, and comparing them would slow every one.
+        if state.has_agent or ending.stop_reason != "done" or state.main.has_malformed_calls:
+            keep_replay(record, replay)
+    elif record.run.score_group and record.agent_reward is None:
+        # This tells it from an earlier release's record, which may have had a reward of the agent's and not saved it.
+        record.replay = Replay(ending, agent_metrics=record.metrics, agent_notes=record.notes)
+    return Played(records)
 
-    closing = asyncio.ensure_future(close())
-    try:
-        await asyncio.shield(closing)
-    finally:
-        await closing
+
+def unscored_records(state: EpisodeState) -> list[Trajectory]:
+    """Return the records of an episode that failed, with the turns that it had so far."""
+    return [_draft(state, tree, cut_short=True).record for tree in _main_last(state)]
+
+
+def _raise_what_was_swallowed(state: EpisodeState) -> None:
+    if state.env and state.env.failure:
+        raise state.env.failure
+    for tree in _main_last(state):
+        for outage in tree.outages.values():
+            raise outage
+
+
+def _check_seat_names(state: EpisodeState) -> None:
+    named, asked_for = state.players.keys() - {None}, {tree.name for tree in state.trees} - {None}
+    if (unused := named - asked_for) and (unnamed := asked_for - named):
+        raise SetupError(
+            f"`seats` names {_listed(unused)}, but the agent asked for {_listed(unnamed)}, which the main policy then "
+            "played. Correct the name. If that was meant, name the main policy for those seats in `seats` too."
+        )
+
+
+def _draft(state: EpisodeState, tree: Tree, cut_short: bool) -> _Draft:
+    record, nodes, env = replace(state.blank), tree.in_order(), state.env
+    if tree.name is not None:
+        # Under a run ID of its own, a reader that knows of no seats keeps it out of the main seat's baseline.
+        record.seat, record.run_id = tree.name, f"{record.run_id}/{tree.name}"
+    elif env and env.opening:
+        record.messages, record.tools = list(env.opening.messages), env.opening.tools
+    for node in nodes if env else ():
+        tree.decoded(node)  # so that the record has it, for a reward function that scores it later
+    final = _final_turn(tree, nodes, has_ended=cut_short or bool(env and env.is_done))
+    fill(record, tree, nodes, final)
+    if not tree.submitted or final is not tree.submitted.node or tree.submitted.answers is None:
+        return _Draft(record, final, False)
+    record.messages += tree.submitted.answers
+    return _Draft(record, final, True)
+
+
+def _final_turn(tree: Tree, nodes: list[Node], has_ended: bool) -> Node | None:
+    """Return the turn that was named, or else the last to go to the environment, or a later one that the agent chose.
+
+    `has_ended` says that the environment or a limit ended the episode, so the agent did not choose to stop.
+    """
+    if tree.score.final or not nodes:
+        return tree.score.final
+    last = next((node for node in reversed(nodes) if node.train and not node.is_aside), nodes[-1])
+    return tree.submitted.node if tree.submitted and (has_ended or last.call <= tree.submitted.calls) else last
+
+
+def _main_last(state: EpisodeState) -> list[Tree]:
+    return [*state.trees[1:], state.main]
+
+
+def _listed(seats: Iterable[str | None]) -> str:
+    return ", ".join(sorted(map(repr, seats)))

@@ -23,7 +23,7 @@ Players: TypeAlias = Mapping[str | None, Player]
 
 
 class EpisodeState:
-    """`blank` is the record that says which episode this is."""
+    """The seats and the environment of one episode. `blank` is the record that says which episode this is."""
 
     def __init__(
         self, blank: Trajectory, players: Players, session: Session | None, env_timeout: float | None, has_agent: bool
@@ -37,7 +37,7 @@ class EpisodeState:
     def add_seat(self, name: str) -> Tree:
         self.main.check_in_play()
         tree = self._add_tree(name, self.main.key, (*self.main.place, "seat", name))
-        tree.lead = self.main.lead
+        tree.lead, tree.judged_tools = self.main.lead, self.main.judged_tools
         return tree
 
     def close(self) -> None:
@@ -48,6 +48,4 @@ class EpisodeState:
         completer, settings = self.players.get(name, self.players[None])
         completer = completer.with_solver(self.env.solve if self.env else None)
         self.trees.append(tree := Tree(completer, settings, key, name, place))
-        if env := self.env:
-            tree.judged_tools = lambda: env.tool_names
         return tree

@@ -1,4 +1,4 @@
-"""Samples a reply within its constraints: a budget for reasoning, a schema for its content, and strict tools.
+"""Samples a reply whose content must obey a schema, or whose tools are strict. A plain turn does not come here.
 
 An engine's grammar holds from the first token of a request. So what must stay free, such as reasoning, is sampled
 first. The turn is then cut back to where the constrained text begins, and that text is sampled in a request of its own.
@@ -32,18 +32,11 @@ async def sample_reply(turn: OpenTurn, query: Query, thinking_budget: int | None
     """Sample the whole reply to a query."""
     strict, begun = strict_schemas(query), turn.state.prompt.length - turn.state.turn_start
     if query.schema is None or query.forced_call is not None:
-        await _sample_freely(turn, thinking_budget)
+        await turn.sample_freely(thinking_budget)
     else:
         await _sample_with_schema(turn, query, query.schema, thinking_budget)
     if strict:
         await _enforce_strict(turn, query, strict, begun)
-
-
-async def _sample_freely(turn: OpenTurn, budget: int | None, until: tuple[int, ...] = ()) -> None:
-    await turn.sample(budget and max(budget - turn.sampled, 1), until=until)
-    if budget and turn.ending == "length" and turn.sampled >= budget:
-        turn.state = turn.renderer.close_reasoning(turn.state)
-        await turn.sample(until=until)
 
 
 async def _sample_with_schema(turn: OpenTurn, query: Query, schema: Schema, budget: int | None) -> None:
@@ -54,7 +47,7 @@ async def _sample_with_schema(turn: OpenTurn, query: Query, schema: Schema, budg
     renderer, chat_format = turn.renderer, turn.renderer.chat_format
     opening, closing = chat_format.reasoning_tags
     if query.tools:
-        await _sample_freely(turn, budget)
+        await turn.sample_freely(budget)
         if _read(turn).calls:
             return
     elif chat_format.has_reasoning:
@@ -62,7 +55,7 @@ async def _sample_with_schema(turn: OpenTurn, query: Query, schema: Schema, budg
         if not is_open:  # A few tokens show whether the model begins to reason by itself.
             await turn.sample(len(chat_format.codec.encode(opening, continues=True)) + 1)
         if is_open or (turn.is_cut_off and renderer.in_reasoning(turn.state)):
-            await _sample_freely(turn, budget, until=tuple(filter(None, [chat_format.codec.ids.get(closing)])))
+            await turn.sample_freely(budget, until=tuple(filter(None, [chat_format.codec.ids.get(closing)])))
     if turn.is_cut_off and renderer.in_reasoning(turn.state):
         return
     _begin_answer(turn)

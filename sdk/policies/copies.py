@@ -11,9 +11,11 @@ _taking = threading.Lock()
 
 
 class WeightState(NamedTuple):
+    """A snapshot of a policy's `WeightStatus`, which is sent to its copies."""
+
     serial: int
     """A later state has a higher one, in whatever order they arrive."""
-    closed: bool
+    is_paused: bool
     fault: str | None
     version: str | None
     step: int
@@ -22,22 +24,22 @@ class WeightState(NamedTuple):
 
 
 def state_of(sampler: Sampler) -> WeightState:
-    gate = sampler.gate
+    weights = sampler.weights
     with _taking:
-        now = gate.reopened is not None, gate.fault, gate.version, gate.step, dict(gate.versions)
+        now = weights.resumed is not None, weights.fault, weights.version, weights.step, dict(weights.versions)
         return WeightState(next(_serials), *now, sampler.adapter)
 
 
 async def follow(sampler: Sampler, state: WeightState) -> None:
-    """Returns once the update may go on: when no turn is in flight that it would have waited for in its own process."""
-    gate = sampler.gate
-    must_drain = sampler.adapter != state.adapter or (state.closed and not sampler.reports_versions)
-    gate.version, gate.step = state.version, state.step
-    gate.versions = {step: version or gate.versions.get(step) for step, version in state.versions.items()}
+    """Apply a snapshot to a copy, and wait for the turns that the update would wait for in its own process."""
+    weights = sampler.weights
+    must_drain = sampler.adapter != state.adapter or (state.is_paused and not sampler.reports_versions)
+    weights.version, weights.step = state.version, state.step
+    weights.versions = {step: version or weights.versions.get(step) for step, version in state.versions.items()}
     sampler.adapter = state.adapter
-    if not state.closed:
-        gate.open(state.fault)
-    elif gate.reopened is None:
-        gate.close()
+    if not state.is_paused:
+        weights.resume(state.fault)
+    elif weights.resumed is None:
+        weights.pause()
     if must_drain:
-        await gate.drain(None)
+        await weights.drain(None)

@@ -20,8 +20,7 @@ from tokengym.environments.core.images import is_image_part
 from tokengym.environments.core.messages import Message, Reply, as_text
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, SchemaIgnored, Unsupported, UsageError
 from tokengym.sdk import http
-from tokengym.sdk.engines.http_engine import Usage
-from tokengym.sdk.http.remote_server import PROBE_SECONDS, HttpServer
+from tokengym.sdk.engines.http_engine import PROBE_SECONDS, HttpServer, Usage
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.constraints import broken_calls, fault_in_json, strict_schemas, validator_of
 from tokengym.sdk.records.trajectory import RunSettings

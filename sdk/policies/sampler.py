@@ -17,13 +17,12 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, TokengymError
-from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, Feature, joined, one_span, rest_of
+from tokengym.sdk.engines.base import Aborted, Engine, EngineInfo, Feature, ScoreRequest, joined, one_span, rest_of
 from tokengym.sdk.engines.shared_question import SharedQuestion
 from tokengym.sdk.http.retrying import Backoff
-from tokengym.sdk.policies.gate import Gate
-from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.policies.weights.status import WeightStatus
 from tokengym.sdk.templates.tokenizer.loading import load_placeholder_tokens, load_stop_tokens
-from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, ScoreRequest, Scores, WeightSpan
+from tokengym.sdk.types import NOT_FINITE, Generation, LogprobMode, Request, Sampling, Scores, WeightSpan, derive_seed
 
 _OUTSIDE_PAUSE_POLL_SECONDS = 0.5
 _LONGEST_OUTSIDE_PAUSE_SECONDS = 1800.0
@@ -33,17 +32,21 @@ _log = logging.getLogger("tokengym")
 
 
 class Adapter(NamedTuple):
+    """A LoRA adapter that the engine's workers have loaded."""
+
     name: str
     """New at each load, so that no prefix that another adapter cached can serve this one."""
     version: str
 
 
 class Sampler:
+    """Stands between a policy and its engine. It retries, checks each answer, and labels it with its weights."""
+
     def __init__(self, engine: Engine, *, timeout: float | None, retries: int) -> None:
         self.engine = engine
         self.timeout = timeout
         self.retries = retries
-        self.gate = Gate()
+        self.weights = WeightStatus()
         self.adapter: Adapter | None = None
         self.reports_versions = engine.reports_versions
         """What the engine claims, until a generation shows otherwise."""
@@ -56,21 +59,22 @@ class Sampler:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
         try:
-            await asyncio.wait_for(self.gate.wait(), _PATIENCE_SECONDS)
+            await asyncio.wait_for(self.weights.wait(), _PATIENCE_SECONDS)
         except TimeoutError:
             _log.warning("This rollout is waiting for a weight update. Inside `policy.paused()`, it would never start.")
-            await self.gate.wait()
+            await self.weights.wait()
         async with self.engine.running() as info:
             if info.tokenizer and self.engine.name != "local":
-                self.gate.checker.note_folder(info.tokenizer)
+                self.weights.checker.note_folder(info.tokenizer)
             yield info
 
     async def generate(self, request: Request) -> Generation:
-        gate, backoff = self.gate, None
+        """Return one checked generation, after any weight update that is going on."""
+        weights, backoff = self.weights, None
         while True:
-            if gate.reopened is not None or gate.fault:
-                await gate.wait()
-            updates, adapter = gate.updates, self.adapter
+            if weights.resumed is not None or weights.fault:
+                await weights.wait()
+            updates, adapter = weights.updates, self.adapter
             try:
                 return await self._attempt(request)
             except EngineError as error:
@@ -78,7 +82,7 @@ class Sampler:
                     continue  # it may have been unloaded on the way
                 if not isinstance(error, EngineUnavailable):
                     raise
-                if gate.updates != updates or gate.reopened or gate.fault or await self._sit_out_pause():
+                if weights.updates != updates or weights.resumed or weights.fault or await self._sit_out_pause():
                     # A grammar cannot begin in the middle of its text, so such a request starts again.
                     if isinstance(error, Aborted) and error.generation and request.schema is None:
                         return await self._go_on(request, error.generation)
@@ -88,6 +92,7 @@ class Sampler:
                     raise
 
     async def _go_on(self, request: Request, begun: Generation) -> Generation:
+        """Sample the rest of a generation that a weight update aborted."""
         ids, count = begun.token_ids, len(begun.token_ids)
         if ids[-1] in request.stop_token_ids or count == request.max_tokens:
             return replace(begun, finish_reason="stop" if ids[-1] in request.stop_token_ids else "length")
@@ -109,7 +114,7 @@ class Sampler:
         """Have the engine score another model's tokens, with the timeout and retries of a generation."""
         backoff = Backoff(0.25, retries=self.retries)
         while True:
-            await self.gate.wait()
+            await self.weights.wait()
             try:
                 with (deadline := Deadline(self.timeout)):
                     scores = await self.engine.score(replace(request, adapter=self.adapter and self.adapter.name))
@@ -123,7 +128,7 @@ class Sampler:
     async def logprob_mode(
         self, info: EngineInfo, sampling: Sampling, encode: Callable[[str], list[int]]
     ) -> LogprobMode:
-        """Which kind of logprobs the engine gives under `sampling`. `encode` turns text into its IDs."""
+        """Find which kind of logprobs the engine gives under `sampling`. `encode` turns text into its IDs."""
         if not sampling.changes_logprobs:
             return "raw"  # nothing is processed, so the two modes agree
         if info.logprob_mode != "unknown":
@@ -135,7 +140,7 @@ class Sampler:
         return "unknown" if self._probed_mode == "processed" and is_half_processed else self._probed_mode
 
     async def _processes(self, prompt_ids: list[int]) -> bool:
-        """Processed logprobs make certain the one token that top_k=1 leaves, or that a low temperature does."""
+        """Tell whether logprobs are processed: then the one token that top_k=1 or a low temperature leaves is sure."""
         probe = Request(prompt_ids=prompt_ids, max_tokens=1, sampling=Sampling(top_k=1), needs_kept=False)
         (likeliest,) = (await self.generate(probe)).logprobs
         if self.engine.truncates_logprobs:
@@ -169,12 +174,13 @@ class Sampler:
         return failure
 
     async def _attempt(self, request: Request) -> Generation:
-        gate, deadline = self.gate, Deadline(self.timeout)
-        gate.in_flight[deadline] = deadline.loop
+        """Ask the engine once, within the timeout."""
+        weights, deadline = self.weights, Deadline(self.timeout)
+        weights.in_flight[deadline] = deadline.loop
         try:
-            if gate.reopened is not None:
+            if weights.resumed is not None:
                 raise EngineUnavailable("A weight update began.")
-            before, step, adapter, aborted = gate.version, gate.step, self.adapter, ""
+            before, step, adapter, aborted = weights.version, weights.step, self.adapter, ""
             if adapter and not request.adapter:
                 request = replace(request, adapter=adapter.name)
             with deadline:
@@ -184,19 +190,19 @@ class Sampler:
                     if error.generation is None:
                         raise
                     generation, aborted = error.generation, str(error)
-            after = gate.version
+            after = weights.version
         except Exception as error:
             failure = self._failure(error, deadline)
             raise failure from failure.__cause__
         finally:
-            del gate.in_flight[deadline]
+            del weights.in_flight[deadline]
         _check(generation, request)
         spans, count = generation.weight_versions, len(generation.token_ids)
         if request.adapter:
             version = adapter.version if adapter else None
             spans = [WeightSpan(version, 0, count, step)]
         elif spans:
-            spans = [WeightSpan(span.version, span.start, span.end, gate.step_of(span.version, step)) for span in spans]
+            spans = [replace(span, step=self._step_of(span.version, step)) for span in spans]
         else:
             self.reports_versions = False
             spans = [replace(span, step=step) for span in one_span(before, before if aborted else after, count)]
@@ -204,6 +210,16 @@ class Sampler:
         if generation.finish_reason == "abort":
             raise Aborted(aborted or "The engine did not finish the generation: 'abort'.", generation)
         return generation
+
+    def _step_of(self, version: str | None, began: int) -> int:
+        """Return the oldest step that tokens of this version can be from, in a request that was sent at `began`."""
+        weights = self.weights
+        if began == weights.step:
+            if weights.resumed is None:
+                weights.versions[began] = version
+            return began
+        steps = range(began, weights.step + 1)
+        return next((step for step in steps if version and weights.versions.get(step) == version), began)
 
     async def _sit_out_pause(self) -> bool:
         """Wait while another process has the engine paused, and say whether one had."""
@@ -219,7 +235,7 @@ class Sampler:
         self._waiting += 1
         try:
             async with asyncio.timeout(_LONGEST_OUTSIDE_PAUSE_SECONDS):
-                while not self.gate.fault and await self._is_paused():
+                while not self.weights.fault and await self._is_paused():
                     await asyncio.sleep(_OUTSIDE_PAUSE_POLL_SECONDS)
         except TimeoutError:
             raise EngineError(

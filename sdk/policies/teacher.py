@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk.engines.base import EngineInfo
+from tokengym.sdk.engines.base import EngineInfo, ScoreRequest
 from tokengym.sdk.policies.base import Completer
 from tokengym.sdk.policies.token import TokenCompleter
 from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer
-from tokengym.sdk.types import PromptImage, ScoreRequest, Scores, Span
+from tokengym.sdk.types import PromptImage, Scores, Span
 
 ERROR_NOTE = "teacher_error"
 _AT_ONCE = 64

@@ -13,6 +13,7 @@ from tokengym.environments.core.messages import DecodedReply, Message, images_in
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, UsageError
 from tokengym.sdk import pacing
 from tokengym.sdk.engines.base import EngineInfo
+from tokengym.sdk.parsers.core import function_of
 from tokengym.sdk.policies import constraints
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS, Completer
 from tokengym.sdk.policies.sampler import Sampler
@@ -29,6 +30,8 @@ _CHUNK = 32_768
 
 @dataclass(eq=False)
 class TokenCompleter(Completer):
+    """Answers queries with exact tokens. Its fields are the options of `Policy`, and `complete` is one turn."""
+
     sampler: Sampler
     model: str | None
     tokenizer: Any
@@ -48,7 +51,7 @@ class TokenCompleter(Completer):
         self._id_lists = IdLists()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy on another machine gets the tokenizer itself, which it may be unable to load, and no caches."""
+        """Give a copy on another machine the tokenizer itself, which it may be unable to load, and no caches."""
         tokenizer = self.chat_format.tokenizer if self._renderer and not self._has_processor else self.tokenizer
         return vars(self) | {"tokenizer": tokenizer, "_renderer": None, "_id_lists": IdLists()}
 
@@ -87,7 +90,10 @@ class TokenCompleter(Completer):
         turn = OpenTurn(
             self.sampler, self.renderer, self._id_lists, settings, state, seed, session, experts_from, query.needs_kept
         )
-        await constraints.sample_reply(turn, query, self.thinking_budget)
+        if query.schema is not None or any(function_of(tool).get("strict") for tool in query.tools):
+            await constraints.sample_reply(turn, query, self.thinking_budget)
+        else:
+            await turn.sample_freely(self.thinking_budget)
         plain_is_exact = not turn.has_mixed_parts or await self._gives_exact_logprobs(settings)
         return turn.completion(query.single_call, plain_is_exact)
 

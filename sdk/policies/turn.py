@@ -11,10 +11,9 @@ from tokengym.errors import ContextOverflow
 from tokengym.sdk.policies.base import DEFAULT_MAX_TOKENS
 from tokengym.sdk.policies.sampler import Sampler
 from tokengym.sdk.records.trajectory import RunSettings
-from tokengym.sdk.seeds import derive_seed
 from tokengym.sdk.templates import Renderer, RenderState
 from tokengym.sdk.templates.renderer import cut_reply, stop_at
-from tokengym.sdk.types import Completion, Generation, KeptSets, Prompt, Request, Routing, Sampling, Span
+from tokengym.sdk.types import Completion, Generation, KeptSets, Prompt, Request, Routing, Sampling, Span, derive_seed
 
 _LISTS_KEPT = 3
 """For how many of an episode's conversations, such as those of two seats, a list of IDs is kept."""
@@ -82,6 +81,13 @@ class OpenTurn:
     def has_mixed_parts(self) -> bool:
         """Whether some of its tokens have kept sets, and others have none."""
         return len(self._parts) > 1 and len({part.generation.kept is None for part in self._parts}) > 1
+
+    async def sample_freely(self, thinking_budget: int | None, until: tuple[int, ...] = ()) -> None:
+        """Sample with no schema. Reasoning that is still open at the budget is closed, and the answer follows."""
+        await self.sample(thinking_budget and max(thinking_budget - self.sampled, 1), until=until)
+        if thinking_budget and self.ending == "length" and self.sampled >= thinking_budget:
+            self.state = self.renderer.close_reasoning(self.state)
+            await self.sample(until=until)
 
     async def sample(
         self, most: int | None = None, schema: dict[str, Any] | None = None, until: tuple[int, ...] = ()

@@ -43,14 +43,14 @@ class _Late(EngineError):
 
 
 class Update:
-    """One update. `run` is for plain callers, and takes any of the async methods."""
+    """One update of a policy's weights. A caller that is not async passes any of the async methods to `run`."""
 
     def __init__(self, sampler: Sampler, version: str | int | None, timeout: float | None) -> None:
         if not isinstance(version, str | Integral | None) or not str(version).strip():
             raise UsageError(f"`version` must be a name or a step number, not {version!r}.")
         if timeout is not None and not timeout > 0:
             raise UsageError(f"`timeout` must be above 0, or None, not {timeout}.")
-        self._sampler, self._gate, self._timeout = sampler, sampler.gate, timeout
+        self._sampler, self._weights, self._timeout = sampler, sampler.weights, timeout
         self._version = None if version is None else str(version)
         self._workers: Sequence[Worker] = ()
         self._blocked: asyncio.AbstractEventLoop | None = None
@@ -67,7 +67,7 @@ class Update:
             await self._begin(to_load=True)
             await self._end(folder)
             return
-        checkpoint, checker = await asyncio.to_thread(read_folder, Path(folder)), self._gate.checker
+        checkpoint, checker = await asyncio.to_thread(read_folder, Path(folder)), self._weights.checker
         served_models = await self._served_models()
         for served in served_models:
             await self._in_time(asyncio.to_thread(checker.check, checkpoint, served), _SLOW_CHECK)
@@ -106,22 +106,22 @@ class Update:
 
     async def _switch_to(self, adapter: Adapter) -> None:
         """Sample from a loaded adapter from now on, and unload the earlier ones once no turn can be using them."""
-        sampler, gate = self._sampler, self._gate
+        sampler, weights = self._sampler, self._weights
         if sampler.adapter:
-            gate.replaced_adapters.append(sampler.adapter.name)
-        sampler.adapter, replaced = adapter, gate.replaced_adapters[:]
-        gate.advance(adapter.version)
+            weights.replaced_adapters.append(sampler.adapter.name)
+        sampler.adapter, replaced = adapter, weights.replaced_adapters[:]
+        weights.advance(adapter.version)
         try:
-            await self._in_time(gate.tell_copies(), _STUCK_COPY)
+            await self._in_time(weights.tell_copies(), _STUCK_COPY)
             if replaced:
-                await self._in_time(gate.drain(self._blocked), _SLOW_TURN)
+                await self._in_time(weights.drain(self._blocked), _SLOW_TURN)
         except BaseException as error:
             # A process that has not heard yet samples from the last adapter, and labels its turns with that one.
             _say(error, "The new adapter is in use. Keep the last one's folder: the next call unloads that adapter.")
             raise
         for name in replaced:
             await self._unload(name)
-        gate.replaced_adapters = [name for name in gate.replaced_adapters if name not in replaced]
+        weights.replaced_adapters = [name for name in weights.replaced_adapters if name not in replaced]
 
     async def _unload(self, name: str) -> None:
         with suppress(EngineError):  # a worker that has restarted, or failed to load it, does not have it
@@ -150,15 +150,15 @@ class Update:
         await self._end()
 
     async def _begin(self, to_load: bool = False) -> None:
-        engine, gate = self._sampler.engine, self._gate
-        gate.close()
+        engine, weights = self._sampler.engine, self._weights
+        weights.pause()
         try:
             workers = await engine.list_workers()
             if to_load and not workers:
                 raise UsageError(_NO_WORKERS)
-            await self._in_time(gate.tell_copies(), _STUCK_COPY)
+            await self._in_time(weights.tell_copies(), _STUCK_COPY)
             if not self._sampler.reports_versions:
-                await self._in_time(gate.drain(self._blocked), _SLOW_TURN)
+                await self._in_time(weights.drain(self._blocked), _SLOW_TURN)
             self._workers = workers
             await self._on_all("pause", lambda worker: worker.pause())
         except BaseException as error:
@@ -168,14 +168,14 @@ class Update:
     async def _back_out(self, error: BaseException) -> None:
         outcome = "No weights were changed, and no worker is left paused."
         try:
-            if self._gate.fault:
-                outcome = self._gate.fault  # an earlier update's workers must stay as they are
+            if self._weights.fault:
+                outcome = self._weights.fault  # an earlier update's workers must stay as they are
             else:
                 await self._on_all("resume", lambda worker: worker.resume())
         except EngineError as failure:
             outcome = f"No weights were changed, but those that did not resume may still be paused. {failure}"
         finally:
-            self._gate.open(self._gate.fault)
+            self._weights.resume(self._weights.fault)
         if self._workers or isinstance(error, _Late):
             _say(error, outcome)
 
@@ -187,7 +187,7 @@ class Update:
             outcome = f"The transfer did not finish, so the weights may be half updated and stay paused. {_REPAIR}"
             error.add_note(outcome)
             _log.error(outcome)
-            self._gate.open(outcome)
+            self._weights.resume(outcome)
             raise
 
     async def _end(self, folder: str | None = None) -> None:
@@ -202,18 +202,18 @@ class Update:
                 await self._in_time(self._begin_a_call(), _SLOW_ENGINE)
             if version is not None:
                 await self._on_all("set the version", lambda worker: worker.set_version(version))
-                self._gate.version = version
-            self._gate.advance(version)
+                self._weights.version = version
+            self._weights.advance(version)
             # A copy that has not heard of the new step would give the new weights' tokens the old one.
-            await self._in_time(self._gate.tell_copies(), _STUCK_COPY)
+            await self._in_time(self._weights.tell_copies(), _STUCK_COPY)
             outcome = "All workers have the new weights, but those that did not resume are still paused."
             await self._on_all("resume", lambda worker: worker.resume())
         except BaseException as error:
             cause = f"{error} " if isinstance(error, TokengymError) else ""
-            self._gate.open(f"The last weight update failed. {cause}{outcome} {_REPAIR}")
+            self._weights.resume(f"The last weight update failed. {cause}{outcome} {_REPAIR}")
             _say(error, f"{outcome} {_REPAIR}")
             raise
-        self._gate.open(None)
+        self._weights.resume(None)
 
     async def _begin_a_call(self) -> None:
         """Clear the cache of an engine that has no workers: it keeps nothing that it computed before a call began."""

@@ -4,8 +4,10 @@ Every token with `loss_mask` 1 was sampled by the engine, after exactly the toke
 sampled token has mask 1 twice. A record with `on_policy` false makes no such promise.
 """
 
+import hashlib
 from typing import Any, Literal
 
+import msgspec
 from msgspec import UNSET, Struct
 
 from tokengym.environments.core.messages import DecodedReply, Ending, Message, Reply, Step, Task, Tool
@@ -165,6 +167,11 @@ class Trajectory(Struct, kw_only=True):
     """For each segment, the images in its tokens. It is empty if no segment has any."""
     vision: Vision | None = _LEFT_OUT
     """How the model's processor read those images."""
+
+
+def task_id(env: str, task: Task) -> str:
+    """Return an ID for an environment's task, which is the same in every process and every release."""
+    return hashlib.blake2b(msgspec.json.encode([str(env), task], order="sorted"), digest_size=8).hexdigest()
 
 
 def format_of(episode: Trajectory) -> int:

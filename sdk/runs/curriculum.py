@@ -8,8 +8,7 @@ import msgspec
 
 from tokengym.environments.core.messages import Task
 from tokengym.errors import UsageError
-from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.seeds import task_id
+from tokengym.sdk.records.trajectory import Trajectory, task_id
 
 _GROWTH = 3
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.options import StreamOptions
-from tokengym.sdk.policies.gate import Gate
+from tokengym.sdk.policies.weights.status import WeightStatus
 from tokengym.sdk.records.batch import Batch, in_order
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.runs.scheduler import Group
@@ -37,14 +37,14 @@ class _Outstanding:
 class Pace:
     """How many groups the trainer takes before it updates, and how many updates it then makes."""
 
-    def __init__(self, gate: Gate, given: int | None) -> None:
-        self._gate, self._given = gate, given
+    def __init__(self, weights: WeightStatus, given: int | None) -> None:
+        self._weights, self._given = weights, given
         self._groups, self._updates = given or 0, 1
-        self.step, self.taken = gate.step, 0
+        self.step, self.taken = weights.step, 0
 
     def look(self) -> int:
         """Return the weight step. Call it only while the trainer asks for a group, when all its updates are made."""
-        if (step := self._gate.step) != self.step:
+        if (step := self._weights.step) != self.step:
             if self.taken:
                 self._groups, self._updates = self._given or self.taken, step - self.step
             self.step, self.taken = step, 0
@@ -67,11 +67,11 @@ class Pace:
 
 
 class Feed:
-    def __init__(self, options: StreamOptions, gate: Gate, settled: Callable[[Group, Batch], None]) -> None:
+    def __init__(self, options: StreamOptions, weights: WeightStatus, settled: Callable[[Group, Batch], None]) -> None:
         """`settled` hears of each group that is handed out, or that `keep` refuses."""
         self._bound, self._keep, self._settled = options.max_staleness, options.keep, settled
         self._look_ahead = options.look_ahead or 2 * math.ceil(options.concurrency / options.group_size)
-        self._pace = Pace(gate, options.groups_per_update)
+        self._pace = Pace(weights, options.groups_per_update)
         self._outstanding: dict[int, _Outstanding] = {}
         self._ended: deque[_Outstanding] = deque()
         self._judging: dict[asyncio.Future[object], _Outstanding] = {}

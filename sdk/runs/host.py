@@ -66,8 +66,8 @@ class WorkerHost:
         with contextlib.ExitStack() as stack:
             for key, sampler in self._samplers.items():
                 for remote in self._remotes:
-                    sampler.gate.copies.append(send := functools.partial(self._send_weight_state, remote, key))
-                    stack.callback(sampler.gate.copies.remove, send)
+                    sampler.weights.copies.append(send := functools.partial(self._send_weight_state, remote, key))
+                    stack.callback(sampler.weights.copies.remove, send)
             try:
                 await asyncio.gather(*map(self._begin, self._remotes))
                 yield

@@ -17,9 +17,9 @@ from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
 from tokengym.sdk.runs.host import Remote, WorkerHost, WorkerLost
 from tokengym.sdk.runs.process_limits import affordable_concurrency, fewer_collections
+from tokengym.sdk.runs.scheduler import Executor, Job, LocalExecutor
 from tokengym.sdk.runs.sources import Sources
 
 _DEATHS_BEFORE_GIVING_UP = 8
@@ -45,7 +45,7 @@ async def _in_worker(job: Job, players: Players) -> AsyncIterator[Executor]:
         async with (sources := Sources(job.env, job.options)).running():
             watching = asyncio.create_task(_end_process_if_stuck(job.options.env_timeout))
             try:
-                yield OnThisLoop(job._replace(players=players), sources)
+                yield LocalExecutor(job._replace(players=players), sources)
             finally:
                 watching.cancel()
 

@@ -15,9 +15,8 @@ from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer, RolloutOptions, function_name, named_function
 from tokengym.sdk.records.replay import fail_scoring, replay_of
 from tokengym.sdk.records.trajectory import Replay, Trajectory
-from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop
 from tokengym.sdk.runs.group_scores import finish_group
-from tokengym.sdk.runs.scheduler import first_failure
+from tokengym.sdk.runs.scheduler import Executor, Job, LocalExecutor, first_failure
 from tokengym.sdk.runs.sources import NO_ENVIRONMENT, EnvLike, Sources, WithOwnAgent
 
 _AGENTS_PART_UNKNOWN = (
@@ -112,7 +111,9 @@ async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, option
             raise UsageError(f"The score_group {first.run.score_group!r} gave these rewards. Give `score_group` too.")
         async with _sources_for(first, env, options) as (sources, run_options):
             keys = [await _key_of(records[indices[0]], sources) for indices in own]
-            rescorer = Rescorer(OnThisLoop(Job(env, {}, None, run_options), sources), score_group, options.concurrency)
+            rescorer = Rescorer(
+                LocalExecutor(Job(env, {}, None, run_options), sources), score_group, options.concurrency
+            )
             name = function_name(score_group)
             settings = {"env_options": Credentials(run_options.env_options).options, "score_group": name}
             async with first_failure() as scoring:

@@ -19,19 +19,17 @@ from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, n
 from tokengym.sdk.policies.teacher import teaching
 from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import CannotWrite, Output
-from tokengym.sdk.records.trajectory import RunSettings, Trajectory
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory, task_id
 from tokengym.sdk.runs import cluster, processes
-from tokengym.sdk.runs.executor import Executor, Job, OnThisLoop, WithTeacher
 from tokengym.sdk.runs.host import Remote
 from tokengym.sdk.runs.pool import on_workers
 from tokengym.sdk.runs.process_limits import fewer_collections
 from tokengym.sdk.runs.rescore import Rescorer
 from tokengym.sdk.runs.resume import SavedTask, continue_stream, resume
-from tokengym.sdk.runs.scheduler import Group, Scheduler
+from tokengym.sdk.runs.scheduler import Executor, Group, Job, LocalExecutor, Scheduler, TeacherExecutor
 from tokengym.sdk.runs.sources import Assignment, EnvLike, Sources, WithOwnAgent
 from tokengym.sdk.runs.tasks import TaskList, TasksLike
 from tokengym.sdk.runs.watches import CallWatch, TurnWatch
-from tokengym.sdk.seeds import task_id
 
 _Pace = Callable[[AsyncIterator[Group]], AsyncIterator[Group]]
 
@@ -112,11 +110,11 @@ class Run:
 
             stack.enter_context(fewer_collections())
             job = Job(self._env, players, self._agent, options)
-            executor: Executor = OnThisLoop(job, self._sources)
+            executor: Executor = LocalExecutor(job, self._sources)
             if options.ray or options.workers:
                 executor = await stack.enter_async_context(on_workers(job, await _workers(options, tasks.count)))
             if teacher:
-                executor = WithTeacher(executor, teacher)
+                executor = TeacherExecutor(executor, teacher)
             if output and resumes:
                 saved = [await self._saved_task(assignment) async for assignment in tasks]
                 rescorer = Rescorer(executor, self._score_group, options.concurrency)

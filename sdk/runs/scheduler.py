@@ -1,4 +1,4 @@
-"""Has an executor play groups' episodes, so many at once.
+"""Plays the episodes of a run, so many at once. The `Scheduler` says when, and an `Executor` says where.
 
 One episode's failure is its own. The others stop only for a server that is gone, or a long unbroken row of failures.
 """
@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tokengym.errors import (
     EngineUnavailable,
@@ -19,20 +19,73 @@ from tokengym.errors import (
     UsageError,
 )
 from tokengym.sdk import pacing
+from tokengym.sdk.agents.episode import Agent, play
+from tokengym.sdk.episodes.rescoring import score_again
 from tokengym.sdk.episodes.scoring import Played
-from tokengym.sdk.options import GroupScorer
-from tokengym.sdk.records.trajectory import Trajectory
-from tokengym.sdk.runs.executor import Executor, Job
+from tokengym.sdk.episodes.state import Players
+from tokengym.sdk.options import GroupScorer, RolloutOptions
+from tokengym.sdk.policies.teacher import Teacher
+from tokengym.sdk.records.trajectory import Trajectory, task_id
 from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.process_limits import affordable_concurrency
-from tokengym.sdk.runs.sources import Assignment, Sources
-from tokengym.sdk.seeds import derive_seed, task_id
+from tokengym.sdk.runs.sources import Assignment, EnvLike, Sources, WithOwnAgent
+from tokengym.sdk.types import derive_seed
 
 _FAILURES_BEFORE_GIVING_UP = 32
 _log = logging.getLogger("tokengym")
 
 
+class Job(NamedTuple):
+    """All that an executor needs to know of a run."""
+
+    env: EnvLike | None
+    players: Players
+    agent: Agent | None
+    options: RolloutOptions
+
+
+class Executor(Protocol):
+    """Plays episodes, here or in worker processes. An episode is the same wherever it plays."""
+
+    async def play(self, blank: Trajectory, env: str) -> Played:
+        """Play the episode that `blank` names, or score it again if it has a `replay`.
+
+        `env` is its environment's key in `Sources`.
+        """
+
+
+class LocalExecutor:
+    """Plays episodes on this event loop."""
+
+    def __init__(self, job: Job, sources: Sources) -> None:
+        self._job, self._sources = job, sources
+
+    async def play(self, blank: Trajectory, env: str) -> Played:
+        job, source = self._job, await self._sources.get(env)
+        if blank.replay:
+            return await score_again(blank, source.open, job.options.env_timeout)
+        agent = source.agent if isinstance(source, WithOwnAgent) else job.agent
+        return await play(blank, job.players, agent, source.open, job.options.env_timeout)
+
+
+class TeacherExecutor:
+    """Has a teacher score each episode that another executor has played."""
+
+    def __init__(self, executor: Executor, teacher: Teacher) -> None:
+        self._executor, self._teacher = executor, teacher
+
+    async def play(self, blank: Trajectory, env: str) -> Played:
+        played = await self._executor.play(blank, env)
+        for record in played.records:
+            # Another policy's seat may have another vocabulary. An error is scored only if it may yet get a reward.
+            if record.seat not in record.run.seats and (record.reward is not None or played.records[-1].replay):
+                await self._teacher.score_or_note(record)
+        return played
+
+
 class Group(NamedTuple):
+    """The episodes of one task, whose rewards are compared with each other."""
+
     number: int
     assignment: Assignment
     samples: list[int]
@@ -100,6 +153,7 @@ class Scheduler:
         )
 
     async def _settle(self, group: Group, played: Played, ended: dict[int, Played]) -> None:
+        """Take an episode that has ended, and deliver it unless its reward must wait for the rest of its group."""
         failure, record = played.failure, played.records[-1]
         if isinstance(failure, SetupError) or (isinstance(failure, Unsupported) and not record.turns):
             raise failure

@@ -11,13 +11,13 @@ from tokengym.errors import UsageError
 from tokengym.sdk import background
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
-from tokengym.sdk.policies.gate import Gate
+from tokengym.sdk.policies.weights.status import WeightStatus
 from tokengym.sdk.records.batch import Batch
+from tokengym.sdk.records.trajectory import task_id
 from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.feed import Feed
 from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.scheduler import Group
-from tokengym.sdk.seeds import task_id
 
 
 class _Place(msgspec.Struct, kw_only=True):
@@ -34,14 +34,14 @@ class _Place(msgspec.Struct, kw_only=True):
 
 
 class AsyncStream(AsyncGenerator[Batch, None]):
-    def __init__(self, run: Run, options: StreamOptions, gate: Gate, engine: Engine | None) -> None:
+    def __init__(self, run: Run, options: StreamOptions, weights: WeightStatus, engine: Engine | None) -> None:
         try:
             place = _Place(seed=run.seed) if options.state is None else msgspec.convert(options.state, _Place)
         except msgspec.ValidationError as error:
             raise UsageError(f"`state` is not what a stream's state_dict() gives: {error}") from None
         if options.seed not in (None, place.seed):
             raise UsageError(f"`state` is of a stream with the seed {place.seed}, not {options.seed}.")
-        run.seed, gate.step = place.seed, max(gate.step, place.weight_step)
+        run.seed, weights.step = place.seed, max(weights.step, place.weight_step)
         run.run_id = place.run_id or run.run_id
         if options.state is not None:
             run.handed_out = set(range(place.drawn)) - set(place.pending)
@@ -50,9 +50,9 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         if curriculum and place.curriculum:
             curriculum.load_state_dict(place.curriculum)
         self._progress = progress = _Progress(place, run, curriculum, write_late=options.max_staleness is not None)
-        self._gate, self._feed = gate, Feed(options, gate, progress.settled)
+        self._weights, self._feed = weights, Feed(options, weights, progress.settled)
         self._feed.dropped.update(place.dropped)
-        self._groups = _play(run, self._feed, progress, gate, engine)
+        self._groups = _play(run, self._feed, progress, weights, engine)
 
     @property
     def dropped(self) -> Mapping[str, int]:
@@ -62,7 +62,7 @@ class AsyncStream(AsyncGenerator[Batch, None]):
     def state_dict(self) -> dict[str, Any]:
         """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
         place = self._progress.place()
-        place.weight_step, place.dropped = self._gate.step, dict(self.dropped)
+        place.weight_step, place.dropped = self._weights.step, dict(self.dropped)
         return msgspec.structs.asdict(place)
 
     async def asend(self, value: None) -> Batch:
@@ -142,16 +142,16 @@ class _Progress:
 
 
 async def _play(
-    run: Run, feed: Feed, progress: _Progress, gate: Gate, engine: Engine | None
+    run: Run, feed: Feed, progress: _Progress, weights: WeightStatus, engine: Engine | None
 ) -> AsyncGenerator[Batch, None]:
-    updates, changes = gate.updates, engine and engine.weight_changes
+    updates, changes = weights.updates, engine and engine.weight_changes
     playing = asyncio.create_task(
         run.play(feed.collect, lambda groups: feed.paced(progress.remaining(groups)), writes=not progress.write_late)
     )
     playing.add_done_callback(lambda _: feed.stop())
     try:
         while (group := await feed.take()) is not None:
-            if engine and engine.weight_changes != changes and gate.updates == updates:
+            if engine and engine.weight_changes != changes and weights.updates == updates:
                 raise UsageError(
                     "The model's weights changed while this stream was sampling from it, so its records cannot say "
                     "which weights made which tokens. Take each optimizer step inside `with policy.paused():`."

@@ -17,11 +17,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from tokengym.environments.core.messages import Task, as_text
 from tokengym.environments.core.spec import SPLITS, EnvSpec
 from tokengym.environments.tasks import TaskRow
-from tokengym.environments.tasks.reading import Source, all_rows, open_tasks
-from tokengym.environments.tasks.task_set import TaskSet
+from tokengym.environments.tasks.reading import Source, TaskSet, all_rows, open_tasks
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.runs.sources import Assignment, EnvLike, Sources
-from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import derive_seed
 
 CHECKED_WHOLE = 10_000
 _CHECKED_AHEAD = 1000

@@ -11,10 +11,9 @@ from tokengym.environments.core.scores import checked_reward
 from tokengym.errors import EnvError
 from tokengym.sdk.chat_api import matching
 from tokengym.sdk.chat_api.errors import invalid
-from tokengym.sdk.episodes.records import ending_of, fill
-from tokengym.sdk.episodes.tree import Node
-from tokengym.sdk.records.trajectory import StopReason, Trajectory
-from tokengym.sdk.seeds import derive_seed, task_id
+from tokengym.sdk.episodes.tree import Node, ending_of, fill
+from tokengym.sdk.records.trajectory import StopReason, Trajectory, task_id
+from tokengym.sdk.types import derive_seed
 from tokengym.server.gateway.sessions import OpenSession
 
 _SAFE_INTEGERS = 2**53  # what every reader of JSON keeps exact

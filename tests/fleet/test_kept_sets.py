@@ -15,10 +15,11 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.support.vllm_rules import TableEngine
 from tokengym import sdk
 from tokengym.errors import Unsupported
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.sglang import SglangEngine
 from tokengym.sdk.engines.vllm import VllmEngine
-from tokengym.sdk.types import Request, Sampling, ScoreRequest
+from tokengym.sdk.types import Request, Sampling
 
 TABLE = np.random.default_rng(0).normal(0, 1.5, (31, 60))
 USUAL = Sampling(temperature=0.7, top_p=0.95, top_k=20)

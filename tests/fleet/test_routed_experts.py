@@ -103,7 +103,7 @@ async def test_a_turn_that_an_update_aborts_goes_on_with_them_or_starts_again_wi
             whole = await super().generate(request)
             if len(self.log) != 2:
                 return whole
-            sampler_of(policy).gate.updates += 1  # as an update does that begins now
+            sampler_of(policy).weights.updates += 1  # as an update does that begins now
             experts = whole.routed_experts[: len(request.prompt_ids) + 1] if keeps_them else None
             return sdk.Generation(whole.token_ids[:2], whole.logprobs[:2], "abort", routed_experts=experts)
 

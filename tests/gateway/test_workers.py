@@ -77,10 +77,10 @@ async def test_a_dead_workers_sessions_end_as_errors_and_the_others_go_on(tmp_pa
 
 async def test_a_worker_that_hears_of_a_pause_after_its_end_does_not_stay_paused(tmp_path):
     async with gateway(tmp_path / "out.jsonl") as client:
-        gate, shards = client.app._completer.sampler.gate, client.app._shards
-        gate.close()
+        weights, shards = client.app._completer.sampler.weights, client.app._shards
+        weights.pause()
         overtaken = copies.state_of(client.app._completer.sampler)
-        gate.open(None)
+        weights.resume(None)
         for shard in shards:
             (key,) = shard._host._samplers
             await asyncio.wrap_future(shard._worker.call("follow", key, overtaken))

@@ -16,10 +16,11 @@ from tests.support.models import tiny_model
 from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_vlm
 from tokengym.environments.core.images import read_image
 from tokengym.errors import EngineError, Unsupported
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.engines.local import LocalEngine, packed, probe
 from tokengym.sdk.engines.local.model import load
 from tokengym.sdk.pixels import pixel_inputs
-from tokengym.sdk.types import PromptImage, Request, ScoreRequest, Vision
+from tokengym.sdk.types import PromptImage, Request, Vision
 
 SIZES = [(48, 32), (32, 64), (64, 64)]
 

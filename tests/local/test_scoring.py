@@ -8,8 +8,9 @@ import torch
 from tests.local.test_engine import VOCAB, gap, ids, passes, play
 from tests.support.models import forward_logprobs, tiny_model
 from tokengym.errors import ContextOverflow, EngineError, UsageError
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.engines.local import LocalEngine, jobs
-from tokengym.sdk.types import Request, ScoreRequest
+from tokengym.sdk.types import Request
 
 
 def assert_exact(model, request, scores):

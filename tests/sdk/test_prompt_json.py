@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokengym.sdk.engines.prompt_json import AS_SENT, with_echo_marked
+from tokengym.sdk.engines.http_engine import AS_SENT, with_echo_marked
 
 
 @pytest.mark.parametrize("echo", ["[1,2]", "[1,22,3]", "[1,2,3,4]", "[1,2,33]", "[1, 2, 3]", "null", "[]"])

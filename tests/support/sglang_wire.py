@@ -7,7 +7,8 @@ from aiohttp import web
 
 from tests.support.vllm_rules import Refusal, expand_images
 from tokengym.environments.core.images import read_image
-from tokengym.sdk.types import Generation, Request, Sampling, ScoreRequest
+from tokengym.sdk.engines.base import ScoreRequest
+from tokengym.sdk.types import Generation, Request, Sampling
 
 
 class SglangWire:

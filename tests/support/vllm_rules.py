@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from tokengym import testing
 from tokengym.errors import ContextOverflow
-from tokengym.sdk.types import Generation, Sampling, ScoreRequest
+from tokengym.sdk.engines.base import ScoreRequest
+from tokengym.sdk.types import Generation, Sampling
 
 
 class VllmFlags(NamedTuple):

@@ -25,7 +25,7 @@ from tokengym.sdk.runs.curriculum import Curriculum
 from tokengym.sdk.runs.sources import Assignment, Sources
 from tokengym.sdk.runs.streams import Stream
 from tokengym.sdk.runs.tasks import TaskList
-from tokengym.sdk.seeds import derive_seed
+from tokengym.sdk.types import derive_seed
 from tokengym.training.grpo.config import Config, Part, TeacherSettings
 
 _SHARED = ("agent", "env_options", "max_steps", "max_tokens", "max_context", "temperature", "top_p", "top_k")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokengym.errors import EngineError, TokengymError
 from tokengym.sdk import background
-from tokengym.sdk.http.remote_server import HttpServer
+from tokengym.sdk.engines.http_engine import HttpServer
 from tokengym.training.grpo.config import Config
 
 # Mean logprob gaps. Other trainers report 0.01 to 0.04 from bfloat16 alone, and more for a mixture of experts, where

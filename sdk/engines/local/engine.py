@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokengym.errors import UsageError, require_extra, unknown_name
-from tokengym.sdk.engines.base import Engine, EngineInfo, Feature
-from tokengym.sdk.types import Generation, LogprobMode, Request, ScoreRequest, Scores
+from tokengym.sdk.engines.base import Engine, EngineInfo, Feature, ScoreRequest
+from tokengym.sdk.types import Generation, LogprobMode, Request, Scores
 
 if TYPE_CHECKING:
     import torch

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from tokengym.errors import ContextOverflow, EngineError, TokengymError, UsageError
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.engines.local.images import image_spans
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.runner import Sequence
 from tokengym.sdk.engines.local.sampling import Mask, log_softmax, sample
-from tokengym.sdk.types import Generation, Request, ScoreRequest, Scores, TokenIds
+from tokengym.sdk.types import Generation, Request, Scores, TokenIds
 
 if TYPE_CHECKING:
     from tokengym.sdk.engines.local.grammar import Grammar

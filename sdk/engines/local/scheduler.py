@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any
 
 from tokengym.errors import EngineError, TokengymError
+from tokengym.sdk.engines.base import ScoreRequest
 from tokengym.sdk.engines.local.images import BadImage
 from tokengym.sdk.engines.local.jobs import EngineJob, SamplingJob, ScoringJob, sample_next, scored_tokens_a_step
 from tokengym.sdk.engines.local.mailbox import Mailbox
 from tokengym.sdk.engines.local.model import CausalLM
 from tokengym.sdk.engines.local.probe import RunnerChoice
 from tokengym.sdk.engines.local.weights_watch import WeightsWatch
-from tokengym.sdk.types import Request, ScoreRequest
+from tokengym.sdk.types import Request
 
 
 class BatchScheduler:

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk.http.remote_server import base_url
+from tokengym.sdk.http.client import base_url
 
 
 class Backend(NamedTuple):

@@ -19,9 +19,9 @@ from typing import IO, TYPE_CHECKING, Any
 import msgspec
 
 from tokengym.errors import EngineUnavailable, TokengymError, UsageError, require_extra
+from tokengym.sdk.engines.http_engine import HttpServer
 from tokengym.sdk.engines.routers import tether
 from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
-from tokengym.sdk.http.remote_server import HttpServer
 from tokengym.sdk.keywords import read_options
 
 if TYPE_CHECKING:

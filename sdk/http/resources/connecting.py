@@ -9,7 +9,7 @@ import msgspec
 from tokengym.environments.core import wire
 from tokengym.errors import EnvUnavailable, UsageError, unknown_name
 from tokengym.sdk import http
-from tokengym.sdk.http.remote_server import base_url
+from tokengym.sdk.http.client import base_url
 from tokengym.sdk.http.resources import nemo_gym
 from tokengym.sdk.http.resources.link import OUTAGES, Link, complaint
 from tokengym.sdk.http.resources.native import RemoteEnv

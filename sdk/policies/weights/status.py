@@ -1,7 +1,7 @@
-"""Holds back one policy's generations, on every thread and loop of this process, while its weights change.
+"""Tracks which weights a policy has, and holds back its generations while they change, on every thread and loop.
 
-An open gate takes no lock. A turn joins `in_flight` before its last look at the gate, and an update closes the gate
-before it reads `in_flight`, so one of the two always sees the other.
+Sampling takes no lock. A turn joins `in_flight` before its last look at `resumed`, and an update sets `resumed` before
+it reads `in_flight`, so one of the two always sees the other.
 """
 
 import asyncio
@@ -19,7 +19,9 @@ _DRAIN_POLL_SECONDS = 0.005
 _STEPS_NAMED = 64
 
 
-class Gate:
+class WeightStatus:
+    """The version and step of one policy's weights, and whether an update has paused its sampling."""
+
     def __init__(self) -> None:
         self.updates = 0
         """How many have begun. A failure that overlaps one is not the engine's fault."""
@@ -37,41 +39,32 @@ class Gate:
         """Knows the served model, from one update to the next."""
         self.fault: str | None = None
         """Why nothing may be sampled until an update succeeds."""
-        self.reopened: Future[None] | None = None
-        """Set while the gate is closed."""
+        self.resumed: Future[None] | None = None
+        """None unless sampling is paused. It is done when sampling resumes."""
         self.in_flight: dict[Deadline, asyncio.AbstractEventLoop] = {}
-        self._closing = threading.Lock()
+        self._pausing = threading.Lock()
 
     async def wait(self) -> None:
-        while (reopened := self.reopened) is not None:
-            await asyncio.wrap_future(reopened)
+        """Wait until sampling is not paused. Raise if the last update failed."""
+        while (resumed := self.resumed) is not None:
+            await asyncio.wrap_future(resumed)
         if self.fault:
             raise EngineError(self.fault)
 
-    def close(self) -> None:
-        with self._closing:
-            if self.reopened is not None:
+    def pause(self) -> None:
+        with self._pausing:
+            if self.resumed is not None:
                 raise UsageError("This policy is in a weight update already. Let that one end first.")
-            reopened: Future[None] = Future()
-            reopened.set_running_or_notify_cancel()  # or one cancelled episode would cancel it for all
-            self.reopened = reopened
+            resumed: Future[None] = Future()
+            resumed.set_running_or_notify_cancel()  # or one cancelled episode would cancel it for all
+            self.resumed = resumed
             self.updates += 1
 
     def advance(self, version: str | None) -> None:
-        """The weights are new. With no `version`, the engine goes on calling them what it did."""
+        """Count a new step of the weights. With no `version`, the engine goes on calling them what it did."""
         recent = {step: name for step, name in self.versions.copy().items() if step > self.step - _STEPS_NAMED}
         self.versions = recent | {self.step + 1: version or self.versions.get(self.step)}
         self.step += 1
-
-    def step_of(self, version: str | None, began: int) -> int:
-        """The oldest step that tokens of this version can be from, in a request that was sent at step `began`."""
-        if began == self.step:
-            if self.reopened is None:
-                self.versions[began] = version
-            return began
-        return next(
-            (step for step in range(began, self.step + 1) if version and self.versions.get(step) == version), began
-        )
 
     async def tell_copies(self) -> None:
         """Wait until every copy has heard how things stand. If the wait is cancelled, the news still reaches them."""
@@ -85,12 +78,12 @@ class Gate:
             while turn in self.in_flight and loop is not blocked and loop.is_running():
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    def open(self, fault: str | None) -> None:
-        """With a fault, every turn fails now: those that a paused worker holds would otherwise hang."""
+    def resume(self, fault: str | None) -> None:
+        """Let sampling go on. With a fault, every turn fails now, since those that a paused worker holds would hang."""
         self.fault = fault
-        reopened, self.reopened = self.reopened, None
-        if reopened is not None:
-            reopened.set_result(None)
+        resumed, self.resumed = self.resumed, None
+        if resumed is not None:
+            resumed.set_result(None)
         for tell in self.copies[:]:
             tell()
         for deadline, loop in self.in_flight.copy().items() if fault else ():
@@ -102,5 +95,5 @@ class Gate:
             deadline.expire()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy in another process knows no version, unless it is told: see `copies`."""
-        return Gate, ()
+        """Start afresh in another process. A copy there knows no version until it is told: see `copies`."""
+        return WeightStatus, ()
