@@ -26,7 +26,7 @@ from benchmarks.workload import (
 )
 from tokengym import sdk
 from tokengym.environments import ToolEnvironment, tool
-from tokengym.sdk import background
+from tokengym.environments.core import background
 
 ROUNDS = 3
 POLICY = {"thinking": False, "max_tokens": 2**16}

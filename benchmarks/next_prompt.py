@@ -14,8 +14,8 @@ from benchmarks import stage
 from benchmarks.figures import ROUNDS, Figure, Row, times_less
 from benchmarks.workload import call_text, tokenizer_folder, word_pools
 from tests.support.programs import python_env
+from tokengym.environments.core import background
 from tokengym.environments.registry import load
-from tokengym.sdk import background
 from tokengym.sdk.templates import ChatFormat, Renderer, RenderState
 from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 

@@ -15,9 +15,9 @@ from benchmarks.workload import AT_ONCE, WORDS
 from tests.support.nemo_gym import IN_GYM, block, environ_for, url_of
 from tests.support.processes import ROOT, TOKENGYM, free_port, running
 from tests.support.programs import nemo_gym_python
+from tokengym.environments.core import background
 from tokengym.environments.core.responses_api import response_params
 from tokengym.environments.registry import load
-from tokengym.sdk import background
 
 PEERS = Path(__file__).with_name("peers")
 GYM_COMMANDS = {

@@ -23,7 +23,7 @@ def doctor(flags: PolicyFlags) -> None:
         raise UsageError(f"--engine {flags['engine']} gives no token IDs, so there is nothing to check.")
     if not any(map(flags.get, ("url", "tokenizer", "model", "chat_template"))):
         raise UsageError("Say what to check: --tokenizer, --chat-template, or a server's --url.")
-    from tokengym.sdk import background
+    from tokengym.environments.core import background
 
     findings: list[Finding] = []
     if flags.get("url") or flags.get("engine") in ("vllm", "sglang", "dynamo"):

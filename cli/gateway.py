@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokengym.cli.flags import flags_of, with_flags
 from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
-from tokengym.sdk import background
+from tokengym.environments.core import background
 from tokengym.server.common import running
 from tokengym.server.gateway import Gateway, GatewaySettings
 

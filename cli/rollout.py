@@ -12,7 +12,8 @@ from tokengym.cli.pairs import env_options
 from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
 from tokengym.cli.run_display import RunDisplay
 from tokengym.cli.tasks import Limit, Mix, Shuffle, chosen_tasks, count_all
-from tokengym.sdk import Command, UsageError, background
+from tokengym.environments.core import background
+from tokengym.sdk import Command, UsageError
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import RolloutOptions, SamplingOptions
 from tokengym.sdk.runs.run import Run

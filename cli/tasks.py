@@ -51,9 +51,9 @@ def tasks(
     mix: Mix = None,
 ) -> None:
     """Write a task file as JSON Lines."""
+    from tokengym.environments.core import background
     from tokengym.environments.core.messages import as_text
     from tokengym.environments.registry import name_of
-    from tokengym.sdk import background
     from tokengym.sdk.options import RolloutOptions
     from tokengym.sdk.runs.sources import Sources
     from tokengym.sdk.runs.tasks import TaskList

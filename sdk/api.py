@@ -8,8 +8,8 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
+from tokengym.environments.core import background
 from tokengym.errors import TokengymError, unknown_name
-from tokengym.sdk import background
 from tokengym.sdk.agents.episode import Agent
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import (

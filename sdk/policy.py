@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 from msgspec import Meta
 from msgspec.structs import replace
 
+from tokengym.environments.core import background
 from tokengym.environments.core.messages import Message, Reply
 from tokengym.errors import LimitReached, UsageError, require_extra
-from tokengym.sdk import background, spawned
+from tokengym.sdk import spawned
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.engines.dynamo import DynamoEngine
 from tokengym.sdk.engines.sglang import SglangEngine

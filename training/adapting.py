@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tokengym.environments.core import background
 from tokengym.errors import UsageError, unknown_name
-from tokengym.sdk import background
 from tokengym.sdk.options import RolloutOptions, SamplingOptions
 from tokengym.sdk.policy import TokenOptions
 from tokengym.sdk.records.segment import Segment

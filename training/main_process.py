@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
+from tokengym.environments.core import background
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk import background
 from tokengym.sdk.engines.base import NoAdapters
 from tokengym.sdk.policies.copies import WeightState, follow, state_of
 from tokengym.sdk.policy import Policy, sampler_of

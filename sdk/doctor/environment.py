@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 from tokengym.environments.checking.checker import find_breaches
 from tokengym.environments.checking.plays import Play, as_written
 from tokengym.environments.checking.rewards import CheckedRow, Fault, RewardReport, RewardTest, check_rewards, is_harbor
+from tokengym.environments.core import background
 from tokengym.environments.core.messages import as_text
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.registry import EnvLike, load, name_of
 from tokengym.environments.tasks import check_row
 from tokengym.environments.tasks.reading import open_tasks
 from tokengym.errors import UsageError
-from tokengym.sdk import background
 from tokengym.sdk.doctor.template import Finding
 
 _CONTRACT_ROWS = 3

@@ -4,8 +4,9 @@ IDs and logprobs come from `nvext.engine_data` and from nowhere else. A reply co
 accounts for every token, and a cancelled generation, which Dynamo calls `stop`, is never an ending.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -77,13 +78,11 @@ class DynamoEngine(VllmSampler):
         self,
         url: str,
         *,
-        model: str | None = None,
-        api_key: str | None = None,
-        headers: Mapping[str, str] | None = None,
         discovery_url: str | Sequence[str] | None = None,
         allow_missing_stop_token: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__(url, model=model, api_key=api_key, headers=headers)
+        super().__init__(url, **options)
         urls = [discovery_url] if isinstance(discovery_url, str) else discovery_url
         self._discovery = Discovery([HttpServer(url, headers=self.headers) for url in urls]) if urls else None
         self._allow_missing_stop_token = allow_missing_stop_token

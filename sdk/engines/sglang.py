@@ -7,7 +7,7 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,20 +72,10 @@ class SglangEngine(FleetEngine):
     worker_kind = SglangWorker
     processor_flag = "--mm-process-config"
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        model: str | None = None,
-        api_key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        workers: Sequence[str] | None = None,
-        admin_api_key: str | None = None,
-        model_files: Any = None,
-    ) -> None:
+    def __init__(self, url: str, *, admin_api_key: str | None = None, model_files: Any = None, **options: Any) -> None:
         """`model_files` is the policy's tokenizer, beside which the model's config.json may be."""
         admin_key = admin_api_key or os.environ.get("SGLANG_ADMIN_API_KEY")
-        super().__init__(url, model=model, api_key=api_key, headers=headers, workers=workers, workers_key=admin_key)
+        super().__init__(url, workers_key=admin_key, **options)
         is_place = isinstance(model_files, str | os.PathLike)
         self._model_files = os.fspath(model_files) if is_place else getattr(model_files, "name_or_path", None)
         self._info: EngineInfo | None = None

@@ -5,7 +5,7 @@ Workers pause so that requests from any process wait in their queue, and none is
 
 import asyncio
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -270,16 +270,9 @@ class FleetEngine(HttpEngine):
     worker_kind: type[StockWorker]
 
     def __init__(
-        self,
-        url: str,
-        *,
-        model: str | None = None,
-        api_key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        workers: Sequence[str] | None = None,
-        workers_key: str | None = None,
+        self, url: str, *, workers: Sequence[str] | None = None, workers_key: str | None = None, **options: Any
     ) -> None:
-        super().__init__(url, model=model, api_key=api_key, headers=headers)
+        super().__init__(url, **options)
         if isinstance(workers, str):
             raise UsageError("`workers` is a list of URLs, even of one.")
         self._workers_key = workers_key

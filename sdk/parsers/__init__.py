@@ -10,20 +10,10 @@ from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.parsers import named
 from tokengym.sdk.parsers.core import Cursor, Malformed, ToolFormat, read_reply
 from tokengym.sdk.parsers.derive import DERIVED
-from tokengym.sdk.parsers.harmony import HARMONY
-from tokengym.sdk.parsers.llama3_json import LLAMA3_JSON
-from tokengym.sdk.parsers.mistral import MISTRAL
 
 __all__ = ["FORMATS", "Cursor", "Malformed", "ToolFormat", "get_format", "parse_reply", "register_tool_format"]
 
-FORMATS: dict[str, ToolFormat] = {
-    tool_format.name: tool_format
-    for tool_format in (
-        *(value for value in vars(named).values() if isinstance(value, ToolFormat)),
-        # These three also read what their models write and no template shows.
-        *(LLAMA3_JSON, MISTRAL, HARMONY),
-    )
-}
+FORMATS: dict[str, ToolFormat] = {value.name: value for value in vars(named).values() if isinstance(value, ToolFormat)}
 
 
 def register_tool_format(tool_format: ToolFormat) -> None:

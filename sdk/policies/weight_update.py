@@ -15,8 +15,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from tokengym.environments.core import background
 from tokengym.errors import EngineError, TokengymError, UsageError
-from tokengym.sdk import background
 from tokengym.sdk.engines.base import ADAPTER_PREFIX, NoAdapters, ServedModel, Worker
 from tokengym.sdk.policies.sampler import Adapter, Sampler
 from tokengym.sdk.policies.weights.checkpoint import check_adapter, read_folder

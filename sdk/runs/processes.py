@@ -22,8 +22,8 @@ from functools import lru_cache
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tokengym.environments.core import background
 from tokengym.errors import TokengymError
-from tokengym.sdk import background
 from tokengym.sdk.runs.host import WorkerLost
 from tokengym.sdk.runs.shipping import code_version
 from tokengym.sdk.runs.worker import JobRunner

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from tokengym.environments.core import background
 from tokengym.errors import UsageError
-from tokengym.sdk import background
 from tokengym.sdk.engines.base import Engine
 from tokengym.sdk.options import StreamOptions
 from tokengym.sdk.policies.weights.status import WeightStatus

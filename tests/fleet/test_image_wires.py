@@ -12,9 +12,9 @@ from tests.support.scripted_fleet import DynamoBackend, DynamoWire
 from tests.support.sglang_wire import SglangWire
 from tests.support.tiny_vlms import ARCHITECTURES, picture, save_tiny_processor
 from tokengym import sdk, testing
+from tokengym.environments.core import background
 from tokengym.environments.core.images import read_image
 from tokengym.errors import Unsupported
-from tokengym.sdk import background
 from tokengym.sdk.policy import sampler_of
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander, load_processor
 

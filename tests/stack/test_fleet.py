@@ -22,7 +22,8 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, serving, wor
 from tests.support.served import served
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym import sdk
-from tokengym.sdk import background, http
+from tokengym.environments.core import background
+from tokengym.sdk import http
 from tokengym.sdk.engines.routers.config import BACKENDS
 from tokengym.sdk.engines.routers.launch import RouterProcess
 from tokengym.sdk.engines.vllm import VllmEngine

@@ -19,7 +19,7 @@ from tests.support.scripted_engine import ScriptedEngine
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import metrics, toy_config
 from tokengym import sdk
-from tokengym.sdk import background
+from tokengym.environments.core import background
 from tokengym.sdk.policy import sampler_of
 from tokengym.training.grpo.loop import train
 

@@ -24,8 +24,8 @@ from transformers import (
 )
 
 from tokengym import sdk
+from tokengym.environments.core import background
 from tokengym.errors import TokengymError, UsageError
-from tokengym.sdk import background
 from tokengym.sdk.doctor.server import examine_server
 from tokengym.sdk.doctor.template import Finding, examine_template
 from tokengym.sdk.engines.base import NoAdapters

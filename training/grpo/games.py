@@ -10,12 +10,12 @@ from fractions import Fraction
 from typing import Any
 
 from tokengym import sdk
+from tokengym.environments.core import background
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.core.messages import Task
 from tokengym.environments.tasks import TaskRow
 from tokengym.environments.tasks.image_files import mentions_images
 from tokengym.errors import UsageError
-from tokengym.sdk import background
 from tokengym.sdk.keywords import read_options
 from tokengym.sdk.options import GroupScorer, RolloutOptions
 from tokengym.sdk.policies.teacher import teaching

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from tokengym.environments.core import background
 from tokengym.errors import EngineError, TokengymError
-from tokengym.sdk import background
 from tokengym.sdk.engines.http_engine import HttpServer
 from tokengym.training.grpo.config import Config
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tokengym import sdk
-from tokengym.sdk import background
+from tokengym.environments.core import background
 from tokengym.sdk.engines.base import NoAdapters
 from tokengym.sdk.policy import sampler_of
 from tokengym.training.grpo.learner import Learner

@@ -9,8 +9,8 @@ from tokengym.errors import TemplateError
 from tokengym.sdk.parsers import ToolFormat, parse_reply
 from tokengym.sdk.parsers.core import adapted
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.conventions import TurnBoundary
-from tokengym.sdk.templates.inspection.samples import Sample, Samples
+from tokengym.sdk.templates.conventions import MessageStyle, TurnBoundary
+from tokengym.sdk.templates.template import Template
 
 _TEXT, _NUMBERS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
 _PROPERTIES: dict[str, dict[str, Any]] = {
@@ -57,7 +57,60 @@ _MARKERS, _ENDING = "its own markers in a string", "the end of a call in a strin
 _PROSE = 'So <b>a</b> [1] > {"b": 2}, and\n>>> f(c=3)\ngives 4.'
 
 
+class Sample(NamedTuple):
+    text: str
+    stop: str
+    in_reasoning: bool
+
+
+class Samples:
+    """Writes a turn as the model would sample it: the template's rendering, from the prompt's end to the stop token."""
+
+    def __init__(self, template: Template, style: MessageStyle, boundary: TurnBoundary, tools: list[Tool]) -> None:
+        self._template, self._style, self._boundary = template, style, boundary
+        self.splitter = template.splitter
+        self._tools = style.tools(tools)[0]
+        self.prompt = template.render_plainly(style.opening([p.user()]), self._tools)
+        opening, closing = (re.escape(tag) for tag in style.format.reasoning_tags[0])
+        # The prompt without the reasoning that it opens or closes. Its first token ends the user's message.
+        self._header = re.sub(
+            rf"(?!\A)(?:(?:{opening}|{closing})\s*)+\Z", "", p.after(self.prompt, p.QUESTION), count=1
+        )
+        self._no_reasoning = re.compile(rf"\s*(?:{opening})?\s*{closing}")
+
+    def of(self, reply: Reply) -> Sample:
+        """Return the turn that says `reply`. Raise TemplateError if the template cannot render it."""
+        style, boundary = self._style, self._boundary
+        reply.number_calls(0)
+        # A turn that is answered is rendered as in play. But the last one keeps its reasoning, and ends as sampled.
+        is_answered = (style.shows_calls if reply.calls else boundary.last_turn_is_prefill) and not boundary.refusal
+        answers = ([call.result(p.RESULT) for call in reply.calls] or [p.user(p.FOLLOW_UP)]) if is_answered else []
+        messages = style.opening([p.user(), reply.to_message(), *answers])
+        if reply.calls and not style.shows_calls:
+            messages[-1] = reply.to_message() | {"content": None}
+        # A model's own text is not shielded, so the template may act on the markers in it.
+        unshielded: dict[str, Any] = {"messages": messages} if reply.calls else {}
+        shown = self._template.render_plainly(messages, self._tools, prompt=is_answered, **unshielded)
+        shown = p.after(shown, p.QUESTION)
+        text = shown[len(self.splitter.shared_start(self._header, shown)) :]
+        end = re.search(re.escape(self._ending()) + r"\Z", text) if boundary.refusal else boundary.any_stop.search(text)
+        text, stop = (text[: end.start()], end[0]) if end else (text, "")
+        if reply.reasoning and reply.reasoning in text:
+            return Sample(text, stop, style.format.reasoning_tags[0][0] not in text)
+        return Sample(self._no_reasoning.sub("", text, 1) if self._no_reasoning.match(text) else text, stop, False)
+
+    def of_calls(self, calls: list[ToolCall]) -> str:
+        return self.of(Reply(calls=calls)).text
+
+    def _ending(self) -> str:
+        """Return what ends a turn, where no token does."""
+        messages = self._style.opening([p.user(), p.assistant()])
+        return p.after(self._template.attempt(messages, self._tools, prompt=False), p.ANSWER)
+
+
 class Misreading(NamedTuple):
+    """A turn that a format does not read back as it was written."""
+
     what: str
     text: str
     is_limit: bool
@@ -88,7 +141,7 @@ class FormatProof:
         self._values = {what: (reply, self._sample(reply)) for what, reply in replies.items()}
 
     def framed(self, tool_format: ToolFormat) -> ToolFormat:
-        """The format, told of the markup that the template puts around the parts of a turn, if it leaves any over."""
+        """Return the format, told of any markup that the template puts around a turn's parts and it leaves over."""
         if not self._leftovers(tool_format):
             return tool_format
         frames = sorted(self._leftovers(adapted(tool_format, framing=tool_format.framing or "(?!)")), key=len)
@@ -114,7 +167,7 @@ class FormatProof:
             yield Misreading("ordinary text", _PROSE, False)
 
     def _is_limit(self, what: str, read: Reply) -> bool:
-        """Whether the string is written with no escapes, or what was read is written just as the value is."""
+        """Tell whether the string is written with no escapes, or what was read is written just as the value is."""
         if what in (_MARKERS, _ENDING):
             return True
         reply, sample = self._values[what]

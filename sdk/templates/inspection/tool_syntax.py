@@ -18,8 +18,7 @@ from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.conventions import DEFAULT_FORMAT, MessageStyle, TurnBoundary
 from tokengym.sdk.templates.inspection.boundary import find_boundary
 from tokengym.sdk.templates.inspection.message_style import show, teach
-from tokengym.sdk.templates.inspection.proof import TOOLS, FormatProof, Misreading
-from tokengym.sdk.templates.inspection.samples import Samples
+from tokengym.sdk.templates.inspection.proof import TOOLS, FormatProof, Misreading, Samples
 from tokengym.sdk.templates.template import Template
 
 TEACH = "teach:"
