@@ -69,7 +69,7 @@ def learner_for(model, reference=None, **settings):
 def step(model, episodes, reference=None, **settings):
     """A step's figures, and the gradient that the optimizer was given."""
     learner, seen = learner_for(copy.deepcopy(model), reference, **settings), []
-    learner.optimizer.register_step_pre_hook(
+    learner.optimizers["optimizer.pt"].register_step_pre_hook(
         lambda *_: seen.append(torch.cat([parameter.grad.flatten() for parameter in learner.parameters]))
     )
     return learner.grpo_step(Experience.from_batch(sdk.Batch(episodes), learner.config), 1e-3), seen[

@@ -74,7 +74,7 @@ def our_second_update(model, reference, episodes, **settings):
         seen.append((copy.deepcopy(learner.model.state_dict()), sum(losses), gradient))
         losses.clear()
 
-    learner.optimizer.register_step_pre_hook(note)
+    learner.optimizers["optimizer.pt"].register_step_pre_hook(note)
     learner.grpo_step(
         Experience.from_batch(sdk.Batch(episodes), learner.config), RATES.get(learner.config.objective, 1e-3)
     )

@@ -93,9 +93,11 @@ def test_a_runs_episodes_above_a_reward_warm_start_another(tmp_path):
     assert [line["phase"] for line in metrics(second)] == ["warm_start", "validation", "train", "validation"]
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("kind", ["untrained", "lora"])
-def test_an_interrupted_warm_start_resumes_bit_for_bit(tmp_path, chats, monkeypatch, kind):
+def test_an_interrupted_warm_start_resumes_bit_for_bit(tmp_path, chats, monkeypatch, kind, optimizer):
     settings = [*ALONE, f"warm_start={{data: {chats}, steps: 7, batch_size: 2, check_every: 2, decay_share: 0.5}}"]
+    settings += [f"optimizer={optimizer}"]
     if kind == "lora":
         settings += ["untrained=null", TOKENIZER.replace("tokenizer=", "model="), "lora.rank=2"]
     whole, cut = run(tmp_path / "whole", *settings), tmp_path / "cut"

@@ -142,6 +142,8 @@ class Config(Struct, kw_only=True):
     max_staleness: CountOrZero = 0
     """How many steps old a trained token may be. Above 0, episodes are played while the model learns."""
 
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the matrices of the model's layers with Muon, and its other weights with AdamW."""
     learning_rate: Amount = 1e-6
     warmup_steps: CountOrZero = 0
     decay_share: Share = 0.0

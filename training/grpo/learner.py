@@ -24,9 +24,7 @@ from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.models import add_lora, check_servable, choose_dtype, recompute_activations, save_trained
 from tokengym.training.grpo.objectives import TrainedTokens, find_objective, k3_divergence
 from tokengym.training.grpo.processes import shard_count
-from tokengym.training.grpo.sharding import is_sharded, shard, sharded_like, whole
-
-_OPTIMIZER = "optimizer.pt"
+from tokengym.training.grpo.sharding import is_sharded, layers_of, shard, sharded_like, whole
 
 
 class _MicroBatch:
@@ -68,9 +66,7 @@ class Learner:
                 each.to(accelerator.device)
         self.model, self.reference = model, reference
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self.parameters, betas=config.betas, weight_decay=config.weight_decay, fused=True
-        )
+        self.optimizers = _make_optimizers(model, config)
         self.dtype = choose_dtype(config.precision, accelerator.device)
         self._layout: Any = "shared" if can_share_prefixes(model) else "padded"
         self._loss = find_objective(config.objective)[0]
@@ -96,21 +92,24 @@ class Learner:
             shard(each, frozen, accelerator)
         learner = cls(model, config, accelerator, reference)
         if checkpoint:
-            saved = torch.load(checkpoint / _OPTIMIZER, "cpu", weights_only=True, mmap=True)
-            for index, state in saved["state"].items():
-                state.update({name: sharded_like(learner.parameters[index], value) for name, value in state.items()})
-            learner.optimizer.load_state_dict(saved)
+            for file, optimizer in learner.optimizers.items():
+                saved = torch.load(checkpoint / file, "cpu", weights_only=True, mmap=True)
+                parameters = optimizer.param_groups[0]["params"]
+                for index, state in saved["state"].items():
+                    state.update({name: sharded_like(parameters[index], value) for name, value in state.items()})
+                optimizer.load_state_dict(saved)
         return learner
 
     def save(self, checkpoint: Path | None) -> None:
         """The model, or under LoRA its adapter, and the optimizer's state. All but one process give None."""
         save_trained(self.model, checkpoint)
-        saved = self.optimizer.state_dict()
-        for index, state in saved["state"].items():
-            gathered = {name: whole(value) for name, value in state.items()}
-            saved["state"][index] = checkpoint and {name: value.cpu() for name, value in gathered.items()}
-        if checkpoint:
-            torch.save(saved, checkpoint / _OPTIMIZER)
+        for file, optimizer in self.optimizers.items():
+            saved = optimizer.state_dict()
+            for index, state in saved["state"].items():
+                gathered = {name: whole(value) for name, value in state.items()}
+                saved["state"][index] = checkpoint and {name: value.cpu() for name, value in gathered.items()}
+            if checkpoint:
+                torch.save(saved, checkpoint / file)
 
     def grpo_step(
         self, experience: Experience, learning_rate: float, before_update: Callable[[float], None] = lambda gap: None
@@ -246,10 +245,32 @@ class Learner:
         norm = whole(torch.nn.utils.clip_grad_norm_(self.parameters, self.config.max_grad_norm))
         if not norm.isfinite():
             raise TokengymError("The gradient is not finite, so training stopped. Try a lower learning_rate.")
-        self.optimizer.param_groups[0]["lr"] = learning_rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers.values():
+            optimizer.param_groups[0]["lr"] = learning_rate
+            optimizer.step()
+            optimizer.zero_grad()
         return float(norm)
+
+
+def _make_optimizers(model: Any, config: Config) -> dict[str, torch.optim.Optimizer]:
+    """Return the optimizers that share the trained weights, each under the name of its file in a checkpoint."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizers: dict[str, torch.optim.Optimizer] = {}
+    if config.optimizer == "muon":
+        in_layers = {id(parameter) for layer in layers_of(model) for parameter in layer.parameters()}
+        matrices = {id(each): each for each in trained if id(each) in in_layers and each.ndim == 2}
+        if not matrices:
+            raise UsageError("`optimizer: muon` trains the matrices of a model's layers, and this run trains none.")
+        # Its updates are scaled to the size of AdamW's, so that one learning rate serves both.
+        optimizers["muon.pt"] = torch.optim.Muon(
+            list(matrices.values()), weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw"
+        )
+        trained = [each for each in trained if id(each) not in matrices]
+    if trained:
+        optimizers["optimizer.pt"] = torch.optim.AdamW(
+            trained, betas=config.betas, weight_decay=config.weight_decay, fused=True
+        )
+    return optimizers
 
 
 def learning_rate_at(settings: Config | WarmStart, step: int, steps: int) -> float:

@@ -36,6 +36,8 @@ def shard_count(config: Config) -> int:
             "The local engine cannot sample from a sharded model, so --use_fsdp needs a server as its `engine`, "
             "and no `warm_start.until`. Or launch with --multi_gpu."
         )
+    if count > 1 and config.optimizer == "muon":
+        raise UsageError("`optimizer: muon` needs whole matrices. Launch with --multi_gpu in place of --use_fsdp.")
     return count
 
 
