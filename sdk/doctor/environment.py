@@ -1,11 +1,10 @@
 """Checks an environment and its reward on a sample of its tasks, for `tokengym check` and `train --dry-run`."""
 
 import itertools
-import random
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tokengym.environments.checking.checker import find_breaches
@@ -19,6 +18,7 @@ from tokengym.environments.tasks import check_row
 from tokengym.environments.tasks.reading import open_tasks
 from tokengym.errors import UsageError
 from tokengym.sdk.doctor.template import Finding
+from tokengym.sdk.runs.tasks import split_size
 
 _CONTRACT_ROWS = 3
 _ROWS_WITH_REPLIES = 5
@@ -47,16 +47,19 @@ def examine_environment(
     """Yield what is found on the rows of `task_file`, or on the environment's own training tasks."""
     prefix = f"{name_of(env)}."
     spec = load(env, {name.removeprefix(prefix): value for name, value in env_options.items()})
+    shown_name = env if isinstance(env, str) else spec.name  # as the user wrote it, since its own may be a default
     elsewhere: Counter[str] = Counter()
-    rows, total = _file_rows(spec, task_file, settings, elsewhere) if task_file else _own_rows(spec, settings)
+    if task_file:
+        rows, total = _file_rows(spec, task_file, settings, elsewhere)
+    else:
+        rows, total = _own_rows(spec, shown_name, settings)
     first = list(itertools.islice(rows, _CONTRACT_ROWS))
     if first and not is_harbor(spec):
         yield from _contract(spec, [row.task for row in first] if task_file else len(first), settings)
     rows = itertools.chain(first, rows)
     report = background.run(check_rewards(spec, rows, settings.reply_format, settings.max_steps))
-    source = task_file or (env if is_harbor(spec) else spec.name)
     of_all = f" of {total:,}" if total else ""
-    yield Finding("ok", "tasks", f"played {report.rows:,}{of_all} from {source}")
+    yield Finding("ok", "tasks", f"played {report.rows:,}{of_all} from {task_file or shown_name}")
     for name, count in elsewhere.items():
         yield Finding("warning", "tasks", f"passed over {_rows(count)} for the environment {name!r}")
     yield from _reward_findings(report, settings)
@@ -78,15 +81,12 @@ def _file_rows(
     return itertools.islice(rows(), settings.sample), found.count
 
 
-def _own_rows(spec: EnvSpec, settings: CheckSettings) -> tuple[Iterator[CheckedRow], int | None]:
+def _own_rows(spec: EnvSpec, shown_name: str, settings: CheckSettings) -> tuple[Iterator[CheckedRow], int | None]:
     """Return the tasks that the environment makes, each once, and how many it has if it knows."""
-    made = spec.make_tasks("train", settings.seed)
-    first = next(made)  # refuses a `tasks` that fails, with its own error
-    whole = spec.cls.tasks(spec.options, "train", random.Random(settings.seed))
-    total = len(whole) if isinstance(whole, Sized) else None
+    total = split_size(spec, "train", settings.seed)
     if not (count := settings.sample or total):
-        raise UsageError(f"{spec.name} does not say how many tasks it has. Give --sample N, or --tasks FILE.")
-    tasks = {as_text(task): task for task in itertools.islice(itertools.chain([first], made), count)}
+        raise UsageError(f"{shown_name} does not say how many tasks it has. Give --sample N, or --tasks FILE.")
+    tasks = {as_text(task): task for task in itertools.islice(spec.make_tasks("train", settings.seed), count)}
     return (CheckedRow(f"Task {_shortened(text)}", task) for text, task in tasks.items()), total
 
 

@@ -29,7 +29,7 @@ from tokengym.sdk.runs.resume import SavedTask, continue_stream, resume
 from tokengym.sdk.runs.scheduler import Executor, Group, Job, LocalExecutor, Scheduler, TeacherExecutor
 from tokengym.sdk.runs.sources import Assignment, EnvLike, Sources, WithOwnAgent
 from tokengym.sdk.runs.tasks import TaskList, TasksLike
-from tokengym.sdk.runs.watches import CallWatch, TurnWatch
+from tokengym.sdk.runs.watches import RunWatch
 
 _Pace = Callable[[AsyncIterator[Group]], AsyncIterator[Group]]
 
@@ -97,15 +97,13 @@ class Run:
                 elif self.handed_out is not None:
                     continue_stream(output, run_id, self.handed_out)
             self.episode_count = tasks.count and tasks.count * options.group_size
-            calls = stack.enter_context(contextlib.closing(CallWatch()))
-            turns = stack.enter_context(contextlib.closing(TurnWatch()))
+            watch = stack.enter_context(contextlib.closing(RunWatch()))
 
             def deliver(records: list[Trajectory]) -> None:
                 if writes:
                     self.write(records)
                 for record in records:
-                    calls.see(record)
-                    turns.see(record)
+                    watch.see(record)
                     on_record(record)
 
             stack.enter_context(fewer_collections())

@@ -9,7 +9,6 @@ _TURNS_BEFORE_SAYING = 8
 _SHOWN_CHARACTERS = 500
 _log = logging.getLogger("tokengym")
 
-
 UNTRAINED = "The agent gave no turn to train. It must call `episode.sample`, and not only with `train=False`."
 
 
@@ -18,40 +17,37 @@ def is_untrained(record: Trajectory) -> bool:
     return record.stop_reason == "done" and not any(turn.train for turn in record.turns)
 
 
-class TurnWatch:
+class RunWatch:
+    """Looks at a run's records as they come, and logs each of the two warnings at most once."""
+
     def __init__(self) -> None:
-        self._untrained: bool | None = None
+        self._is_untrained: bool | None = None
+        self._watches_calls = True
+        self._turns_without_call = 0
+        self._example: Trajectory | None = None
 
     def see(self, record: Trajectory) -> None:
-        if self._untrained is not False and record.run.agent:
-            self._untrained = is_untrained(record)
+        if self._is_untrained is not False and record.run.agent:
+            self._is_untrained = is_untrained(record)
+        if self._watches_calls and record.tools and record.turns:
+            self._watches_calls = not any("tool_calls" in turn.messages[-1] for turn in record.turns)
+            self._turns_without_call += len(record.turns)
+            self._example = record
+            if self._turns_without_call >= _TURNS_BEFORE_SAYING:
+                self._warn_of_no_calls()
 
     def close(self) -> None:
-        if self._untrained:
+        if self._is_untrained:
             _log.warning(UNTRAINED)
+        self._warn_of_no_calls()
 
-
-class CallWatch:
-    def __init__(self) -> None:
-        self._turns = 0
-        self._sample: Trajectory | None = None
-        self._settled = False
-
-    def see(self, record: Trajectory) -> None:
-        if self._settled or not (record.tools and record.turns):
-            return
-        self._settled = any("tool_calls" in turn.messages[-1] for turn in record.turns)
-        self._turns, self._sample = self._turns + len(record.turns), record
-        if self._turns >= _TURNS_BEFORE_SAYING:
-            self.close()
-
-    def close(self) -> None:
-        if self._sample and not self._settled:
-            reply, run = self._sample.turns[0].messages[-1], self._sample.run
+    def _warn_of_no_calls(self) -> None:
+        if self._example and self._watches_calls:
+            reply, run = self._example.turns[0].messages[-1], self._example.run
             _log.warning(
-                "Tools are offered, but no call was read in the first %d turns%s. One reply was: %r",
-                self._turns,
+                "Tools are offered, but no call was read in the first %s%s. One reply was: %r",
+                "turn" if self._turns_without_call == 1 else f"{self._turns_without_call} turns",
                 f" (tool format {run.tool_format}; check it with `tokengym doctor`)" if run.tool_format else "",
                 (text_of(reply["content"]) or reply.get("reasoning_content", ""))[:_SHOWN_CHARACTERS],
             )
-        self._settled = True
+        self._watches_calls = False

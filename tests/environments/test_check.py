@@ -54,6 +54,11 @@ def test_every_built_in_environment_passes(check, name):
         assert re.search(f"^ok +{test}", said, re.M), said
 
 
+def test_an_environments_own_tasks_are_named_as_the_user_named_it(check):
+    _, _, said = check(make_environment(tasks=SUMS, reward=exact), rows=None)
+    assert "played 5 of 5 from planted:env" in said
+
+
 def last_box(completion, answer):
     return re.findall(r"\\boxed\{(.*?)\}", completion)[-1:] == [answer]
 

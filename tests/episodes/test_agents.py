@@ -312,6 +312,11 @@ def test_a_run_in_which_no_call_is_read_says_so_with_a_reply(caplog):
     assert caplog.text.count("no call was read") == 1 and "<guess>crane</guess>" in caplog.text
 
 
+def test_one_turn_with_no_call_is_not_called_turns(caplog):
+    play(None, ["<guess>crane</guess>"], "wordle", max_steps=1)
+    assert "no call was read in the first turn (" in caplog.text
+
+
 @pytest.mark.parametrize(("trained", "warnings"), [([None, None], 1), ([False, None], 1), ([None, True, None], 0)])
 def test_a_run_with_no_turn_to_train_says_so(trained, warnings, caplog):
     async def agent(episode):
