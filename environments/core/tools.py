@@ -237,8 +237,7 @@ def _name(env: Environment, method: ToolMethod) -> str:
     return f"{type(env).__name__}.{method.attribute.removeprefix('_tool_')}"
 
 
-@cache
-def tool_methods(cls: type) -> dict[str, ToolMethod]:
+def _find_tools(cls: type) -> dict[str, ToolMethod]:
     """Return a class's tools by name, in the order written. A method that overrides a tool is a tool too."""
     marks = {
         attribute: member.tool_mark
@@ -263,9 +262,9 @@ def _takes_self(cls: type, attribute: str) -> bool:
     return not isinstance(inspect.getattr_static(cls, attribute), staticmethod | classmethod)
 
 
-@cache
-def _tool_schemas(cls: type) -> list[Tool]:
-    return [method.schema for method in tool_methods(cls).values()]
+# These are annotated because mypy does not accept a class as the argument of a function under `@cache`.
+tool_methods: Callable[[type], dict[str, ToolMethod]] = cache(_find_tools)
+_tool_schemas: Callable[[type], list[Tool]] = cache(lambda cls: [each.schema for each in tool_methods(cls).values()])
 
 
 def cut_to(most: int | None, result: object) -> Content:
