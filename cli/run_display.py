@@ -11,7 +11,7 @@ from rich.text import Text
 from tokengym.cli.terminal import printable
 from tokengym.environments.core.messages import text_of
 from tokengym.sdk import Trajectory
-from tokengym.sdk.records.lines import opening_length
+from tokengym.sdk.records.branches import opening_length
 from tokengym.sdk.runs.run import Run
 
 _ROLE_STYLES = {"assistant": "bold cyan", "tool": "bold green"}

@@ -15,7 +15,7 @@ from tokengym.environments.core.messages import Message, images_in, with_checked
 from tokengym.errors import TemplateError, UsageError
 from tokengym.sdk.pixels import image_processor_of
 from tokengym.sdk.records.batch import Batch
-from tokengym.sdk.records.lines import conversation, line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, conversation, with_tree
 from tokengym.sdk.records.trajectory import RunSettings, Segment, Trajectory, format_of
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.chat_format import hash_of, template_source
@@ -211,7 +211,7 @@ def _segments(
 ) -> Iterator[tuple[Segment, tuple[PromptImage, ...]]]:
     waiting = {number for number, turn in enumerate(episode.turns) if turn.train and turn.messages}
     while waiting:
-        line = line_to(episode, episode.final if episode.final in waiting else max(waiting))
+        line = branch_to(episode, episode.final if episode.final in waiting else max(waiting))
         messages, tools, replies = conversation(episode, line)
         trained = {index for index, number in replies.items() if number in waiting}
         if images_in(messages):

@@ -8,7 +8,7 @@ from typing import Any
 from tokengym.environments.core.messages import Message
 from tokengym.environments.core.responses_api import response_items, response_params
 from tokengym.errors import UsageError
-from tokengym.sdk.records.lines import conversation, line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, conversation, with_tree
 from tokengym.sdk.records.trajectory import Segment, Trajectory, Turn
 
 __all__ = ["to_gym_rollout"]
@@ -25,9 +25,9 @@ def to_gym_rollout(episode: Trajectory, *, mask_errors: bool = False) -> dict[st
     segment = _only_segment(episode, mask_errors)
     episode = with_tree(episode)
     trained = [number for number, turn in enumerate(episode.turns) if turn.spans]
-    line = line_to(episode, episode.final)
+    line = branch_to(episode, episode.final)
     messages, tools, replies = conversation(
-        episode, line if set(trained) <= set(line) else line_to(episode, trained[-1])
+        episode, line if set(trained) <= set(line) else branch_to(episode, trained[-1])
     )
     if not trained or not set(trained) <= set(replies.values()) or -1 in replies:
         raise UsageError(f"{_name(episode)} lacks the turns and messages that say where each generation lies.")

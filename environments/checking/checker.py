@@ -16,7 +16,7 @@ from tokengym.environments.checking.plays import Play, finish
 from tokengym.environments.checking.random_calls import random_call
 from tokengym.environments.core.background import SyncRunner
 from tokengym.environments.core.environment import Environment
-from tokengym.environments.core.messages import Message, Opening, Outcome, Reply, Step, Task, Tool, ToolCall
+from tokengym.environments.core.messages import FinalScore, Message, Opening, Reply, Step, Task, Tool, ToolCall
 from tokengym.environments.core.scores import bad_metrics
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec, Snapshot
@@ -171,7 +171,7 @@ async def _play(spec: EnvSpec, task: Task, script: _Script | None, max_steps: in
         outcome = await finish(session, transcript, replies, "done" if steps and steps[-1].done else "max_steps")
         for complaint in bad_metrics(outcome.notes).values():
             raise EnvError(complaint)
-        return Play(opening, replies, steps, Outcome(outcome.reward, outcome.metrics))  # notes may differ
+        return Play(opening, replies, steps, FinalScore(outcome.reward, outcome.metrics))  # notes may differ
     finally:
         await session.close()
 

@@ -9,7 +9,17 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline, Late
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, as_text, text_of
+from tokengym.environments.core.messages import (
+    Ending,
+    FinalScore,
+    Message,
+    Opening,
+    Reply,
+    Step,
+    Task,
+    as_text,
+    text_of,
+)
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.errors import EnvError
@@ -22,7 +32,7 @@ class Play(NamedTuple):
     replies: list[Reply]
     """Those that were really played."""
     steps: list[Step]
-    outcome: Outcome
+    outcome: FinalScore
     error: str = ""
     """Why there is no reward. The outcome then means nothing."""
 
@@ -36,7 +46,7 @@ async def play(spec: EnvSpec, task: Task, replies: Sequence[Reply] | None, max_s
 
     A failure of the environment is returned. A UsageError, as from a solver that has no solution, is raised.
     """
-    played = Play(Opening([]), [], [], Outcome(0.0))
+    played = Play(Opening([]), [], [], FinalScore(0.0))
     try:
         session = spec.open(copy.deepcopy(task))
         try:
@@ -51,7 +61,7 @@ async def play(spec: EnvSpec, task: Task, replies: Sequence[Reply] | None, max_s
         return played._replace(error=f"The episode was not over after {_SECONDS:.0f} s.")
 
 
-async def _play_out(session: LocalSession, played: Play, replies: Sequence[Reply] | None, max_steps: int) -> Outcome:
+async def _play_out(session: LocalSession, played: Play, replies: Sequence[Reply] | None, max_steps: int) -> FinalScore:
     transcript = played.opening.transcript
     stop_reason: Literal["done", "max_steps", "length"] = "max_steps"
     for turn in range(max_steps):
@@ -76,7 +86,7 @@ async def finish(
     transcript: list[Message],
     replies: Sequence[Reply],
     stop_reason: Literal["done", "max_steps", "length"],
-) -> Outcome:
+) -> FinalScore:
     """Score an episode that no model played. Words and signs stand in for tokens, so that a length penalty runs."""
     ids = [zlib.crc32(word.encode()) % 50_000 for reply in replies for word in _words(as_written(reply))]
     context = sum(len(_words(text_of(message.get("content")))) for message in transcript)

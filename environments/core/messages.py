@@ -1,7 +1,7 @@
 """Defines the messages that pass between a model and an environment. Read this file first.
 
 An episode begins with an `Opening`. The model then gives a `Reply` and the environment a `Step`, until the episode has
-an `Ending` and is scored as an `Outcome`. The functions at the end make and read a message's content.
+an `Ending` and is scored as a `FinalScore`. The functions at the end make and read a message's content.
 """
 
 import itertools
@@ -182,7 +182,7 @@ class Ending(Struct, frozen=True):
         return hash(_REASON_AND_COUNTS(self))
 
 
-class Outcome(Struct, omit_defaults=True):
+class FinalScore(Struct, omit_defaults=True):
     """The score of a finished episode."""
 
     reward: float

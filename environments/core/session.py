@@ -11,9 +11,9 @@ from tokengym.environments.core.credentials import Credentials
 from tokengym.environments.core.environment import Environment, progress_of
 from tokengym.environments.core.messages import (
     Ending,
+    FinalScore,
     Message,
     Opening,
-    Outcome,
     Reply,
     Step,
     Tool,
@@ -36,7 +36,7 @@ class Session(Protocol):
     async def start(self) -> Opening: ...
     async def step(self, reply: Reply) -> Step: ...
     async def solve(self, seed: int) -> Reply: ...
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome: ...
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore: ...
     async def close(self) -> None: ...
 
 
@@ -90,7 +90,7 @@ class LocalSession:
         reply.number_calls(self.progress.turns)
         return sendable(reply)
 
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
         progress = self.progress
         progress.ending = ending or self._likely_ending(transcript)
         try:
@@ -102,7 +102,9 @@ class LocalSession:
         total = self._reward("The sum of the rewards", progress.earned + progress.unpaid + final)
         notes = {name: self._credentials.hide(text) for name, text in progress.notes.items()}
         has_final_reward = type(self.env).reward is not Environment.reward
-        return Outcome(total, metrics, notes | complaints, not has_final_reward and is_unscored(progress.ending, total))
+        return FinalScore(
+            total, metrics, notes | complaints, not has_final_reward and is_unscored(progress.ending, total)
+        )
 
     async def close(self) -> None:
         if self._closed:

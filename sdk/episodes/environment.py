@@ -11,7 +11,16 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from tokengym.environments.core.deadline import Deadline
-from tokengym.environments.core.messages import DecodedReply, Ending, Message, Opening, Outcome, Reply, Step, ToolCall
+from tokengym.environments.core.messages import (
+    DecodedReply,
+    Ending,
+    FinalScore,
+    Message,
+    Opening,
+    Reply,
+    Step,
+    ToolCall,
+)
 from tokengym.environments.core.session import LocalSession, Session
 from tokengym.errors import ContextOverflow, EnvError, LimitReached, UsageError
 from tokengym.sdk import spawned
@@ -120,7 +129,7 @@ class EnvDriver:
         last = unsent.messages[-1] if unsent else None
         return Replay(ending, self._opening_messages, steps, last, decoded, main.score.metrics, main.score.notes)
 
-    async def finish(self, replay: Replay) -> Outcome:
+    async def finish(self, replay: Replay) -> FinalScore:
         sampled_ids = functools.partial(_sampled_ids, self._trees[0].in_order())
         return await self._in_time(finish_session(self.session, replay, sampled_ids))
 
@@ -192,7 +201,7 @@ async def in_time(call: Awaitable[T], timeout: float | None) -> T:
         raise EnvError(f"The environment gave no answer in {timeout} s (`env_timeout`).") from None
 
 
-def finish_session(session: Session, replay: Replay, sampled_ids: Callable[[], list[int]]) -> Awaitable[Outcome]:
+def finish_session(session: Session, replay: Replay, sampled_ids: Callable[[], list[int]]) -> Awaitable[FinalScore]:
     """Ask for the final reward of what `replay` holds. Reward code in this process may read the token IDs too."""
     transcript = list(replay.opening)
     for saved in replay.steps:

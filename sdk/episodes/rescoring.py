@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from tokengym.environments.core.messages import Message, Outcome, Step, Task, text_of
+from tokengym.environments.core.messages import FinalScore, Message, Step, Task, text_of
 from tokengym.environments.core.session import Session
 from tokengym.errors import EnvError, TokengymError
 from tokengym.sdk.episodes.environment import close_session, finish_session, in_time
@@ -28,7 +28,7 @@ async def score_again(
     replay, session = copy.deepcopy(saved.replay), None
     record = replace(saved, error=None, metrics=dict(replay.agent_metrics), notes=dict(replay.agent_notes))
     try:
-        outcome = Outcome(0.0)
+        outcome = FinalScore(0.0)
         if session := open_session(record.task):
             replayed = await _replay(session, replay, env_timeout)
             outcome = await in_time(finish_session(session, replayed, lambda: _sampled(saved)), env_timeout)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokengym.environments.core.messages import Outcome
+from tokengym.environments.core.messages import FinalScore
 from tokengym.environments.core.scores import checked_reward
 from tokengym.errors import LimitReached, SetupError, TokengymError, UsageError
 from tokengym.sdk import pacing
@@ -32,7 +32,7 @@ def is_being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def add_outcome(record: Trajectory, outcome: Outcome) -> None:
+def add_outcome(record: Trajectory, outcome: FinalScore) -> None:
     """Add the environment's score to a record that holds the agent's."""
     total = (record.agent_reward or 0.0) + outcome.reward
     record.reward = checked_reward(total, "The sum of the agent's reward and the environment's")

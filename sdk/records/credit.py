@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokengym.environments.core.scores import MAX_REWARD
 from tokengym.errors import UsageError
-from tokengym.sdk.records.lines import line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory
 
 Credit = Literal["episode", "turn"]
@@ -51,7 +51,7 @@ def by_turn(episodes: Sequence[Trajectory], normalize: bool) -> list[list[float]
                     values = {other: theirs.after(depth) for other, theirs in scored.items()}
                     at_depth[depth] = values, _leave_one_out(values, normalize)
                 values, found = at_depth[depth]
-                if values[index] != to_go:  # a branch that earned otherwise than the final line
+                if values[index] != to_go:  # a branch that earned otherwise than the final branch
                     found = _leave_one_out(values | {index: to_go}, normalize)
                 advantages[index][number] = found[index]
     return advantages
@@ -132,13 +132,13 @@ class _RewardsToGo:
         for turn in episode.turns:
             depth, to_go = (-1, reward) if turn.parent is None else self.turns[turn.parent]
             self.turns.append((depth + 1, to_go - (0 if turn.parent is None else earned[turn.parent])))
-        line = line_to(episode, episode.final)
-        left = self.turns[line[-1]][1] - earned[line[-1]] if line else reward
-        self._final_line = [*(self.turns[number][1] for number in line), left]
+        branch = branch_to(episode, episode.final)
+        left = self.turns[branch[-1]][1] - earned[branch[-1]] if branch else reward
+        self._final_branch = [*(self.turns[number][1] for number in branch), left]
 
     def after(self, depth: int) -> float:
         """Past the last turn, only the final reward is left."""
-        return self._final_line[min(depth, len(self._final_line) - 1)]
+        return self._final_branch[min(depth, len(self._final_branch) - 1)]
 
 
 def _leave_one_out(rewards: dict[int, float], normalize: bool) -> dict[int, float]:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokengym.errors import UsageError
-from tokengym.sdk.records.lines import line_to
+from tokengym.sdk.records.branches import branch_to
 from tokengym.sdk.records.segment import PackedSegment, Segment, pack
 from tokengym.sdk.records.stored_images import GZIP_START as GZIP_START
 from tokengym.sdk.records.stored_images import StoredImages, with_names, with_urls
@@ -237,7 +237,7 @@ def _episode(line: _Line, images: StoredImages) -> Trajectory:
             raise msgspec.ValidationError("a segment's token_ids, loss_mask and logprobs differ in length.")
         held_segments(episode).append(pack(segment, chunks if len(line.segments) > 1 else None))
     start = 0
-    for turn in (episode.turns[number] for number in line_to(episode, episode.final)):
+    for turn in (episode.turns[number] for number in branch_to(episode, episode.final)):
         if (same := episode.messages[start : (start := start + len(turn.messages))]) == turn.messages:
             turn.messages = same
     return episode

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from tokengym.errors import UsageError
-from tokengym.sdk.records.lines import line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.sdk.records.transcript import IMAGE_URL, TranscriptEntry, TranscriptPart, entries, faults_of, readable
 
@@ -41,8 +41,8 @@ def episode_html(episode: Trajectory) -> str:
     A reply with a fault stays out of the fold, with its answer. If there are many, the fold says how many it holds.
     """
     episode = with_tree(episode)
-    line = line_to(episode, episode.final)
-    shown = list(entries(episode, line))
+    branch = branch_to(episode, episode.final)
+    shown = list(entries(episode, branch))
     first = next((index for index, entry in enumerate(shown) if entry.is_reply), len(shown))
     messages = [_message(entry, episode) for entry in shown]
     start, half = max(first - 1, 0), _MESSAGES_SHOWN // 2
@@ -54,7 +54,7 @@ def episode_html(episode: Trajectory) -> str:
         faults = f", ⚠ {count} with a fault" if (count := len(run.keys() & faulty)) else ""
         text = "".join(run.values())
         played.append(_folded(f"{len(run)} more messages{faults}", text) if is_hidden and len(run) > 1 else text)
-    others = len(episode.turns) - len(line)
+    others = len(episode.turns) - len(branch)
     blocks = [
         f"<b>{_escape(_summary(episode))}</b>",
         _TEXT.format("", _escape(readable(episode.task)[:_CHARACTERS_SHOWN])),

@@ -6,7 +6,7 @@ The turns of a plain episode say all of it. Only where they do not, as with an a
 from collections.abc import Iterable
 
 from tokengym.environments.core.messages import Ending, Message, Reply, Step
-from tokengym.sdk.records.lines import line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, with_tree
 from tokengym.sdk.records.trajectory import Replay, SavedStep, Trajectory, Turn
 
 
@@ -15,13 +15,13 @@ def replay_of(record: Trajectory) -> Replay | None:
     if record.replay or record.stop_reason == "error":
         return record.replay
     record = with_tree(record)
-    line = line_to(record, record.final)
-    turns = [record.turns[number] for number in line]
+    branch = branch_to(record, record.final)
+    turns = [record.turns[number] for number in branch]
     answers = [turn.messages[:-1] for turn in turns[1:]]
     answers.append(record.messages[sum(len(turn.messages) for turn in turns) :])
     steps = [
         SavedStep(_reply(turn, said), Step(said, turn.reward), number)
-        for number, turn, said in zip(line, turns, answers, strict=False)
+        for number, turn, said in zip(branch, turns, answers, strict=False)
     ]
     unsent = None
     if steps and record.stop_reason == "done":
@@ -59,10 +59,10 @@ def _reply(turn: Turn, answers: list[Message]) -> Reply:
     return reply
 
 
-def _token_counts(record: Trajectory, line: list[Turn]) -> tuple[int | None, int | None]:
+def _token_counts(record: Trajectory, branch: list[Turn]) -> tuple[int | None, int | None]:
     """Return how many tokens were sampled, and how many the last turn's prompt and reply take."""
     if not record.on_policy:
         return None, None
     sampled = sum(span.end - span.start for turn in record.turns for span in turn.spans)
-    ends = [span.end for turn in line[-1:] for span in turn.spans + turn.untrained_spans]
+    ends = [span.end for turn in branch[-1:] for span in turn.spans + turn.untrained_spans]
     return sampled + sum(turn.untrained_tokens for turn in record.turns), max(ends, default=None)

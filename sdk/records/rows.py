@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.records.branches import branch_to
 from tokengym.sdk.records.credit import Advantage, Credit, by_episode, by_turn, checked_advantages, checked_by_token
 from tokengym.sdk.records.kept import KeptRanges, Pairs
-from tokengym.sdk.records.lines import line_to
 from tokengym.sdk.records.logprob_modes import check_mode, temperature_of
 from tokengym.sdk.records.routing import along
 from tokengym.sdk.records.trajectory import Trajectory, Turn, held_segments
@@ -149,7 +149,7 @@ def experts_of(episode: Trajectory, index: int) -> list[NDArray[np.int16]]:
     last = {span.segment: number for number, turn in enumerate(episode.turns) for span in turn.spans}
     found = []
     for number, segment in enumerate(held_segments(episode)):
-        line = [episode.turns[turn].routed_experts for turn in line_to(episode, last.get(number))]
+        line = [episode.turns[turn].routed_experts for turn in branch_to(episode, last.get(number))]
         if not episode.on_policy or (rows := along(line, len(segment.token_ids))) is None:
             raise UsageError(
                 f"Episode {index} holds no routed experts. Play with a policy that has routed_experts=True."

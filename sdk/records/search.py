@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, get_args
 import msgspec
 
 from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.records.branches import with_tree
 from tokengym.sdk.records.files import FilePath, is_torn, read_lines, scan
-from tokengym.sdk.records.lines import with_tree
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.transcript import Place, TranscriptPart, entries
 

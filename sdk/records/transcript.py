@@ -11,7 +11,7 @@ import msgspec
 
 from tokengym.environments.core.images import is_image_part
 from tokengym.environments.core.messages import Message, as_text
-from tokengym.sdk.records.lines import line_to
+from tokengym.sdk.records.branches import branch_to
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 
 Place = Literal["said", "thought", "called", "returned", "prompt"]
@@ -48,10 +48,10 @@ class TranscriptEntry(NamedTuple):
     is_reply: bool
 
 
-def entries(episode: Trajectory, line: Sequence[int] | None = None) -> Iterator[TranscriptEntry]:
-    """Yield the messages of a line of turns, or by default of all turns. The record must come from `with_tree`."""
+def entries(episode: Trajectory, branch: Sequence[int] | None = None) -> Iterator[TranscriptEntry]:
+    """Yield the messages of a branch of turns, or by default of all turns. The record must come from `with_tree`."""
     turns = episode.turns
-    for number in range(len(turns)) if line is None else line:
+    for number in range(len(turns)) if branch is None else branch:
         turn = turns[number]
         for message in turn.messages[:-1]:
             if turn.parent is not None:
@@ -60,8 +60,8 @@ def entries(episode: Trajectory, line: Sequence[int] | None = None) -> Iterator[
                 yield _shown(message, message.get("role") == "tool" and message not in turns[0].messages, number)
         for reply in turn.messages[-1:]:
             yield TranscriptEntry("assistant", _reply_parts(reply, turn.prefill or {}), number, True)
-    if not line or line[-1] == episode.final:  # No turn holds the answer to the final one.
-        held = sum(len(turns[number].messages) for number in line_to(episode, episode.final))
+    if not branch or branch[-1] == episode.final:  # No turn holds the answer to the final one.
+        held = sum(len(turns[number].messages) for number in branch_to(episode, episode.final))
         for message in episode.messages[held:]:
             yield _shown(message, episode.final is not None, episode.final)
 

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from tokengym.sdk.records.lines import with_tree
+from tokengym.sdk.records.branches import with_tree
 from tokengym.sdk.records.search import Within, plain_value
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.transcript import Place, entries

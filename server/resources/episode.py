@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Task, ToolCall
+from tokengym.environments.core.messages import Ending, FinalScore, Message, Opening, Task, ToolCall
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec
 from tokengym.environments.core.wire import Failure
@@ -30,7 +30,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     steps_on_cut_off: bool = False
     sampled_tokens: int | None = None
     """Over all turns so far, for a client that reports each turn's alone."""
-    outcome: Outcome | None = None
+    outcome: FinalScore | None = None
     failure: Failure | None = None
     ended: bool = False
 
@@ -61,14 +61,14 @@ class HostedSession:
         assert self.session is not None
         return self.session
 
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
         """Score the episode and end it. Asked again, it gives the same outcome."""
         if self.record.outcome is None:
             self.end(await self.live().finish(transcript, ending))
         assert self.record.outcome is not None
         return self.record.outcome
 
-    def end(self, outcome: Outcome | None = None, failure: Failure | None = None) -> None:
+    def end(self, outcome: FinalScore | None = None, failure: Failure | None = None) -> None:
         """Keep only how it ended. The store then closes the environment."""
         if not self.record.ended:
             self.record = Record(self.record.env, outcome=outcome, failure=failure, ended=True)

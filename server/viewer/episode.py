@@ -8,7 +8,7 @@ import msgspec
 
 from tokengym.environments.core.messages import Message, as_text
 from tokengym.errors import UsageError
-from tokengym.sdk.records.lines import conversation, line_to, with_tree
+from tokengym.sdk.records.branches import branch_to, conversation, with_tree
 from tokengym.sdk.records.search import Search
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 from tokengym.sdk.records.transcript import IMAGE_URL, TranscriptPart, entries, faults_of, parts_of, readable
@@ -24,15 +24,15 @@ _SHOWN_OF_A_TURN = (
 def describe(episode: Trajectory, through: int | None = None, search: Search | None = None) -> dict[str, Any]:
     """Describe the branch that goes `through` a turn. By default it is the final one, unless only others match."""
     episode = with_tree(episode)
-    final_line = line_to(episode, episode.final)
+    final_branch = branch_to(episode, episode.final)
     matching = [match.turn for match in search.matches(episode)] if search else []
-    if through is None and matching and set(matching).isdisjoint(final_line):
+    if through is None and matching and set(matching).isdisjoint(final_branch):
         through = matching[0]
-    line = final_line if through is None or through in final_line else _branch(episode, through)
-    shown, images = list(entries(episode, line)), images_of(episode)
+    branch = final_branch if through is None or through in final_branch else _branch(episode, through)
+    shown, images = list(entries(episode, branch)), images_of(episode)
     first_turn = next((index for index, entry in enumerate(shown) if entry.is_reply), len(shown))
-    messages, tools, _ = conversation(episode, line)
-    is_whole_game = line == final_line or sum(turn.parent is None for turn in episode.turns) > 1
+    messages, tools, _ = conversation(episode, branch)
+    is_whole_game = branch == final_branch or sum(turn.parent is None for turn in episode.turns) > 1
 
     def part(each: TranscriptPart) -> dict[str, Any]:
         if each.kind == "image":
@@ -46,8 +46,8 @@ def describe(episode: Trajectory, through: int | None = None, search: Search | N
         "task_texts": {name: readable(value) for name, value in episode.task.items()},
         "task_images": [images[url] for url in _task_images(episode)],
         "run_texts": {name: readable(value) for name, value in msgspec.to_builtins(episode.run).items()},
-        "line": line,
-        "final_line": final_line,
+        "line": branch,
+        "final_line": final_branch,
         "tools": tools,
         "messages": [
             {"role": entry.role, "turn": entry.turn if entry.is_reply else None, "parts": [*map(part, entry.parts)]}
@@ -80,12 +80,12 @@ def _why_untrained(episode: Trajectory) -> str | None:
 
 def _branch(episode: Trajectory, through: int) -> list[int]:
     """It goes on past that turn by the first child of each."""
-    if not (line := line_to(episode, through)):
+    if not (branch := branch_to(episode, through)):
         raise UsageError(f"This episode has no turn {through + 1}.")
     for number in range(through + 1, len(episode.turns)):
-        if episode.turns[number].parent == line[-1]:
-            line.append(number)
-    return line
+        if episode.turns[number].parent == branch[-1]:
+            branch.append(number)
+    return branch
 
 
 def _node(number: int, turn: Turn) -> dict[str, Any]:
@@ -104,13 +104,13 @@ def _game_board(episode: Trajectory) -> list[dict[str, str | None]]:
         return [row for each in episode.replay.steps for row in _board([each.reply.to_message(), *each.step.messages])]
     # A record with no replay has the guesses in its conversations. A result says its turn, so an equal one is a copy.
     parents = {turn.parent for turn in episode.turns}
-    roots = {line_to(episode, end)[0]: end for end in range(len(episode.turns)) if end not in parents}
-    roots |= dict.fromkeys(line_to(episode, episode.final)[:1], episode.final or 0)
+    roots = {branch_to(episode, end)[0]: end for end in range(len(episode.turns)) if end not in parents}
+    roots |= dict.fromkeys(branch_to(episode, episode.final)[:1], episode.final or 0)
     examples = list(_board(episode.turns[0].messages[:-1])) if episode.turns else []
-    lines = [list(_board(conversation(episode, line_to(episode, end))[0])) for _, end in sorted(roots.items())]
-    rows = lines[0][len(examples) :] if lines else []
-    for line in lines[1:]:
-        rows += [row for row in line if row not in rows and row not in examples]
+    branches = [list(_board(conversation(episode, branch_to(episode, end))[0])) for _, end in sorted(roots.items())]
+    rows = branches[0][len(examples) :] if branches else []
+    for branch in branches[1:]:
+        rows += [row for row in branch if row not in rows and row not in examples]
     return rows
 
 

@@ -10,7 +10,7 @@ from tests.support.scripted_engine import ScriptedEngine, assert_exact, call_tex
 from tests.support.tokenizers import hazard_tokenizer
 from tests.tokens.families import tokenizer_for
 from tokengym import sdk, testing
-from tokengym.sdk.records.lines import conversation, line_to
+from tokengym.sdk.records.branches import branch_to, conversation
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}]
 
@@ -78,7 +78,7 @@ def test_each_sampled_token_is_trained_once_after_exactly_its_prompt(history, sh
                     episode.segments[turn.spans[0].segment].token_ids[: turn.spans[0].start]
                 )
                 asked = [
-                    m["content"] for m in conversation(episode, line_to(episode, number))[0] if m["role"] == "user"
+                    m["content"] for m in conversation(episode, branch_to(episode, number))[0] if m["role"] == "user"
                 ]
                 assert [shown.count(text) for text in asked[1:]] == [1] * len(asked[1:])
 

@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from tokengym.environments.core import wire
-from tokengym.environments.core.messages import Ending, Message, Opening, Outcome, Reply, Step, Task, sendable
+from tokengym.environments.core.messages import Ending, FinalScore, Message, Opening, Reply, Step, Task, sendable
 from tokengym.environments.core.scores import checked_reward, warn_of_bad_metrics
 from tokengym.environments.registry import served_fields
 from tokengym.environments.tasks import TaskRow
@@ -20,7 +20,7 @@ from tokengym.sdk.http.resources.link import Link, complaint, encoded
 T = TypeVar("T")
 
 _TASKS, _STARTED, _STEP = Decoder(list[Task]), Decoder(wire.Started), Decoder(Step)
-_REPLY, _OUTCOME = Decoder(Reply), Decoder(Outcome)
+_REPLY, _OUTCOME = Decoder(Reply), Decoder(FinalScore)
 _CLOSE_SECONDS, _CLOSE_TRIES = 5.0, 3
 
 
@@ -93,7 +93,7 @@ class RemoteSession:
     async def solve(self, seed: int) -> Reply:
         return await _call(self._link, "v1/solve", wire.Solve(self._id, seed), _REPLY)
 
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
         outcome = await _call(self._link, "v1/finish", wire.Finish(self._id, sendable(transcript), ending), _OUTCOME)
         self._open = False
         checked_reward(outcome.reward, f"The reward from {self._link.url}")

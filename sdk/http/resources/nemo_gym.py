@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from tokengym.environments.core.messages import (
     Ending,
+    FinalScore,
     Message,
     Opening,
-    Outcome,
     Reply,
     Step,
     Task,
@@ -104,7 +104,7 @@ class ToolRouteSession(_GymSession):
         messages = [call.result(await self._answer(call)) for call in reply.calls] + reply.error_messages()
         return Step(messages, done=not messages)
 
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
         request = self._with_response(sendable(transcript[len(self._opening.transcript) :]))
         if ending and ending.stop_reason in ("length", "context"):
             request["response"]["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -115,7 +115,7 @@ class ToolRouteSession(_GymSession):
         if "reward" not in numbers:
             raise EnvError(f"{self._link.url}/verify gave no finite reward.")
         reward = checked_reward(numbers.pop("reward"), f"The reward from {self._link.url}")
-        return Outcome(reward, numbers, _notes(verdict))
+        return FinalScore(reward, numbers, _notes(verdict))
 
     async def close(self) -> None:
         """Do nothing, since this dialect has no way to close."""
@@ -137,7 +137,7 @@ class ResetStepSession(_GymSession):
     def __init__(self, link: Link, task: Task) -> None:
         super().__init__(link, task)
         self._supports: dict[str, Any] = {}
-        self._outcome = Outcome(0.0)
+        self._outcome = FinalScore(0.0)
 
     async def start(self) -> Opening:
         first = self._link.read(await self._post("reset", self._row, repeatable=True), _OBSERVED)
@@ -161,11 +161,11 @@ class ResetStepSession(_GymSession):
         outputs = {item.call_id: item.output for item in listed}
         results = [call.result(outputs[call.id]) for call in reply.calls if call.id in outputs]
         total = checked_reward(self._outcome.reward + seen.reward, f"The sum of the rewards from {self._link.url}")
-        self._outcome = Outcome(total, _numbers(seen.info), _notes(seen.info))
+        self._outcome = FinalScore(total, _numbers(seen.info), _notes(seen.info))
         messages = results + reply.error_messages() + _as_user(seen.observation)
         return Step(messages, seen.reward, seen.terminated or seen.truncated)
 
-    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> Outcome:
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
         return replace(self._outcome, unscored=ending is not None and is_unscored(ending, self._outcome.reward))
 
     async def close(self) -> None:

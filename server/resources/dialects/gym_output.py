@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from msgspec import Struct
 
-from tokengym.environments.core.messages import Ending, Message, Outcome, images_in, text_of
+from tokengym.environments.core.messages import Ending, FinalScore, Message, images_in, text_of
 from tokengym.environments.core.responses_api import chat_messages
 from tokengym.errors import EnvError, UsageError
 from tokengym.serving.guards import Refusal
@@ -78,6 +78,6 @@ def check_images_were_shown(opening: list[Message], prompt: list[Message]) -> No
         )
 
 
-def reported(outcome: Outcome) -> dict[str, Any]:
+def reported(outcome: FinalScore) -> dict[str, Any]:
     """Return the fields in which Gym's agents pass an outcome's metrics and notes on to their records."""
     return {**outcome.metrics, **({"episode_notes": outcome.notes} if outcome.notes else {})}

@@ -6,13 +6,13 @@ Only an environment that is deterministic and declares its state is ever played 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 
-from tokengym.environments.core.messages import Message, Outcome, Reply, Step, ToolCall
+from tokengym.environments.core.messages import FinalScore, Message, Reply, Step, ToolCall
 from tokengym.environments.core.session import LocalSession
 from tokengym.server.resources.dialects.gym_output import ModelResponse, text_for_gym
 from tokengym.server.resources.episode import HostedSession
 
 
-async def score(episode: HostedSession, opening: list[Message], response: ModelResponse) -> Outcome:
+async def score(episode: HostedSession, opening: list[Message], response: ModelResponse) -> FinalScore:
     """Score the turns as the model took them: with its parallel calls together, and its closing text."""
     session, played = episode.live(), response.messages()
     turns = [Reply.from_message(message) for message in played if message["role"] == "assistant"]

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.json import Decoder, encode
 
-from tokengym.environments.core.messages import Message, Outcome, Reply, Task, ToolCall, text_of
+from tokengym.environments.core.messages import FinalScore, Message, Reply, Task, ToolCall, text_of
 from tokengym.environments.core.responses_api import opening_overrides, unwrapped_row
 from tokengym.errors import UsageError
 from tokengym.server.resources.dialects import gym_replay
@@ -122,7 +122,7 @@ async def verify(request: Request) -> bytes:
         ):
             # It earns nothing, and still pays the costs that it had run up.
             earned = record.outcome.reward if record.outcome else episode.live().progress.earned
-            episode.end(forfeit := Outcome(min(earned, 0.0)))
+            episode.end(forfeit := FinalScore(min(earned, 0.0)))
             return _verdict(request, forfeit, "agent_command_not_allowed", "The model restarted or scored itself.")
         if record.outcome is None:
             episode.end(await gym_replay.score(episode, _opening(asked, record), asked.response))
@@ -137,7 +137,7 @@ async def verify(request: Request) -> bytes:
         if refusal.code not in ("episode_failed", "usage", "no_session"):
             raise
         kind = "session_lost" if refusal.code == "no_session" else "verifier_error"
-        return _verdict(request, Outcome(0.0), kind, refusal.message, mask=True)
+        return _verdict(request, FinalScore(0.0), kind, refusal.message, mask=True)
 
 
 async def close_session(request: Request) -> bytes:
@@ -178,7 +178,7 @@ def _swapped(request: Request, episode: HostedSession) -> bool:
 
 
 def _verdict(
-    request: Request, outcome: Outcome, kind: str | None = None, reason: str | None = None, mask: bool = False
+    request: Request, outcome: FinalScore, kind: str | None = None, reason: str | None = None, mask: bool = False
 ) -> bytes:
     sent = _FIELDS.decode(request.body)
     config = _OBJECT.decode(given) if (given := bytes(sent.get("instance_config", b""))).startswith(b"{") else {}

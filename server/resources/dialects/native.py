@@ -8,7 +8,7 @@ import msgspec
 from msgspec.json import Decoder, encode
 
 from tokengym.environments.core import wire
-from tokengym.environments.core.messages import Outcome, Reply, Step, Task, with_checked_images
+from tokengym.environments.core.messages import FinalScore, Reply, Step, Task, with_checked_images
 from tokengym.environments.tasks import check_rows
 from tokengym.server.resources.episode import HostedSession, Record, close
 from tokengym.server.resources.request import Request, Route
@@ -114,6 +114,6 @@ ROUTES = (
     Route("POST", "v1/start", start, wire.Start, wire.Started),
     Route("POST", "v1/step", step, wire.TakeStep, Step),
     Route("POST", "v1/solve", solve, wire.Solve, Reply),
-    Route("POST", "v1/finish", finish, wire.Finish, Outcome),
+    Route("POST", "v1/finish", finish, wire.Finish, FinalScore),
     Route("POST", "v1/close", close_session, wire.Close),
 )

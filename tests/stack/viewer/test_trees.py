@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.report.records import best_of_four, example_agent, record, self_play, write
 from tokengym import sdk
-from tokengym.sdk.records.lines import line_to
+from tokengym.sdk.records.branches import branch_to
 from tokengym.testing import ScriptedEngine
 
 
@@ -27,8 +27,8 @@ def test_each_branch_shows_its_own_turns_and_the_tokens_that_it_trains(page, vie
 
     leaves = sorted(set(range(24)) - {turn.parent for turn in episode.turns})
     for leaf in {episode.final, *leaves[::4]}:
-        line = [episode.turns[number] for number in line_to(episode, leaf)]
-        names = [f"Turn {number + 1}" for number in line_to(episode, leaf)]
+        line = [episode.turns[number] for number in branch_to(episode, leaf)]
+        names = [f"Turn {number + 1}" for number in branch_to(episode, leaf)]
         node(page, leaf).click()
         page.keyboard.press("1")
         expect(page.locator(".conversation .seam")).to_contain_text(names)
@@ -48,7 +48,7 @@ def test_each_branch_shows_its_own_turns_and_the_tokens_that_it_trains(page, vie
 
 def test_the_tree_has_arrow_keys_and_a_clear_focus_ring(page, view, tmp_path, episode):
     view(write(tmp_path / "a.jsonl", [episode]))
-    first, second, *_ = line_to(episode, episode.final)
+    first, second, *_ = branch_to(episode, episode.final)
     sibling = next(number for number, turn in enumerate(episode.turns) if turn.parent == first and number != second)
     node(page, first).focus()
     for key, number in ("ArrowRight", second), ("ArrowDown", sibling), ("ArrowUp", second), ("ArrowLeft", first):
