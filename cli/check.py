@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from tokengym.cli.doctor import print_findings
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import EnvOption, env_options
 from tokengym.errors import UsageError
+from tokengym.sdk.doctor.environment import CheckSettings, examine_environment
 
 _SAMPLE = 50
 
@@ -22,7 +23,7 @@ def check(
     ] = None,
     every_row: Annotated[bool, typer.Option("--all", help="Test every row, and not a sample.")] = False,
     seed: Annotated[int, typer.Option(help="Picks the sample.")] = 0,
-    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    env_option: EnvOption = None,
     reply_format: Annotated[
         str | None,
         typer.Option(help="A right reply, with {answer} for the row's answer. Default: the usual formats are tried."),
@@ -30,8 +31,6 @@ def check(
     max_steps: Annotated[int, typer.Option(min=1, help="The most turns in an episode.")] = 30,
 ) -> None:
     """Test an environment and its reward with no model: the reference must earn more than wrong replies."""
-    from tokengym.sdk.doctor.environment import CheckSettings, examine_environment
-
     count = int(which) if which and which.isdecimal() else None
     if count == 0:
         raise UsageError("There must be at least one task.")

@@ -1,19 +1,43 @@
+"""`tokengym doctor`: checks a chat template and a server, and prints what it finds."""
+
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import msgspec
 import typer
 
 from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
 from tokengym.cli.terminal import printable
+from tokengym.environments.core import background
 from tokengym.errors import EngineError, UsageError
-
-if TYPE_CHECKING:
-    from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.templates import Renderer
+from tokengym.sdk.doctor.server import examine_features, examine_images, examine_server
+from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
+from tokengym.sdk.policies.token import TokenCompleter
+from tokengym.sdk.policy import completer_of
+from tokengym.sdk.templates import Renderer
+from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_placeholder_tokens, load_template
+from tokengym.sdk.templates.tokenizer.processor import ImageExpander
 
 _INDENT = 29
+
+
+class FindingPrinter:
+    """Prints findings as they come, and counts the faults among them."""
+
+    def __init__(self) -> None:
+        self._faults = 0
+
+    def show(self, finding: Finding) -> None:
+        self._faults += finding.status == "fault"
+        text = textwrap.indent(printable(finding.text), " " * _INDENT).lstrip()
+        print(f"{finding.status:<8} {finding.topic}".ljust(_INDENT) + text, flush=True)
+
+    def conclude(self) -> None:
+        """Print the verdict, and exit with status 1 if there was a fault."""
+        if self._faults:
+            print(f"{self._faults} fault{'s' * (self._faults > 1)}.")
+            raise typer.Exit(1)
+        print("No faults.")
 
 
 @with_policy_flags
@@ -23,42 +47,28 @@ def doctor(flags: PolicyFlags) -> None:
         raise UsageError(f"--engine {flags['engine']} gives no token IDs, so there is nothing to check.")
     if not any(map(flags.get, ("url", "tokenizer", "model", "chat_template"))):
         raise UsageError("Say what to check: --tokenizer, --chat-template, or a server's --url.")
-    from tokengym.environments.core import background
 
-    findings: list[Finding] = []
+    printer = FindingPrinter()
     if flags.get("url") or flags.get("engine") in ("vllm", "sglang", "dynamo"):
-        background.run(_check_server(flags, findings))
+        background.run(_check_server(flags, printer))
     else:
-        _check_template(flags, flags.get("tokenizer") or flags.get("model"), findings)
-    _conclude(findings)
+        _check_template(flags, flags.get("tokenizer") or flags.get("model"), printer)
+    printer.conclude()
 
 
-def print_findings(found: "Iterable[Finding]") -> None:
+def print_findings(found: Iterable[Finding]) -> None:
     """Print each finding as it comes, and then the verdict."""
-    findings: list[Finding] = []
+    printer = FindingPrinter()
     for finding in found:
-        _report(finding, findings)
-    _conclude(findings)
+        printer.show(finding)
+    printer.conclude()
 
 
-def _conclude(findings: "list[Finding]") -> None:
-    if faults := sum(finding.status == "fault" for finding in findings):
-        print(f"{faults} fault{'s' * (faults > 1)}.")
-        raise typer.Exit(1)
-    print("No faults.")
-
-
-def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") -> "Renderer | None":
-    from tokengym.sdk.doctor.features import examine_images
-    from tokengym.sdk.doctor.template import Finding, examine_template, stand_in_tokenizer
-    from tokengym.sdk.templates import Renderer
-    from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_placeholder_tokens, load_template
-    from tokengym.sdk.templates.tokenizer.processor import ImageExpander
-
+def _check_template(flags: PolicyFlags, source: Any, printer: FindingPrinter) -> Renderer | None:
     template = load_template(flags.get("chat_template"))
     if source is None and template:
         guess = "None was given, so control tokens are guessed from the template. Pass --tokenizer to be sure."
-        _report(Finding("warning", "tokenizer", guess), findings)
+        printer.show(Finding("warning", "tokenizer", guess))
     tokenizer = stand_in_tokenizer(template) if source is None and template else load_light_tokenizer(source)
     name = getattr(tokenizer, "name_or_path", "")
     found, chat_format = examine_template(
@@ -71,46 +81,25 @@ def _check_template(flags: PolicyFlags, source: Any, findings: "list[Finding]") 
         thinking_budget=flags.get("thinking_budget"),
     )
     for finding in found:
-        _report(finding, findings)
+        printer.show(finding)
     if chat_format is None:
         return None
-    renderer = Renderer(chat_format, ImageExpander(name, _processor_options(flags)))
+    renderer = Renderer(chat_format, ImageExpander(name, flags.processor_options()))
     for finding in examine_images(renderer) if chat_format.placeholder_ids else ():
-        _report(finding, findings)
+        printer.show(finding)
     return renderer
 
 
-def _processor_options(flags: PolicyFlags) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(flags.get("processor_options", "{}"), type=dict)
-    except msgspec.MsgspecError as error:
-        raise UsageError(f"--processor-options takes a JSON object: {error}") from None
-
-
-async def _check_server(flags: PolicyFlags, findings: "list[Finding]") -> None:
-    from tokengym.sdk.doctor.features import examine_features
-    from tokengym.sdk.doctor.server import examine_server
-    from tokengym.sdk.doctor.template import Finding
-    from tokengym.sdk.policies.token import TokenCompleter
-    from tokengym.sdk.policy import completer_of
-
+async def _check_server(flags: PolicyFlags, printer: FindingPrinter) -> None:
     completer = completer_of(flags.build())
     assert isinstance(completer, TokenCompleter)
     try:
         async with completer.sampler.engine.running() as info:
-            _report(
-                Finding("ok", "server", f"serves {info.model}, context {info.max_context or 'not stated'}"), findings
-            )
-            if renderer := _check_template(flags, completer.load_tokenizer(info), findings):
+            printer.show(Finding("ok", "server", f"serves {info.model}, context {info.max_context or 'not stated'}"))
+            if renderer := _check_template(flags, completer.load_tokenizer(info), printer):
                 async for finding in examine_server(completer.sampler, info, renderer.chat_format):
-                    _report(finding, findings)
+                    printer.show(finding)
                 async for finding in examine_features(completer.sampler, renderer):
-                    _report(finding, findings)
+                    printer.show(finding)
     except EngineError as error:
-        _report(Finding("fault", "server", str(error)), findings)
-
-
-def _report(finding: "Finding", findings: "list[Finding]") -> None:
-    findings.append(finding)
-    text = textwrap.indent(printable(finding.text), " " * _INDENT).lstrip()
-    print(f"{finding.status:<8} {finding.topic}".ljust(_INDENT) + text, flush=True)
+        printer.show(Finding("fault", "server", str(error)))

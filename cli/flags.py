@@ -8,14 +8,25 @@ import ast
 import functools
 import inspect
 import itertools
+import json
 from collections.abc import Callable, Collection, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import msgspec.inspect
 import typer
 
+from tokengym.errors import UsageError
+
 Command = Callable[..., None]
+EnvOption: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="An option of the environment, such as hard_mode=true. Repeatable. With several, write ENV.KEY=VALUE.",
+    ),
+]
+Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")]
 
 _ON_THE_COMMAND_LINE: dict[str, dict[str, Any]] = {
     "agent": {"metavar": "MODULE:FUNCTION"},
@@ -27,8 +38,6 @@ _ON_THE_COMMAND_LINE: dict[str, dict[str, Any]] = {
 }
 """What a struct cannot say about a flag."""
 
-_ONLY_IN_PYTHON = ("teacher", "teacher_top_k")
-"""A teacher is a whole policy, which one flag cannot describe."""
 
 _SIMPLE_TYPES: dict[type, type] = {
     msgspec.inspect.BoolType: bool,
@@ -50,7 +59,7 @@ def flags_of(options: type[msgspec.Struct], without: Collection[str] = (), **set
     """Make a flag of each field of a struct, except those named in `without`."""
     docstrings, flags = _field_docstrings(options), []
     for field in msgspec.structs.fields(options):
-        if field.name not in without and field.name not in _ONLY_IN_PYTHON:
+        if field.name not in without:
             own: dict[str, Any] = {"is_switch": field.default is False}
             if field.default is not None and field.default is not False:
                 own["show_default"] = str(field.default)
@@ -98,3 +107,22 @@ def _field_docstrings(options: type) -> dict[str, str]:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     docstrings[name] = " ".join(text.split())
     return docstrings
+
+
+def split_pairs(flag: str, pairs: list[str], separator: str) -> dict[str, str]:
+    split = [pair.partition(separator) for pair in pairs]
+    if not all(name.strip() and found for name, found, _ in split):
+        raise UsageError(f"{flag} takes NAME{separator}VALUE.")
+    return {name.strip(): value.strip() for name, _, value in split}
+
+
+def env_options(pairs: list[str] | None) -> dict[str, Any]:
+    return {name: _option_value(text) for name, text in split_pairs("--env-option", pairs or [], "=").items()}
+
+
+def _option_value(text: str) -> Any:
+    """JSON for a list, an object or null. The rest stays text, which the option's own type then reads."""
+    try:
+        return json.loads(text) if text.startswith(("[", "{")) or text == "null" else text
+    except ValueError:
+        return text

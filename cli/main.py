@@ -50,14 +50,14 @@ class _Subcommands(Mapping[str, Any]):
         return len(COMMANDS)
 
 
-class _Group(typer.core.TyperGroup):
+class _LazyGroup(typer.core.TyperGroup):
     def __init__(self, **settings: Any) -> None:
         settings["commands"] = _Subcommands()
         super().__init__(**settings)
 
 
 app = typer.Typer(
-    cls=_Group,
+    cls=_LazyGroup,
     callback=lambda: None,  # which makes it a group, though no command is registered
     help="Multi-turn, tool-calling rollouts with exactly the tokens that the model saw and sampled.",
     no_args_is_help=True,

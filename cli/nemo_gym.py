@@ -11,9 +11,11 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
+import yaml
 
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import EnvOption, env_options
 from tokengym.cli.tasks import tasks
+from tokengym.environments.registry import load
 from tokengym.errors import UsageError, unknown_name
 
 _AGENTS = ("gymnasium_agent", "simple_agent")
@@ -59,17 +61,13 @@ def nemo_gym(
     out: Annotated[Path, typer.Option(help="Where you run Gym, or a folder in NEMO_GYM_EXTRA_ROOTS.")] = Path(),
     agent: Annotated[str, typer.Option(help="gymnasium_agent or simple_agent.")] = "gymnasium_agent",
     url: Annotated[str | None, typer.Option(help="A server that you run yourself, as http://HOST:PORT.")] = None,
-    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    env_option: EnvOption = None,
     train: Annotated[str, typer.Option(metavar="N_OR_FILE", help="The training tasks.")] = "1000",
     validation: Annotated[str, typer.Option(metavar="N_OR_FILE", help="The validation tasks.")] = "100",
     max_steps: Annotated[int, typer.Option(min=1, help="Model turns in an episode, at most.")] = 30,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace its files if the folder exists.")] = False,
 ) -> None:
     """Write the folder, config and data that NeMo Gym's launcher needs."""
-    import yaml
-
-    from tokengym.environments.registry import load
-
     if agent not in _AGENTS:
         raise unknown_name("agent", agent, _AGENTS)
     address = _address(url) if url else {}

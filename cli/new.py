@@ -1,7 +1,9 @@
 """`tokengym new`: writes a package with a small working environment, its entry point and its tests."""
 
+import importlib.metadata
 import keyword
 import re
+import shlex
 import sys
 from pathlib import Path
 from string import Template
@@ -9,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from tokengym.environments.core.names import BUILT_IN
 from tokengym.errors import UsageError
 
 _PROJECT = """\
@@ -112,22 +115,12 @@ def new(
     out: Annotated[Path | None, typer.Option(help="The folder to make. Default: NAME.")] = None,
 ) -> None:
     """Write a package with a working environment and its tests, to start your own from."""
-    import importlib.metadata
-    import shlex
-
-    from tokengym.environments.core.names import BUILT_IN
-
     package, folder = name.lower().replace("-", "_"), out or Path(name)
     cls = package.title().replace("_", "")
     if not re.fullmatch(r"[a-z](?:[a-z0-9_]{0,62}[a-z0-9])?", package) or any(map(keyword.iskeyword, (package, cls))):
         raise UsageError(f"{name!r} cannot name a package. Use letters, digits, - and _, as in my_game.")
-    if package in (
-        *BUILT_IN,
-        *sys.stdlib_module_names,
-        *importlib.metadata.packages_distributions(),
-        "tokengym",
-        "tests",
-    ):
+    taken = {*BUILT_IN, *sys.stdlib_module_names, *importlib.metadata.packages_distributions(), "tokengym", "tests"}
+    if package in taken:
         raise UsageError(f"{package!r} is already the name of an environment or a Python package. Choose another.")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and is not an empty folder. Name another with --out.")

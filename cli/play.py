@@ -1,15 +1,18 @@
 """`tokengym play`: Wordle at the terminal, on the environment that a model plays."""
 
 import random
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import EnvOption, env_options
+from tokengym.environments.registry import load
+from tokengym.environments.wordle import Wordle
+from tokengym.environments.wordle.display import ansi_row
+from tokengym.environments.wordle.rules import Board
 from tokengym.errors import UsageError
-
-if TYPE_CHECKING:
-    from tokengym.environments.wordle import Wordle
 
 
 def play(
@@ -17,13 +20,9 @@ def play(
     target: Annotated[str | None, typer.Option(help="The secret word. Default: one picked by --seed.")] = None,
     seed: Annotated[int | None, typer.Option(help="Picks the word. Default: a fresh one.")] = None,
     split: Annotated[str, typer.Option(help="train or validation.")] = "train",
-    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Such as hard_mode=true.")] = None,
+    env_option: EnvOption = None,
 ) -> None:
     """Play Wordle yourself. A word that is not allowed costs you no turn, though it would cost a model one."""
-    from tokengym.environments.registry import load
-    from tokengym.environments.wordle import Wordle
-    from tokengym.environments.wordle.rules import Board
-
     if env != "wordle":
         raise UsageError(f"Only wordle can be played by hand. Watch {env} with `tokengym rollout {env} --show 1`.")
     spec = load(env, env_options(env_option))
@@ -41,12 +40,7 @@ def play(
     print(f"{ending} The word was {game.task.custom_target.upper()}. Reward: {game.reward([]):.2f}")
 
 
-def _take_turn(game: "Wordle", word: str) -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    from tokengym.environments.wordle.display import ansi_row
-
+def _take_turn(game: Wordle, word: str) -> None:
     if word == "?":
         print(f"Try {game.solve(random.Random()).calls[0].arguments['guess'].upper()}.")
     elif not (verdict := game.check_word_validity(word))["valid"]:

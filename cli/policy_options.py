@@ -5,23 +5,12 @@ from typing import Any
 
 import msgspec
 
-from tokengym.cli.flags import flag, flags_of, with_flags
-from tokengym.cli.pairs import split_pairs
+from tokengym.cli.flags import flag, flags_of, split_pairs, with_flags
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.policy import Policy, TokenOptions
 
 _SAMPLING = {"temperature", "top_p", "max_tokens"}
-_TOKENS = {
-    "top_k",
-    "max_context",
-    "tokenizer",
-    "chat_template",
-    "tool_format",
-    "history",
-    "thinking",
-    "thinking_budget",
-    "processor_options",
-}
+_TOKENS = {*TokenOptions.__struct_fields__} - _SAMPLING - {"stop", "timeout", "retries", "routed_experts"}
 _REMOTE = {"url", "model", "api_key", "header", "timeout", "retries"}
 _FLAGS_BY_ENGINE = {
     "local": _SAMPLING | _TOKENS | {"model", "device", "dtype", "logprob_mode"},
@@ -73,12 +62,15 @@ class PolicyFlags(dict[str, Any]):
         if "header" in given:
             given["headers"] = split_pairs("--header", given.pop("header"), ":")
         if "processor_options" in given:
-            try:
-                given["processor_options"] = msgspec.json.decode(given["processor_options"], type=dict)
-            except msgspec.MsgspecError as error:
-                raise UsageError(f"--processor-options takes a JSON object: {error}") from None
+            given["processor_options"] = self.processor_options()
         policy: Policy = getattr(Policy, engine)(**given)
         return policy
+
+    def processor_options(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.get("processor_options", "{}"), type=dict)
+        except msgspec.MsgspecError as error:
+            raise UsageError(f"--processor-options takes a JSON object: {error}") from None
 
 
 with_policy_flags = with_flags("flags", _FLAGS, PolicyFlags)

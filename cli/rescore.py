@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tokengym import sdk
-from tokengym.cli.flags import flags_of, with_flags
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import Overwrite, env_options, flags_of, with_flags
 from tokengym.cli.terminal import printable
 from tokengym.sdk.options import RolloutOptions
 from tokengym.sdk.records.output import Output
@@ -27,7 +26,7 @@ def rescore(
     env_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Replaces one that the run had. Repeatable.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Score saved episodes again, with no sampling. Exits 1 if any that had a reward now has none."""
     if Output(out).has_content and not overwrite:  # refused now, since scoring may take long and cost money

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokengym.cli.flags import flags_of, with_flags
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import EnvOption, env_options, flags_of, with_flags
 from tokengym.cli.policy_options import PolicyFlags, with_policy_flags
 from tokengym.cli.run_display import RunDisplay
 from tokengym.cli.tasks import Limit, Mix, Shuffle, chosen_tasks, count_all
@@ -19,10 +18,13 @@ from tokengym.sdk.options import RolloutOptions, SamplingOptions
 from tokengym.sdk.runs.run import Run
 
 _INTERRUPTED = 130
+_OF_THE_POLICY = SamplingOptions.__struct_fields__
+_ONLY_IN_PYTHON = ("seats", "teacher", "teacher_top_k")
+"""These options need whole policies, which a flag cannot describe."""
 
 
 @with_policy_flags
-@with_flags("keywords", flags_of(RolloutOptions, without=[*SamplingOptions.__struct_fields__, "seats", "env_options"]))
+@with_flags("keywords", flags_of(RolloutOptions, without=[*_OF_THE_POLICY, *_ONLY_IN_PYTHON, "env_options"]))
 def rollout(
     flags: PolicyFlags,
     keywords: dict[str, Any],
@@ -39,7 +41,7 @@ def rollout(
     shuffle: Shuffle = False,
     limit: Limit = None,
     mix: Mix = None,
-    env_option: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    env_option: EnvOption = None,
     show: Annotated[int, typer.Option(metavar="N", help="Print the N best episodes at the end.")] = 0,
 ) -> None:
     """Play episodes and write them to --out, or to a new file under runs/. Exits 1 if any ends in an error."""

@@ -5,37 +5,29 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import yaml
 
+from tokengym.cli.flags import flags_of, with_flags
+from tokengym.environments.tasks.text_files import read_text
 from tokengym.errors import UsageError
+from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
+from tokengym.sdk.engines.routers.launch import RouterProcess
+from tokengym.sdk.keywords import read_options
 
 
+@with_flags("given", flags_of(RouterConfig, without=["enabled", "worker_urls", "extra_args"]))
 def router(
-    worker_urls: Annotated[list[str] | None, typer.Argument(help="The workers.", show_default=False)] = None,
-    backend: Annotated[str | None, typer.Option(help="vllm_router (default) or smg.", show_default=False)] = None,
-    policy: Annotated[str | None, typer.Option(help="Default: consistent_hash.", show_default=False)] = None,
+    given: dict[str, Any],
+    worker_urls: Annotated[list[str] | None, typer.Argument(help="The workers' URLs.", show_default=False)] = None,
     worker: Annotated[list[str] | None, typer.Option("--worker", "--worker-urls", hidden=True)] = None,
     config: Annotated[Path | None, typer.Option(help="A YAML or JSON file with a `router` block.")] = None,
-    port: Annotated[int | None, typer.Option(help="Default: a free one.", show_default=False)] = None,
-    startup_timeout: Annotated[float | None, typer.Option(help="Seconds. Default: 600.", show_default=False)] = None,
-    python: Annotated[str | None, typer.Option(help="The interpreter that has the router, if not this one.")] = None,
     api_key: Annotated[
         str | None, typer.Option(help="The key that the workers require.", envvar="TOKENGYM_ENGINE_API_KEY")
     ] = None,
 ) -> None:
     """Run vLLM Router or SMG on loopback. Prints its URL once every worker is ready."""
-    from tokengym.sdk.engines.routers.config import BACKENDS, RouterConfig
-    from tokengym.sdk.engines.routers.launch import RouterProcess
-    from tokengym.sdk.keywords import read_options
-
-    flags = {
-        "worker_urls": [*(worker or ()), *(worker_urls or ())] or None,
-        "backend": backend,
-        "policy": policy,
-        "port": port,
-        "startup_timeout": startup_timeout,
-        "python": python,
-    }
-    given = {name: value for name, value in flags.items() if value is not None}
+    if worker or worker_urls:
+        given["worker_urls"] = [*(worker or ()), *(worker_urls or ())]
     settings = read_options(RouterConfig, (_read_block(config) if config else {}) | given)
     if not settings.enabled:
         raise UsageError(f"The router in {config} is not enabled.")
@@ -52,10 +44,6 @@ def router(
 
 
 def _read_block(path: Path) -> dict[str, Any]:
-    import yaml
-
-    from tokengym.environments.tasks.text_files import read_text
-
     try:
         document = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 from msgspec.structs import asdict, replace
 
-from tokengym.cli.flags import flags_of, with_flags
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import env_options, flags_of, with_flags
 from tokengym.server.common import running
+from tokengym.server.resources import application
 from tokengym.server.resources.settings import Settings
+from tokengym.server.resources.stores import check_workers
 
 
 @with_flags("given", flags_of(Settings, without=["envs", "env_options"]))
@@ -29,9 +30,6 @@ def serve(
     ] = None,
 ) -> None:
     """Serve environments over HTTP, to tokengym, NeMo Gym, OpenEnv and MCP clients."""
-    from tokengym.server.resources import application
-    from tokengym.server.resources.stores import check_workers
-
     if envs:
         given["envs"] = envs
     settings = Settings(**asdict(Settings.from_environ()) | given)

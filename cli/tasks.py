@@ -8,16 +8,20 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from tokengym.cli.pairs import env_options
+from tokengym.cli.flags import EnvOption, Overwrite, env_options
+from tokengym.environments.core import background
+from tokengym.environments.core.messages import as_text
+from tokengym.environments.core.responses_api import response_params
+from tokengym.environments.integrations.schemes import split_scheme
+from tokengym.environments.registry import load, name_of
 from tokengym.errors import UsageError, unknown_name
-
-if TYPE_CHECKING:
-    from tokengym.sdk.runs.sources import EnvSource
-    from tokengym.sdk.runs.tasks import Tasks
+from tokengym.sdk.options import RolloutOptions
+from tokengym.sdk.runs.sources import EnvSource, Sources
+from tokengym.sdk.runs.tasks import TaskList, Tasks, split_size
 
 _FORMATS = ("jsonl", "nemo-gym")
 
@@ -39,25 +43,18 @@ def tasks(
     ] = "100",
     split: Annotated[str, typer.Option(help="train or validation.")] = "train",
     seed: Annotated[int, typer.Option(help="Picks the tasks, as it does for `tokengym rollout`.")] = 0,
-    env_option: Annotated[list[str] | None, typer.Option(metavar="[ENV.]KEY=VALUE", help="Repeatable.")] = None,
+    env_option: EnvOption = None,
     form: Annotated[
         str, typer.Option("--format", help="jsonl, or nemo-gym for rows with prompts and tools.")
     ] = "jsonl",
     agent: Annotated[str | None, typer.Option(help="The agent of nemo-gym rows. Default: ENV_gymnasium_agent.")] = None,
     out: Annotated[Path | None, typer.Option(help="The file to write. Default: standard output.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    overwrite: Overwrite = False,
     shuffle: Shuffle = False,
     limit: Limit = None,
     mix: Mix = None,
 ) -> None:
     """Write a task file as JSON Lines."""
-    from tokengym.environments.core import background
-    from tokengym.environments.core.messages import as_text
-    from tokengym.environments.registry import name_of
-    from tokengym.sdk.options import RolloutOptions
-    from tokengym.sdk.runs.sources import Sources
-    from tokengym.sdk.runs.tasks import TaskList
-
     if form not in _FORMATS:
         raise unknown_name("format", form, _FORMATS)
     if out is not None and out.is_dir():
@@ -84,10 +81,8 @@ def tasks(
         print(f"Wrote {out}", file=sys.stderr)
 
 
-def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | None) -> "Tasks":
+def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | None) -> Tasks:
     """Return the tasks that the flags --tasks, --shuffle, --limit and --mix ask for."""
-    from tokengym.sdk.runs.tasks import Tasks
-
     count = int(which) if which.removeprefix("-").isdecimal() else None
     if mix and count is None:
         raise UsageError("With --mix, --tasks is the number of tasks in all. Give a file as --mix FILE=WEIGHT.")
@@ -99,9 +94,7 @@ def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | 
     return chosen.limit(limit) if limit else chosen
 
 
-def _part(pair: str) -> tuple["Tasks", float]:
-    from tokengym.sdk.runs.tasks import Tasks
-
+def _part(pair: str) -> tuple[Tasks, float]:
     part, _, weight = pair.rpartition("=")
     try:
         share = float(weight if part else "")
@@ -117,10 +110,6 @@ def _part(pair: str) -> tuple["Tasks", float]:
 
 def count_all(env: str | None, options: dict[str, Any], split: str, seed: int) -> int:
     """Return how many tasks an environment's split has, for `--tasks all`."""
-    from tokengym.environments.integrations.schemes import split_scheme
-    from tokengym.environments.registry import load, name_of
-    from tokengym.sdk.runs.tasks import split_size
-
     if env is None or ("://" in env and not split_scheme(env)):
         raise UsageError("Only an environment that is loaded here can say what `all` is. Give a number or a file.")
     options = {name.removeprefix(f"{name_of(env)}."): value for name, value in options.items()}
@@ -130,9 +119,7 @@ def count_all(env: str | None, options: dict[str, Any], split: str, seed: int) -
     return size
 
 
-async def _gym_row(source: "EnvSource", task: dict[str, Any], agent: str | None) -> dict[str, Any]:
-    from tokengym.environments.core.responses_api import response_params
-
+async def _gym_row(source: EnvSource, task: dict[str, Any], agent: str | None) -> dict[str, Any]:
     if (session := source.open(task)) is None:
         raise UsageError(f"{source.name} has several players or a loop of its own, so NeMo Gym cannot play it.")
     try:

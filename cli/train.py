@@ -41,13 +41,13 @@ def train(
     from tokengym.training.grpo.run_folder import RunFolder
 
     transformers.logging.disable_progress_bar()
+    is_main = os.environ.get("RANK", "0") == "0"
     if dry_run:
         from tokengym.training.grpo.dry_run import rehearse
 
-        if os.environ.get("RANK", "0") == "0":
+        if is_main:
             print_findings(rehearse(settings, out, resume))
         return
-    is_main = os.environ.get("RANK", "0") == "0"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop cleans up as Ctrl-C does
     try:
         problem = loop.train(settings, out, resume=resume)

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from tokengym import sdk
 from tokengym.cli.terminal import printable
 
 _CAUSES = (
@@ -20,9 +21,7 @@ def verify(
     dtype: Annotated[str | None, typer.Option(help="By default float32 on a CPU, else the checkpoint's.")] = None,
 ) -> None:
     """Recompute a file's logprobs with a model, and name the first token that disagrees."""
-    from tokengym.sdk.verify import verify as recompute
-
-    result = recompute(file, model, tolerance=tolerance, device=device, dtype=dtype)
+    result = sdk.verify(file, model, tolerance=tolerance, device=device, dtype=dtype)
     print(printable(str(result)))
     if not result.ok:
         print(_CAUSES)

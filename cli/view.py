@@ -1,3 +1,6 @@
+import os
+import sys
+import webbrowser
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlencode
@@ -5,6 +8,8 @@ from urllib.parse import urlencode
 import typer
 
 from tokengym.cli.terminal import printable
+from tokengym.errors import UsageError
+from tokengym.server.common import running
 
 _USUAL_PORT = 8090
 
@@ -21,8 +26,6 @@ def view(
     browser: Annotated[bool, typer.Option(help="Open the page, when run from a desktop's terminal.")] = True,
 ) -> None:
     """Follow runs in a local page: conversations, trees, tokens, groups and training curves."""
-    from tokengym.errors import UsageError
-    from tokengym.server.common import running
     from tokengym.server.viewer.app import create_app
 
     try:
@@ -44,10 +47,6 @@ def view(
 
 
 def _open_page(url: str) -> None:
-    import os
-    import sys
-    import webbrowser
-
     # With no desktop, `webbrowser` would start a text browser in this terminal.
     has_desktop = sys.platform in ("darwin", "win32") or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys()
     if has_desktop and sys.stdout.isatty():

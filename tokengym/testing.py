@@ -25,7 +25,7 @@ from tokengym.sdk.types import PromptImage, Scores
 
 __all__ = ["ScriptedEngine", "assert_exact"]
 
-Line: TypeAlias = str | ToolCall | list[int] | Generation | BaseException
+ScriptedTurn: TypeAlias = str | ToolCall | list[int] | Generation | BaseException
 
 _TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -52,7 +52,7 @@ class ScriptedEngine(Engine):
 
     def __init__(
         self,
-        script: Sequence[Line] | Callable[[str], Line],
+        script: Sequence[ScriptedTurn] | Callable[[str], ScriptedTurn],
         tokenizer: Any = None,
         *,
         max_context: int | None = None,
@@ -78,7 +78,7 @@ class ScriptedEngine(Engine):
         room = min(request.max_tokens, (self.max_context or 10**9) - len(request.prompt_ids))
         if room <= 0:
             raise ContextOverflow("The prompt does not fit.")
-        said, rng = self._line(self._turns[request.session], request), random.Random(request.seed)
+        said, rng = self._scripted_turn(self._turns[request.session], request), random.Random(request.seed)
         if isinstance(said, BaseException):
             self._turns[request.session] += not callable(self.script)
             raise said
@@ -99,14 +99,14 @@ class ScriptedEngine(Engine):
     async def score(self, request: ScoreRequest) -> Scores:
         await asyncio.sleep(self.delay)
         ids = request.token_ids[request.start :]
-        marks = list(_marks(request.token_ids, request.images))[request.start :]
-        scores = Scores([-0.5 - random.Random(mark).random() for mark in marks])
+        hashes = list(_prefix_hashes(request.token_ids, request.images))[request.start :]
+        scores = Scores([-0.5 - random.Random(hashed).random() for hashed in hashes])
         if ranks := range(request.top_k):
             scores.top_ids = [[(id_ + rank) % len(self.tokenizer) for rank in ranks] for id_ in ids]
             scores.top_logprobs = [[logprob - 2 * rank for rank in ranks] for logprob in scores.logprobs]
         return scores
 
-    def _line(self, turn: int, request: Request) -> Line:
+    def _scripted_turn(self, turn: int, request: Request) -> ScriptedTurn:
         if callable(self.script):
             return self.script(self.tokenizer.decode(request.prompt_ids))
         return self.script[min(turn, len(self.script) - 1)]
@@ -127,16 +127,18 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
     """
     sampled: Counter[tuple[int, float]] = Counter()
     for request, generation in log:
-        marks = list(_marks(request.prompt_ids + generation.token_ids, request.images))[len(request.prompt_ids) :]
-        sampled.update(zip(marks, generation.logprobs, strict=True))
+        hashes = list(_prefix_hashes(request.prompt_ids + generation.token_ids, request.images))[
+            len(request.prompt_ids) :
+        ]
+        sampled.update(zip(hashes, generation.logprobs, strict=True))
     if not sampled:
         raise AssertionError(
             "The engine sampled nothing, so there is nothing to check. A worker's copy keeps its own log."
         )
     for episode in episodes:
         for number, segment in enumerate(episode.segments):
-            marks = list(_marks(segment.token_ids, episode.images[number] if episode.images else ()))
-            for position, token in enumerate(zip(marks, segment.logprobs, strict=True)):
+            hashes = list(_prefix_hashes(segment.token_ids, episode.images[number] if episode.images else ()))
+            for position, token in enumerate(zip(hashes, segment.logprobs, strict=True)):
                 sampled[token] -= segment.loss_mask[position]
                 if sampled[token] < 0:
                     raise AssertionError(
@@ -147,11 +149,11 @@ def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all
         raise AssertionError(f"{sampled.total()} sampled tokens are trained nowhere.")
 
 
-def _marks(ids: list[int], images: Sequence[PromptImage]) -> Iterator[int]:
+def _prefix_hashes(ids: list[int], images: Sequence[PromptImage]) -> Iterator[int]:
     """Yield for each token a hash of it, and of all the tokens and images before it."""
-    mark, digests = 0, {placed.start: int(placed.image.digest, 16) for placed in images}
+    hashed, digests = 0, {placed.start: int(placed.image.digest, 16) for placed in images}
     for position, id_ in enumerate(ids):
-        yield (mark := hash((mark, id_, digests.get(position, 0))))
+        yield (hashed := hash((hashed, id_, digests.get(position, 0))))
 
 
 @cache

@@ -34,7 +34,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system text with this. It is for Anthropic's servers, and may change with each request."""
 
 
-class _Source(Struct):
+class _ImageSource(Struct):
     data: str | None = None
     url: str | None = None
 
@@ -49,10 +49,10 @@ class _ContentBlock(Struct):
     tool_use_id: str = ""
     content: "str | list[_ContentBlock] | None" = None
     is_error: bool | None = None
-    source: _Source | str | None = None
+    source: _ImageSource | str | None = None
 
     def as_read(self) -> Json:
-        if self.type == "image" and isinstance(self.source, _Source):
+        if self.type == "image" and isinstance(self.source, _ImageSource):
             return {"type": "image", "source": asdict(self.source)}
         return {"type": self.type, "text": self.text}
 

@@ -20,7 +20,7 @@ from tokengym.sdk.chat_api.matching import ChatTurn
 from tokengym.sdk.episodes.tree import Node
 from tokengym.sdk.options import SamplingOptions
 from tokengym.sdk.types import Sampling
-from tokengym.serving.guards import check_nesting
+from tokengym.serving.guards import check_nesting, decoder_of
 
 S = TypeVar("S", bound=Struct)
 Json = dict[str, Any]
@@ -152,7 +152,7 @@ def read_body(body: bytes, kind: type[S], only_as: Mapping[str, Any], harmless: 
         strict: Whether any other option is refused. If not, it is logged.
     """
     try:
-        given = _decoder(dict[str, Raw]).decode(body)
+        given = decoder_of(dict[str, Raw]).decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ApiError(400, "bad_request", f"The body is not what this route takes: {str(error)[:300]}") from None
     types, values = _field_types(kind), {}
@@ -178,7 +178,7 @@ def read_field(name: str, raw: Raw, kind: Any, index: int | None = None) -> Any:
     if kind not in _LEFT_UNREAD:
         check_nesting(bytes(raw))
     try:
-        return _decoder(kind).decode(raw)
+        return decoder_of(kind).decode(raw)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise invalid(name, f"`{name}{'' if index is None else [index]}` is not valid: {str(error)[:300]}") from None
 
@@ -221,11 +221,6 @@ def content_from(parts: list[Json]) -> Content:
 
 def named_events(events: Iterable[Json]) -> bytes:
     return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
-
-
-@cache
-def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind)
 
 
 @cache

@@ -3,16 +3,19 @@
 import asyncio
 import copy
 import math
-import random
-from collections.abc import AsyncIterator
+import secrets
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from tokengym.errors import EngineError, UsageError
+from tokengym.environments.core.images import read_image
+from tokengym.environments.core.messages import Message
+from tokengym.errors import EngineError, Unsupported, UsageError
 from tokengym.sdk.doctor.template import Finding
-from tokengym.sdk.engines.base import EngineInfo
+from tokengym.sdk.engines.base import EngineInfo, ScoreRequest
 from tokengym.sdk.engines.vllm_sampler import VllmSampler
 from tokengym.sdk.engines.workers import FleetEngine
 from tokengym.sdk.policies.sampler import Sampler
@@ -30,9 +33,11 @@ _NEEDS_TOP_K = (
     "tokengym then sends one that keeps every token, which is very slow, so set `top_k` or `top_p`."
 )
 _SAME_LOGPROB = 1e-3
+_PICTURE_SHAPE = (96, 128, 3)
+_WORD = "doctor"
 
 
-class _Observed:
+class _InterceptedEngine:
     """A server's engine whose replies can be read raw, and whose requests can leave fields out."""
 
     def __init__(self, sampler: Sampler, *, without: tuple[str, ...] = ()) -> None:
@@ -50,14 +55,10 @@ class _Observed:
 
 
 async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFormat) -> AsyncIterator[Finding]:
-    server = _Observed(sampler)
-    prompt_ids = Renderer(chat_format).open([probes.user("Write ten unrelated words.")]).prompt.ids()
-    request = Request(
-        prompt_ids=prompt_ids,
-        max_tokens=min(_TOKENS, max(1, (info.max_context or 10**9) - len(prompt_ids))),
-        stop_token_ids=chat_format.stop_token_ids,
-        session=f"doctor-{random.SystemRandom().getrandbits(64):x}",
-    )
+    server = _InterceptedEngine(sampler)
+    request = _short_request(Renderer(chat_format))
+    prompt_ids = request.prompt_ids
+    request = replace(request, max_tokens=min(_TOKENS, max(1, (info.max_context or 10**9) - len(prompt_ids))))
     topic = "server"
     try:
         if isinstance(sampler.engine, FleetEngine):
@@ -77,9 +78,18 @@ async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFo
         if isinstance(sampler.engine, VllmSampler) and sampler.engine.needs_top_k:
             yield Finding("warning", topic, _NEEDS_TOP_K)
         elif sampler.engine.name != "sglang":  # whose native route does not read generation_config.json
-            yield await _sampling_defaults(server, _Observed(sampler, without=_DEFAULTED), request)
+            yield await _sampling_defaults(server, _InterceptedEngine(sampler, without=_DEFAULTED), request)
     except EngineError as error:
         yield Finding("fault", topic, str(error))
+
+
+def _short_request(renderer: Renderer) -> Request:
+    return Request(
+        prompt_ids=renderer.open([probes.user("Write ten unrelated words.")]).prompt.ids(),
+        max_tokens=_TOKENS,
+        stop_token_ids=renderer.chat_format.stop_token_ids,
+        session=f"doctor-{secrets.token_hex(8)}",
+    )
 
 
 async def _model_names(engine: FleetEngine) -> list[Finding]:
@@ -121,7 +131,9 @@ def _tokenizer(chat_format: ChatFormat, generation: Generation, reply: bytes) ->
     return Finding("fault", "tokenizer", f"It reads the sampled IDs as {ours!r}, and the server as {theirs!r}. {fix}")
 
 
-async def _prefix_cache(server: _Observed, info: EngineInfo, chat_format: ChatFormat, request: Request) -> Finding:
+async def _prefix_cache(
+    server: _InterceptedEngine, info: EngineInfo, chat_format: ChatFormat, request: Request
+) -> Finding:
     room = (info.max_context or 10**9) - 8
     lengths = sorted({min(length, room) for length in _CACHE_PROBE_LENGTHS})
     for length in lengths:
@@ -145,7 +157,7 @@ async def _prefix_cache(server: _Observed, info: EngineInfo, chat_format: ChatFo
     )
 
 
-async def _sampling_defaults(explicit: _Observed, defaulted: _Observed, request: Request) -> Finding:
+async def _sampling_defaults(explicit: _InterceptedEngine, defaulted: _InterceptedEngine, request: Request) -> Finding:
     """With one seed, a request that sends neutral values and one that sends none sample alike, unless defaults act."""
     topic, fix = "sampling defaults", "Start vLLM with `--generation-config vllm`, and no --override-generation-config."
     requests = [replace(request, seed=seed) for seed in range(1, _SEEDS + 1)]
@@ -179,3 +191,77 @@ def _agreement(a: Generation, b: Generation) -> float:
     pairs = zip(a.token_ids, b.token_ids, a.logprobs, b.logprobs, strict=False)
     differences = (index for index, (x, y, p, q) in enumerate(pairs) if x != y or abs(p - q) > _SAME_LOGPROB)
     return next(differences, math.inf)
+
+
+def examine_images(renderer: Renderer) -> Iterator[Finding]:
+    """Check that the template and the processor of a model that can see show an image from a user and from a tool."""
+    try:
+        result = probes.result() | _showing_a_picture("tool")
+        messages = [_showing_a_picture("user"), probes.calling(probes.call()), result]
+        first, _ = renderer.open(messages, probes.TOOLS).prompt.images
+    except UsageError as error:
+        yield Finding("warning", "images", str(error))
+    else:
+        size = f"one of {first.image.width}x{first.image.height} pixels takes {first.end - first.start:,} tokens"
+        yield Finding("ok", "images", f"shown from a user and from a tool; {size}")
+
+
+async def examine_features(sampler: Sampler, renderer: Renderer) -> AsyncIterator[Finding]:
+    """Try each feature with a few tokens."""
+    sampler = Sampler(sampler.engine, timeout=sampler.timeout, retries=min(sampler.retries, 1))
+    request = _short_request(renderer)
+    checks = {"kept sets": _kept_sets, "schemas": _schemas, "scoring": _scoring}
+    if renderer.chat_format.placeholder_ids:
+        checks["server images"] = _images
+    for topic, check in checks.items():
+        try:
+            yield Finding("ok", topic, await check(sampler, renderer, request))
+        except UsageError as error:
+            yield Finding("warning", topic, str(error))
+        except EngineError as error:
+            # Another expansion than the processor's would make an error of every episode that has an image.
+            yield Finding("fault" if check is _images else "warning", topic, str(error))
+
+
+async def _kept_sets(sampler: Sampler, renderer: Renderer, request: Request) -> str:
+    async def gives_them(sampling: Sampling) -> bool:
+        return (await sampler.generate(replace(request, sampling=sampling))).kept is not None
+
+    if await gives_them(Sampling(temperature=0.7, top_p=0.5)):
+        return "given under top_p, top_k and schemas"
+    if await gives_them(Sampling(temperature=0.7, top_p=0.95, top_k=20)):
+        return "given under top_k=20, with any top_p or schema, but not without a top_k"
+    raise Unsupported(
+        "None are given, so tokens drawn under top_p, top_k or a schema cannot be trained. "
+        "Start vLLM with --logprobs-mode processed_logprobs, and set a top_k of at most its --max-logprobs."
+    )
+
+
+async def _schemas(sampler: Sampler, renderer: Renderer, request: Request) -> str:
+    await sampler.require("schemas")
+    generation = await sampler.generate(replace(request, schema={"type": "string", "enum": [_WORD]}))
+    ids = [id_ for id_ in generation.token_ids if id_ not in request.stop_token_ids]
+    if not f'"{_WORD}"'.startswith(text := renderer.chat_format.codec.decode(ids).strip()):
+        raise Unsupported(
+            f"A schema that allows only {_WORD!r} was answered with {text!r}. If vLLM has a reasoning parser, start it "
+            "with --enable-scale-out. Any proxy must pass the schema on."
+        )
+    return "obeyed"
+
+
+async def _scoring(sampler: Sampler, renderer: Renderer, request: Request) -> str:
+    await sampler.require("scoring")
+    await sampler.score(ScoreRequest(token_ids=request.prompt_ids, start=1, session=request.session))
+    return "it can be a teacher"
+
+
+async def _images(sampler: Sampler, renderer: Renderer, request: Request) -> str:
+    await sampler.require("images")
+    prompt, vision = renderer.open([_showing_a_picture("user")]).prompt, renderer.images.vision
+    await sampler.generate(replace(request, prompt_ids=prompt.ids(), images=prompt.images, vision=vision, max_tokens=1))
+    return "the server expands an image to the same tokens as the model's processor"
+
+
+def _showing_a_picture(role: str) -> Message:
+    picture = read_image(np.random.default_rng(0).integers(0, 256, _PICTURE_SHAPE, np.uint8))
+    return {"role": role, "content": [picture.part(), {"type": "text", "text": "What is this?"}]}

@@ -2,9 +2,9 @@
 
 import itertools
 import statistics
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from tokengym.errors import UsageError
 from tokengym.sdk.records.branches import branch_to, with_tree
 from tokengym.sdk.records.trajectory import Trajectory
 
+T = TypeVar("T")
+K = TypeVar("K")
 Credit = Literal["episode", "turn"]
 Advantage = float | Sequence[float | Sequence[float]]
 """An episode's, or one for each of its turns, or for each turn a list with one for each of its trained tokens."""
@@ -21,18 +23,24 @@ Advantage = float | Sequence[float | Sequence[float]]
 _STD_FLOOR = 1e-6
 
 
-def group_indices(episodes: Iterable[Trajectory]) -> Iterable[list[int]]:
-    members: dict[tuple[str, int], list[int]] = {}
-    for index, episode in enumerate(episodes):
-        members.setdefault((episode.run_id, episode.group), []).append(index)
-    return members.values()
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Collect the items that have the same key. Both the keys and the items stay in their order."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def group_indices(episodes: Sequence[Trajectory]) -> Iterable[list[int]]:
+    """Return the indices of each group's episodes."""
+    return grouped(range(len(episodes)), lambda index: (episodes[index].run_id, episodes[index].group)).values()
 
 
 def by_episode(episodes: Sequence[Trajectory], normalize: bool) -> list[float]:
     advantages = [0.0] * len(episodes)
     for members in group_indices(episodes):
         rewards = {index: reward for index in members if (reward := episodes[index].reward) is not None}
-        for index, advantage in _leave_one_out(rewards, normalize).items():
+        for index, advantage in leave_one_out(rewards, normalize).items():
             advantages[index] = advantage
     return advantages
 
@@ -49,10 +57,10 @@ def by_turn(episodes: Sequence[Trajectory], normalize: bool) -> list[list[float]
             for number, (depth, to_go) in enumerate(own.turns):
                 if depth not in at_depth:
                     values = {other: theirs.after(depth) for other, theirs in scored.items()}
-                    at_depth[depth] = values, _leave_one_out(values, normalize)
+                    at_depth[depth] = values, leave_one_out(values, normalize)
                 values, found = at_depth[depth]
                 if values[index] != to_go:  # a branch that earned otherwise than the final branch
-                    found = _leave_one_out(values | {index: to_go}, normalize)
+                    found = leave_one_out(values | {index: to_go}, normalize)
                 advantages[index][number] = found[index]
     return advantages
 
@@ -141,7 +149,7 @@ class _RewardsToGo:
         return self._final_branch[min(depth, len(self._final_branch) - 1)]
 
 
-def _leave_one_out(rewards: dict[int, float], normalize: bool) -> dict[int, float]:
+def leave_one_out(rewards: dict[int, float], normalize: bool) -> dict[int, float]:
     if len(set(rewards.values())) < 2:
         return dict.fromkeys(rewards, 0.0)  # exactly 0, where rounding would leave something for `normalize` to blow up
     total = sum(rewards.values())

@@ -11,6 +11,7 @@ import json
 import os
 import warnings
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -27,7 +28,6 @@ S = TypeVar("S", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
 _Bytes = bytes | bytearray
 
-_BOM = b"\xef\xbb\xbf"
 _PIECE_BYTES = 1 << 20
 _UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
 _FIELDS = Trajectory.__struct_fields__
@@ -40,7 +40,7 @@ class _Version(msgspec.Struct):
     format: int
 
 
-class _Line(Trajectory, kw_only=True):
+class _RawRecord(Trajectory, kw_only=True):
     """A record as its line holds it, with the turns and segments not yet decoded."""
 
     turns: list[msgspec.Raw] = msgspec.field(default_factory=list)  # type: ignore[assignment]
@@ -52,7 +52,7 @@ def read_episodes(path: FilePath, *, together: bool = False) -> Iterator[Traject
     """Yield a file's episodes, in the file's order. With `together`, the caller means to keep them all."""
     shared: dict[str, Any] = {}
     images = StoredImages(path, hold_all=together)
-    for number, _, line in scan(path, _Line, images=images):
+    for number, _, line in scan(path, _RawRecord, images=images):
         try:
             episode = _episode(line, images)
         except _UNREADABLE as error:
@@ -67,7 +67,7 @@ def read_episodes(path: FilePath, *, together: bool = False) -> Iterator[Traject
 def decode(line: bytes, images: StoredImages) -> Trajectory:
     """Return the record of one line, from a file that `scan` has been through with these `images`."""
     try:
-        return _episode(msgspec.json.decode(line.removeprefix(_BOM), type=_Line), images)
+        return _episode(msgspec.json.decode(line.removeprefix(BOM_UTF8), type=_RawRecord), images)
     except _UNREADABLE as error:
         raise UsageError(f"A line is not a trajectory: {error}") from None
 
@@ -90,7 +90,7 @@ def scan(
     decoder = msgspec.json.Decoder(kind)
     for number, line in enumerate(read_lines(path) if lines is None else lines, first):
         place = range(offset, offset := offset + len(line))
-        line = line[len(_BOM) :] if line.startswith(_BOM) else line
+        line = line[len(BOM_UTF8) :] if line.startswith(BOM_UTF8) else line
         if line.isspace() or not line:
             continue
         try:
@@ -220,7 +220,7 @@ def _check_format(version: int, path: FilePath, number: int) -> None:
         raise UsageError(f"{path}, line {number} has format {version}, and this release reads 1 and 2.{advice}")
 
 
-def _episode(line: _Line, images: StoredImages) -> Trajectory:
+def _episode(line: _RawRecord, images: StoredImages) -> Trajectory:
     """Make a record as compact as a run's own: its tokens are in arrays, and its branches share their trunk."""
     turns, texts = [], dict[str, str]()
     for raw in line.turns:

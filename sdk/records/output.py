@@ -36,7 +36,7 @@ class CannotWrite(TokengymError):
     pass
 
 
-class Line(msgspec.Struct):
+class EpisodeHeader(msgspec.Struct):
     """Which episode a line holds."""
 
     format: int
@@ -48,10 +48,6 @@ class Line(msgspec.Struct):
     reward: float | None = None
     run: RunSettings = RunSettings()
     seat: str | None = None
-
-    @property
-    def main_run_id(self) -> str:
-        return self.run_id.removesuffix(f"/{self.seat}") if self.seat else self.run_id
 
 
 class Output:
@@ -74,7 +70,7 @@ class Output:
     def has_content(self) -> bool:
         return self.path.is_file() and self.path.stat().st_size > 0
 
-    def episodes(self) -> Generator[tuple[range, Line], None, None]:
+    def episodes(self) -> Generator[tuple[range, EpisodeHeader], None, None]:
         """Each whole episode that the file has, with its bytes' place."""
         if self.has_content:
             with open(self.path, "rb") as file:
@@ -83,7 +79,7 @@ class Output:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*torn last line")
                 self._images = StoredImages(self.path)
-                yield from ((place, line) for _, place, line in scan(self.path, Line, images=self._images))
+                yield from ((place, line) for _, place, line in scan(self.path, EpisodeHeader, images=self._images))
 
     def read(self, place: range) -> Trajectory:
         """Return the record at a place that `episodes` gave."""

@@ -4,6 +4,7 @@ Decoding a line costs far more than looking at its bytes, so a search of a file 
 """
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
@@ -116,7 +117,7 @@ def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
     """
     for line in lines:
         try:
-            record = msgspec.json.decode(without_tokens(line).removeprefix(b"\xef\xbb\xbf"), type=Trajectory)
+            record = msgspec.json.decode(without_tokens(line).removeprefix(BOM_UTF8), type=Trajectory)
         except (ValueError, RecursionError):
             continue
         yield record

@@ -5,6 +5,7 @@ shows an image also has its data URL, under that name in `image_data`.
 """
 
 import hashlib
+import math
 import os
 import re
 import tempfile
@@ -73,7 +74,7 @@ def _mapped(value: Any, change: Callable[[str, object], str], key: object = None
     return value
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     start: int
     length: int
     checksum: int
@@ -92,9 +93,8 @@ class StoredImages:
 
     def __init__(self, path: str | os.PathLike[str], *, hold_all: bool = False) -> None:
         self._path, self._hold_all = path, hold_all
-        self._places: dict[str, _Place] = {}
-        self._held: cachetools.LRUCache[str, str] = cachetools.LRUCache(_CACHED_BYTES, getsizeof=len)
-        self._all: dict[str, str] = {}
+        self._places: dict[str, _Location] = {}
+        self._held = cachetools.LRUCache[str, str](math.inf if hold_all else _CACHED_BYTES, getsizeof=len)
         self._copy: IO[bytes] | None = None
         """The images of a gzipped file or a pipe, in which we cannot seek."""
         self._lock = threading.Lock()
@@ -103,11 +103,11 @@ class StoredImages:
         """Take note of the images that a line brings. The line starts at `offset` in the file."""
         start = 0
         for name, raw in msgspec.json.decode(line, type=_ImageData).image_data.items():
-            if name in self._places or name in self._all:
+            if name in self._places or name in self._held:
                 continue
             url, quoted = msgspec.json.decode(raw, type=str), bytes(raw)
             if self._hold_all:
-                self._all[name] = url
+                self._held[name] = url
                 continue
             with self._lock:
                 if not self._places and not self._can_seek():
@@ -118,7 +118,7 @@ class StoredImages:
                     self._copy.write(quoted)
                 else:
                     place = offset + (start := line.index(quoted, start))
-                self._places[name] = _Place(place, len(quoted), zlib.crc32(quoted))
+                self._places[name] = _Location(place, len(quoted), zlib.crc32(quoted))
                 self._hold(name, url)
 
     def names_before(self, offset: int) -> Iterable[str]:
@@ -128,7 +128,7 @@ class StoredImages:
     def __getitem__(self, name: str) -> str:
         """Return an image's data URL."""
         with self._lock:
-            if url := self._all.get(name) or self._held.get(name):
+            if url := self._held.get(name):
                 return url
             if name not in self._places:
                 raise UsageError(
@@ -146,9 +146,9 @@ class StoredImages:
             self._held[name] = url
 
     def _can_seek(self) -> bool:
-        return os.path.isfile(self._path) and self._read(_Place(0, len(GZIP_START), 0)) != GZIP_START
+        return os.path.isfile(self._path) and self._read(_Location(0, len(GZIP_START), 0)) != GZIP_START
 
-    def _read(self, place: _Place) -> bytes:
+    def _read(self, place: _Location) -> bytes:
         if self._copy:
             self._copy.seek(place.start)
             return self._copy.read(place.length)

@@ -174,6 +174,11 @@ def task_id(env: str, task: Task) -> str:
     return hashlib.blake2b(msgspec.json.encode([str(env), task], order="sorted"), digest_size=8).hexdigest()
 
 
+def main_run_id(run_id: str, seat: str | None) -> str:
+    """Return the run ID of the main seat, given that of any seat of the same run."""
+    return run_id.removesuffix(f"/{seat}") if seat else run_id
+
+
 def format_of(episode: Trajectory) -> int:
     """Return the oldest format whose readers understand this record."""
     return 2 if any(episode.images) or any(turn.kept for turn in episode.turns) else 1

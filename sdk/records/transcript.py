@@ -68,10 +68,9 @@ def entries(episode: Trajectory, branch: Sequence[int] | None = None) -> Iterato
 
 def faults_of(turn: Turn) -> list[str]:
     """Say what went wrong in a turn, in a few words each."""
+    malformed = "malformed call" if turn.malformed_calls == 1 else f"{turn.malformed_calls} malformed calls"
     faults = {
-        "malformed call"
-        if turn.malformed_calls == 1
-        else f"{turn.malformed_calls} malformed calls": turn.malformed_calls,
+        malformed: turn.malformed_calls,
         "cut off": turn.finish_reason == "length",
         "no stop token": turn.missing_stop_token,
         f"history changed at message {turn.prefix_lost_at}": turn.prefix_lost_at is not None,

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from tokengym.sdk.records.branches import with_tree
+from tokengym.sdk.records.credit import grouped, leave_one_out
 from tokengym.sdk.records.search import Within, plain_value
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.records.transcript import Place, entries
@@ -79,7 +80,7 @@ class _Feature(NamedTuple):
     text: str
 
 
-class _Episode:
+class _ModelOutput:
     """What the model wrote in one episode. Case is folded, as it is in a search."""
 
     def __init__(self, record: Trajectory, side: int) -> None:
@@ -111,9 +112,8 @@ def sample_to_read(episodes: Sequence[Digest]) -> list[int]:
     own.sort(key=lambda number: (zlib.crc32(episodes[number].task_id.encode()), episodes[number].group))
     tokens = 0
     for count, number in enumerate(own):
-        if (count >= _MOST_EPISODES or tokens >= _MOST_TOKENS) and episodes[number].group != episodes[
-            own[count - 1]
-        ].group:
+        is_enough = count >= _MOST_EPISODES or tokens >= _MOST_TOKENS
+        if is_enough and episodes[number].group != episodes[own[count - 1]].group:
             return sorted(own[:count])
         tokens += episodes[number].sampled_tokens
     return sorted(own)
@@ -121,12 +121,12 @@ def sample_to_read(episodes: Sequence[Digest]) -> list[int]:
 
 def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory]) -> Behaviour:
     """List the tools, arguments and phrases whose share of episodes moved most. The runs need share no task."""
-    sides = [[_Episode(record, side) for record in records] for side, records in enumerate((first, second))]
+    sides = [[_ModelOutput(record, side) for record in records] for side, records in enumerate((first, second))]
     sizes, episodes = (len(sides[0]), len(sides[1])), sides[0] + sides[1]
     if not all(sizes):
         return Behaviour(sizes)
     _set_advantages(episodes)
-    listed: dict[_Feature, set[_Episode]] = {}
+    listed: dict[_Feature, set[_ModelOutput]] = {}
     changes = []
     searches: list[tuple[Kind, Place]] = [("tool", "called"), ("argument", "called")]
     searches += [("phrase", "called"), ("phrase", "said"), ("phrase", "thought")]
@@ -139,25 +139,25 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
             if any(_find(text, passage) >= 0 for passage in larger):
                 continue
             feature = _Feature(kind, within, text)
-            holders = _holders(feature, episodes)
-            if kind == "phrase" and not _repeats(feature, holders, listed):
-                texts = [each.texts[within] for each in episodes if each in holders]
+            having = _episodes_with(feature, episodes)
+            if kind == "phrase" and not _repeats(feature, having, listed):
+                texts = [each.texts[within] for each in episodes if each in having]
                 feature = feature._replace(text=_grown(text, texts[:: max(len(texts) // 40, 1)]))
                 passage, is_pair = _passage(feature.text, texts), not _WORDS.fullmatch(text)
                 # So did its pairs with whatever stood next to it. A neighbour that moved by itself is tried alone.
                 if is_pair and any(other in passage and len(passage) <= len(other + text) for other in larger):
                     continue
                 passages[passage] = move
-                holders = _holders(feature, episodes)
-            if holders and not _repeats(feature, holders, listed):
-                listed[feature] = holders
-                changes.append(_change(feature, holders, sides, may_be_chance))
+                having = _episodes_with(feature, episodes)
+            if having and not _repeats(feature, having, listed):
+                listed[feature] = having
+                changes.append(_change(feature, having, sides, may_be_chance))
             if len(listed) == room:
                 break
     return Behaviour(sizes, sorted(changes, key=lambda change: -abs(change.second - change.first)))
 
 
-def _moved_most(sides: list[list[_Episode]], kind: Kind, within: Place) -> list[tuple[str, float, bool]]:
+def _moved_most(sides: list[list[_ModelOutput]], kind: Kind, within: Place) -> list[tuple[str, float, bool]]:
     """Rank the features that moved by more than chance, after a few that grew less surely and go with high reward.
 
     Each comes with its move, and whether that may be chance. The more there are, the further one moves by chance.
@@ -187,10 +187,8 @@ class _Shares:
     Where the runs played different tasks, a task's own words come and go with it, so tasks are the independent unit.
     """
 
-    def __init__(self, episodes: list[_Episode], kind: Kind, within: Place, by_task: bool) -> None:
-        tasks: dict[str, list[_Episode]] = {}
-        for episode in episodes:
-            tasks.setdefault(episode.task, []).append(episode)
+    def __init__(self, episodes: list[_ModelOutput], kind: Kind, within: Place, by_task: bool) -> None:
+        tasks = grouped(episodes, lambda episode: episode.task)
         units = list(tasks.values()) if by_task and len(tasks) > 1 else [[episode] for episode in episodes]
         self._total, self._squared_sizes = len(episodes), sum(len(unit) ** 2 for unit in units)
         self.counts, self._squares, self._by_size = Counter[str](), Counter[str](), Counter[str]()
@@ -216,7 +214,7 @@ class _Shares:
         return max(deviations, 0) / self._total**2
 
 
-def _holders(feature: _Feature, episodes: Iterable[_Episode]) -> set[_Episode]:
+def _episodes_with(feature: _Feature, episodes: Iterable[_ModelOutput]) -> set[_ModelOutput]:
     if feature.kind != "phrase":
         return {episode for episode in episodes if feature in episode.calls}
     return {episode for episode in episodes if _find(feature.text, episode.texts[feature.within]) >= 0}
@@ -262,55 +260,53 @@ def _most_have(phrase: str, texts: list[str]) -> bool:
     return sum(_find(phrase, text) >= 0 for text in texts) >= _ALIKE * len(texts)
 
 
-def _repeats(feature: _Feature, holders: set[_Episode], listed: dict[_Feature, set[_Episode]]) -> bool:
+def _repeats(feature: _Feature, having: set[_ModelOutput], listed: dict[_Feature, set[_ModelOutput]]) -> bool:
     """Tell whether a feature only repeats a listed one: it has nearly the same episodes, and no other words."""
     for other, theirs in listed.items():
         is_part = feature.text in other.text
         is_usual_argument = feature.text.endswith("=") and feature.text.startswith(other.text)
-        is_alike = len(holders & theirs) >= _ALIKE * len(holders | theirs)
+        is_alike = len(having & theirs) >= _ALIKE * len(having | theirs)
         if feature.within == other.within and (is_part or is_usual_argument) and is_alike:
             return True
     return False
 
 
-def _scored_groups(episodes: list[_Episode]) -> Iterable[list[_Episode]]:
-    groups: dict[object, list[_Episode]] = {}
-    for episode in episodes:
-        if episode.reward is not None:
-            groups.setdefault(episode.group, []).append(episode)
-    return groups.values()
+def _scored_groups(episodes: list[_ModelOutput]) -> Iterable[list[_ModelOutput]]:
+    return grouped([each for each in episodes if each.reward is not None], lambda each: each.group).values()
 
 
-def _set_advantages(episodes: list[_Episode]) -> None:
+def _set_advantages(episodes: list[_ModelOutput]) -> None:
     for group in _scored_groups(episodes):
-        rewards = [episode.reward or 0.0 for episode in group]
-        for episode, reward in zip(group, rewards, strict=True):
-            episode.advantage = reward - (sum(rewards) - reward) / (len(group) - 1) if len(set(rewards)) > 1 else 0.0
+        rewards = {index: episode.reward or 0.0 for index, episode in enumerate(group)}
+        for index, advantage in leave_one_out(rewards, normalize=False).items():
+            group[index].advantage = advantage
 
 
-def _change(feature: _Feature, holders: set[_Episode], sides: list[list[_Episode]], may_be_chance: bool) -> Change:
-    first, second = (sum(episode in holders for episode in side) / len(side) for side in sides)
+def _change(
+    feature: _Feature, having: set[_ModelOutput], sides: list[list[_ModelOutput]], may_be_chance: bool
+) -> Change:
+    first, second = (sum(episode in having for episode in side) / len(side) for side in sides)
     # Over both runs, whatever grew while the reward rose would seem to be rewarded.
     commoner = sides[second > first]
     rewards = (
-        [episode.reward for episode in commoner if episode.reward is not None and (episode in holders) is has]
+        [episode.reward for episode in commoner if episode.reward is not None and (episode in having) is has]
         for has in (True, False)
     )
     reward_with, reward_without = (fmean(each) if each else None for each in rewards)
-    advantage, is_clear = _advantage(holders, sides[0] + sides[1])
+    advantage, is_clear = _advantage(having, sides[0] + sides[1])
     kind, text = feature.kind, feature.text
     within: Within = "arguments" if (kind, feature.within) == ("phrase", "called") else feature.within
     return Change(kind, within, text, first, second, reward_with, reward_without, advantage, is_clear, may_be_chance)
 
 
-def _advantage(holders: set[_Episode], episodes: list[_Episode]) -> tuple[float | None, bool]:
-    """Return the holders' mean advantage in groups that have others too, and whether it is clearly not 0.
+def _advantage(having: set[_ModelOutput], episodes: list[_ModelOutput]) -> tuple[float | None, bool]:
+    """Return the having' mean advantage in groups that have others too, and whether it is clearly not 0.
 
-    The standard error is what it would be if each group's holders were drawn from that group at random.
+    The standard error is what it would be if each group's having were drawn from that group at random.
     """
     advantages, variance = [], 0.0
     for group in _scored_groups(episodes):
-        own, size = [episode.advantage for episode in group if episode in holders], len(group)
+        own, size = [episode.advantage for episode in group if episode in having], len(group)
         if 0 < len(own) < size:
             advantages += own
             variance += len(own) * (size - len(own)) / (size - 1) * fmean(episode.advantage**2 for episode in group)

@@ -11,14 +11,14 @@ from tokengym.sdk.records.trajectory import StopReason
 from tokengym.sdk.types import Span
 
 
-class _Message(Struct, gc=False):
+class _MessageOutline(Struct, gc=False):
     role: str = ""
     tool_calls: list[Raw] | None = None
 
 
-class _Turn(Struct, gc=False):
+class _TurnOutline(Struct, gc=False):
     spans: list[Span] = []
-    messages: list[_Message] = []
+    messages: list[_MessageOutline] = []
     engine_seconds: float = 0.0
     env_seconds: float = 0.0
     cached_tokens: int | None = None
@@ -26,17 +26,18 @@ class _Turn(Struct, gc=False):
     prefix_lost_at: int | None = None
 
 
-class _Segment(Struct, gc=False):
+class _SegmentOutline(Struct, gc=False):
     loss_mask: Raw
 
 
-class _Run(Struct, gc=False):
+class _RunOutline(Struct, gc=False):
     model: str | None = None
     engine: str = ""
 
 
-class _Line(Struct, kw_only=True, gc=False):
-    format: int
+class _SharedFields(Struct, kw_only=True, gc=False):
+    """The fields that a digest takes from its record as they are."""
+
     run_id: str
     env: str
     task: dict[str, Any]
@@ -48,31 +49,24 @@ class _Line(Struct, kw_only=True, gc=False):
     error: str | None = None
     on_policy: bool = False
     metrics: dict[str, float | None] = {}
-    run: _Run | None = None
-    turns: list[_Turn] = []
-    messages: list[_Message] = []
-    segments: list[_Segment] = []
     seat: str | None = None
     group_label: str | None = None
 
 
-class Digest(Struct, kw_only=True, gc=False):
+class _RecordOutline(_SharedFields, kw_only=True):
+    format: int
+    run: _RunOutline | None = None
+    turns: list[_TurnOutline] = []
+    messages: list[_MessageOutline] = []
+    segments: list[_SegmentOutline] = []
+
+
+class Digest(_SharedFields, kw_only=True):
+    """An episode's identity, reward and counts, without its text or its tokens."""
+
     place: range
     """The line's bytes in the file, once unzipped."""
-    run_id: str
-    env: str
     model: str
-    task: dict[str, Any]
-    task_id: str
-    group: int
-    sample: int
-    reward: float | None
-    stop_reason: StopReason
-    error: str | None
-    metrics: dict[str, float | None]
-    seat: str | None = None
-    group_label: str | None = None
-    on_policy: bool = False
     turns: int = 0
     calls: int = 0
     turns_with_call: int = 0
@@ -96,27 +90,18 @@ def digests(
 ) -> Iterator[Digest]:
     """Of the whole file, or of some of its `lines`, as `scan` takes them."""
     tasks: dict[str, dict[str, Any]] = {}
-    for _, place, line in scan(path, _Line, lines, first, offset, images=images):
-        known = tasks.setdefault(line.task_id, line.task)
+    for _, place, line in scan(path, _RecordOutline, lines, first, offset, images=images):
+        if (known := tasks.setdefault(line.task_id, line.task)) == line.task:
+            line.task = known  # so that a group shares one copy
+        if line.stop_reason == "error":
+            line.reward = None
         replies = [turn.messages[-1] for turn in line.turns if turn.messages]
         if not replies and (line.turns or not line.run):  # as `with_tree` reads an older record
             replies = [message for message in line.messages if message.role == "assistant"][-len(line.turns) :]
         digest = Digest(
+            **{name: getattr(line, name) for name in _SharedFields.__struct_fields__},
             place=place,
-            run_id=line.run_id,
-            env=line.env,
             model=(line.run.model or line.run.engine) if line.run else "",
-            task=known if known == line.task else line.task,  # A group shares one copy.
-            task_id=line.task_id,
-            group=line.group,
-            sample=line.sample,
-            reward=None if line.stop_reason == "error" else line.reward,
-            stop_reason=line.stop_reason,
-            error=line.error,
-            metrics=line.metrics,
-            seat=line.seat,
-            on_policy=line.on_policy,
-            group_label=line.group_label,
             turns=len(line.turns) or len(replies),
             calls=sum([len(reply.tool_calls or ()) for reply in replies]),
             turns_with_call=sum([bool(reply.tool_calls) for reply in replies]),

@@ -9,13 +9,107 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import TypeAlias
 
-from tokengym.sdk.report.intervals import Estimate, clipped, estimate, widened
+from msgspec import Struct
 
+_Z = 1.959964
+_ROUNDING = 1e-12
+_T_FOR_FEW = (12.7062, 4.3027, 3.1824, 2.7764)
 Scores: TypeAlias = list[float | None]
 """The scores of some episodes, with None for one that is unknown."""
 Bounds: TypeAlias = tuple[float, float]
 
 SHARE: Bounds = (0.0, 1.0)
+
+
+class Estimate(Struct):
+    mean: float
+    low: float | None = None
+    high: float | None = None
+    left_out: int = 0
+    """Episodes with no score, such as errors. The mean leaves them out, and the interval allows them any score."""
+
+
+def estimate(
+    clusters: Sequence[Sequence[float]], *, share: bool = False, reach: float | None = None, draws: float = math.inf
+) -> Estimate | None:
+    """The mean of all the values, by Student's t on the leave-one-cluster-out standard error.
+
+    That covers too rarely near a bound. So a `share` (of values from 0 to 1), and values of which most lie at their
+    least or greatest, get Wilson's interval for the number of independent values that would vary as much.
+    Differences keep to t, since their observed extremes are no bounds. `reach` is the largest that one could be.
+    Where each value sums up several wins and losses, `draws` is how many independent ones there are at most.
+    """
+    clusters = [cluster for cluster in clusters if cluster]
+    values = [value for cluster in clusters for value in cluster]
+    if not values:
+        return None
+    least, greatest = min(values), max(values)
+    mean = least if least == greatest else math.fsum(values) / len(values)
+    if len(clusters) < 2:
+        return Estimate(mean)
+    count = len(clusters)
+    shifts = [(mean * len(cluster) - sum(cluster)) / (len(values) - len(cluster)) for cluster in clusters]
+    centre = sum(shifts) / count
+    error = math.sqrt((count - 1) / count) * math.hypot(*(shift - centre for shift in shifts))
+    t = t_quantile(count - 1)
+
+    if share:
+        least, greatest = 0.0, 1.0
+    elif error <= _ROUNDING * max(abs(least), abs(greatest), reach or 0.0):
+        # The clusters all agree. Yet as many as a run with no win could have won may differ, and by anything in reach.
+        low, high = (least, greatest) if reach is None else (-reach, reach)
+        unseen = _wilson(0.0, count, _Z)[1]
+        if high - low <= _ROUNDING * abs(mean):
+            return Estimate(mean)
+        return Estimate(mean, mean + unseen * (low - mean), mean + unseen * (high - mean))
+    elif reach is not None or 2 * max(values.count(least), values.count(greatest)) <= len(values):
+        return Estimate(mean, mean - t * error, mean + t * error)
+    width = greatest - least
+    rate = (mean - least) / width
+    if rate * (1 - rate) <= 0:
+        # Nothing shows how alike a cluster's values are, so assume the worst.
+        low, high = _wilson(rate, count, _Z)
+    else:
+        size = rate * (1 - rate) / max((error / width) ** 2, 1e-300)
+        two_valued = values.count(least) + values.count(greatest) == len(values)
+        low, high = _wilson(rate, min(size, len(values) if two_valued else draws), t)
+    return Estimate(mean, min(least + width * low, mean), max(least + width * high, mean))
+
+
+def widened(found: Estimate, extremes: Sequence[Estimate | None], left_out: int = 0) -> Estimate:
+    """Stretch an interval so that it holds those of `extremes` too."""
+    cases = [found, *filter(None, extremes)]
+    if all(case.low is None for case in cases):
+        return Estimate(found.mean, left_out=left_out)
+    ends = [end for case in cases for end in (case.mean, case.low, case.high) if end is not None]
+    return Estimate(found.mean, min(ends), max(ends), left_out)
+
+
+def clipped(found: Estimate, least: float, greatest: float) -> Estimate:
+    """Cut an interval to the values that its mean can take."""
+    if found.low is None or found.high is None:
+        return found
+    return Estimate(found.mean, max(found.low, least), min(found.high, greatest), found.left_out)
+
+
+def _wilson(rate: float, size: float, quantile: float) -> tuple[float, float]:
+    pull = quantile**2 / size
+    centre = (rate + pull / 2) / (1 + pull)
+    half = math.sqrt(max(pull * rate * (1 - rate), 0.0) + pull**2 / 4) / (1 + pull)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def t_quantile(degrees: int) -> float:
+    """Student's 97.5% point, within 0.001, from its expansion around the normal one."""
+    if degrees <= len(_T_FOR_FEW):
+        return _T_FOR_FEW[degrees - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        (79 * _Z**9 + 776 * _Z**7 + 1482 * _Z**5 - 1920 * _Z**3 - 945 * _Z) / 92160,
+    )
+    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
 
 
 def bounds_of(scores: Iterable[float | None]) -> Bounds:

@@ -26,9 +26,9 @@ class StepFile(NamedTuple):
 def step_file(path: Path) -> StepFile | None:
     """Tell which step a file holds, if it lies in a training folder."""
     name, phase = _NAME.fullmatch(path.name), _PHASES.get(path.parent.name)
-    return (
-        StepFile(int(name[1]), phase, path) if name and phase and (path.parent.parent / "run.json").exists() else None
-    )
+    if name and phase and (path.parent.parent / "run.json").exists():
+        return StepFile(int(name[1]), phase, path)
+    return None
 
 
 def step_files(folder: Path) -> list[StepFile]:

@@ -14,13 +14,13 @@ import msgspec
 from msgspec import Struct
 
 from tokengym.errors import UsageError, unknown_name
+from tokengym.sdk.records.credit import grouped
 from tokengym.sdk.records.files import FilePath, encode, read_lines
 from tokengym.sdk.records.search import decode_messages
 from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.report.behaviour import Behaviour, compare_behaviour, sample_to_read
 from tokengym.sdk.report.digest import Digest, digests
-from tokengym.sdk.report.intervals import Estimate
-from tokengym.sdk.report.scores import Bounds, Scores, bounds_of, filled, mean_gain, mean_score, pass_at_k
+from tokengym.sdk.report.scores import Bounds, Estimate, Scores, bounds_of, filled, mean_gain, mean_score, pass_at_k
 
 FORMAT = 1
 WIN_METRICS = ("won", "success", "exact", "correct")
@@ -181,9 +181,7 @@ def compare_episodes(
 
 
 def summarize(episodes: Sequence[Digest], win_metric: str | None = None) -> Report:
-    seats: dict[str, list[Digest]] = {}
-    for episode in episodes:
-        seats.setdefault(episode.seat or "", []).append(episode)
+    seats = grouped(episodes, lambda episode: episode.seat or "")
     main = _of_one_seat(seats.pop("", []), win_metric)
     for name, own in sorted(seats.items()):
         main.seats[name] = _of_one_seat(own, win_metric if any(win_metric in e.metrics for e in own) else None)
@@ -202,7 +200,7 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
     elif scored and win_metric not in metrics:
         raise unknown_name("metric", win_metric, metrics)
 
-    tasks, wins_of = _by_task(_by_group(episodes)), _winning(win_metric, episodes)
+    tasks, wins_of = _by_task(episodes), _winning(win_metric, episodes)
     rewards = [[_rewards(group) for group in task] for task in tasks]
     wins = [[wins_of(group) for group in task] for task in tasks]
     scored_groups = [known for task in rewards for group in task if (known := filled(group))]
@@ -250,13 +248,6 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
     )
 
 
-def _by_group(episodes: Iterable[Digest]) -> list[list[Digest]]:
-    groups: dict[tuple[str, int], list[Digest]] = {}
-    for episode in episodes:
-        groups.setdefault((episode.run_id, episode.group), []).append(episode)
-    return list(groups.values())
-
-
 def _read(source: Source) -> list[Digest]:
     if not isinstance(source, str | os.PathLike | Sequence):
         raise UsageError(f"A report is of a trajectory file or a batch, not of {type(source).__name__}.")
@@ -283,11 +274,10 @@ def _sample(source: Source, episodes: list[Digest]) -> Iterator[Trajectory]:
     return decode_messages(chosen_lines(source))
 
 
-def _by_task(groups: list[list[Digest]]) -> list[list[list[Digest]]]:
+def _by_task(episodes: Iterable[Digest]) -> list[list[list[Digest]]]:
     """Groups that played one task are not independent either, unless it is the only task that there is."""
-    tasks: dict[str, list[list[Digest]]] = {}
-    for group in groups:
-        tasks.setdefault(group[0].task_id, []).append(group)
+    groups = grouped(episodes, lambda episode: (episode.run_id, episode.group)).values()
+    tasks = grouped(groups, lambda group: group[0].task_id)
     return list(tasks.values()) if len(tasks) > 1 else [[group] for group in groups]
 
 
@@ -320,12 +310,8 @@ def _guesses(scored: list[Digest]) -> dict[str, int]:
 
 def _by_shared_task(first: Sequence[Digest], second: Sequence[Digest]) -> list[tuple[list[Digest], list[Digest]]]:
     """Return both files' episodes of the main seat, for each task that both played."""
-    sides: tuple[dict[str, list[Digest]], ...] = {}, {}
-    for side, episodes in zip(sides, (first, second), strict=True):
-        for episode in episodes:
-            if episode.seat is None:
-                side.setdefault(episode.task_id, []).append(episode)
-    return [(sides[0][id_], sides[1][id_]) for id_ in sides[0] if id_ in sides[1]]
+    ours, theirs = (grouped([e for e in side if e.seat is None], lambda e: e.task_id) for side in (first, second))
+    return [(ours[id_], theirs[id_]) for id_ in ours if id_ in theirs]
 
 
 def _sign(first: float, second: float) -> int:

@@ -9,9 +9,8 @@ from typing import Any
 from tokengym.errors import TokengymError, UsageError
 from tokengym.sdk.http.retrying import Backoff
 from tokengym.sdk.options import RolloutOptions
-from tokengym.sdk.runs.host import WorkerLost
-from tokengym.sdk.runs.shipping import code_version
-from tokengym.sdk.runs.worker import JobRunner
+from tokengym.sdk.runs.host import JobRunner, WorkerLost
+from tokengym.sdk.runs.user_code import code_version
 
 _EPISODES_PER_WORKER = 256
 _RESTART_SECONDS = 300

@@ -24,9 +24,8 @@ from typing import Any
 
 from tokengym.environments.core import background
 from tokengym.errors import TokengymError
-from tokengym.sdk.runs.host import WorkerLost
-from tokengym.sdk.runs.shipping import code_version
-from tokengym.sdk.runs.worker import JobRunner
+from tokengym.sdk.runs.host import JobRunner, WorkerLost
+from tokengym.sdk.runs.user_code import code_version
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tokengym.sdk.runs.processes import serve; serve(*sys.argv[1:3])"
 _WATCHDOG = "read _; sleep 5; kill -9 0"

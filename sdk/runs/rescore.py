@@ -13,8 +13,9 @@ from tokengym.errors import UsageError
 from tokengym.sdk.episodes.rescoring import pay_turns
 from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.options import GroupScorer, RolloutOptions, function_name, named_function
+from tokengym.sdk.records.credit import grouped
 from tokengym.sdk.records.replay import fail_scoring, replay_of
-from tokengym.sdk.records.trajectory import Replay, Trajectory
+from tokengym.sdk.records.trajectory import Replay, Trajectory, main_run_id
 from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.scheduler import Executor, Job, LocalExecutor, first_failure
 from tokengym.sdk.runs.sources import NO_ENVIRONMENT, EnvLike, Sources, WithOwnAgent
@@ -72,10 +73,8 @@ class Rescorer:
 
 def by_episode(records: Iterable[Trajectory]) -> list[list[Trajectory]]:
     """Split one group's records by episode. Each episode has its main seat last."""
-    episodes: dict[int, list[Trajectory]] = {}
-    for record in sorted(records, key=lambda record: (record.sample, record.seat is None)):
-        episodes.setdefault(record.sample, []).append(record)
-    return list(episodes.values())
+    in_order = sorted(records, key=lambda record: (record.sample, record.seat is None))
+    return list(grouped(in_order, lambda record: record.sample).values())
 
 
 def _restore(other: Trajectory, replay: Replay) -> None:
@@ -89,10 +88,7 @@ def _restore(other: Trajectory, replay: Replay) -> None:
 
 async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, options: RolloutOptions) -> list[Trajectory]:
     """Return new records in the same order."""
-    groups: dict[tuple[str, int], list[int]] = {}
-    for index, record in enumerate(records):
-        run_id = record.run_id.removesuffix(f"/{record.seat}") if record.seat else record.run_id
-        groups.setdefault((run_id, record.group), []).append(index)
+    runs = grouped(range(len(records)), lambda index: main_run_id(records[index].run_id, records[index].seat))
     score_group = named_function(options.score_group, "score_group")
     results = list(records)
 
@@ -104,20 +100,20 @@ async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, option
         for index in indices:
             results[index] = scored[records[index].sample, records[index].seat]
 
-    for run_id in dict.fromkeys(run_id for run_id, _ in groups):  # each run may have had options of its own
-        own = [indices for (owner, _), indices in groups.items() if owner == run_id]
-        first = records[own[0][0]]
+    for run in runs.values():  # each run may have had options of its own
+        groups = list(grouped(run, lambda index: records[index].group).values())
+        first = records[run[0]]
         if first.run.score_group and not score_group:
             raise UsageError(f"The score_group {first.run.score_group!r} gave these rewards. Give `score_group` too.")
         async with _sources_for(first, env, options) as (sources, run_options):
-            keys = [await _key_of(records[indices[0]], sources) for indices in own]
+            keys = [await _key_of(records[indices[0]], sources) for indices in groups]
             rescorer = Rescorer(
                 LocalExecutor(Job(env, {}, None, run_options), sources), score_group, options.concurrency
             )
             name = function_name(score_group)
             settings = {"env_options": Credentials(run_options.env_options).options, "score_group": name}
             async with first_failure() as scoring:
-                for key, indices in zip(keys, own, strict=True):
+                for key, indices in zip(keys, groups, strict=True):
                     scoring.create_task(score(rescorer, key, indices, settings))
     return results
 

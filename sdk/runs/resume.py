@@ -20,9 +20,9 @@ from tokengym.sdk.episodes.rescoring import ReplayDiffers
 from tokengym.sdk.episodes.scoring import Played
 from tokengym.sdk.episodes.state import Players
 from tokengym.sdk.records.files import encode
-from tokengym.sdk.records.output import Line, Output
+from tokengym.sdk.records.output import EpisodeHeader, Output
 from tokengym.sdk.records.replay import replay_of
-from tokengym.sdk.records.trajectory import RunSettings, Trajectory
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory, main_run_id
 from tokengym.sdk.runs.group_scores import finish_group
 from tokengym.sdk.runs.rescore import Rescorer, by_episode
 
@@ -66,7 +66,7 @@ async def resume(
     return Resumed(played | {(record.group, record.sample) for record in itertools.chain(*mended)}, unfinished)
 
 
-_Seats = list[tuple[range, Line]]
+_Seats = list[tuple[range, EpisodeHeader]]
 """An episode's lines with their places. The main seat's is the last."""
 
 
@@ -75,9 +75,9 @@ def _whole_episodes(
 ) -> Mapping[tuple[int, int], _Seats]:
     # As a file would hold them.
     runs = {seat: msgspec.json.decode(encode(player.settings), type=RunSettings) for seat, player in players.items()}
-    episodes: dict[tuple[int, int], dict[str | None, tuple[range, Line]]] = {}
+    episodes: dict[tuple[int, int], dict[str | None, tuple[range, EpisodeHeader]]] = {}
     for place, line in output.episodes():
-        if line.main_run_id != run_id:
+        if main_run_id(line.run_id, line.seat) != run_id:
             raise UsageError(f"Cannot resume {output.path}: it holds more than one run.")
         if line.run != (run := runs.get(line.seat, runs[None])) and (changes := _changes(line.run, run)):
             raise UsageError(f"Cannot resume {output.path} with changed settings: {changes}.")
@@ -178,7 +178,7 @@ def continue_stream(output: Output, run_id: str, handed_out: set[int]) -> None:
     """Leave in a stream's file the groups that its state had handed out. The others are about to be played again."""
     places = []
     for place, line in output.episodes():
-        if line.main_run_id != run_id:
+        if main_run_id(line.run_id, line.seat) != run_id:
             raise UsageError(f"{output.path} is not the file of the stream that `state` is from. Give another `out`.")
         if line.group in handed_out:
             places.append(place)

@@ -19,7 +19,7 @@ from tokengym.sdk.options import RolloutOptions, StreamOptions, function_name, n
 from tokengym.sdk.policies.teacher import teaching
 from tokengym.sdk.policy import Policy, completer_of, settings_of
 from tokengym.sdk.records.output import CannotWrite, Output
-from tokengym.sdk.records.trajectory import RunSettings, Trajectory, task_id
+from tokengym.sdk.records.trajectory import RunSettings, Trajectory, main_run_id, task_id
 from tokengym.sdk.runs import cluster, processes
 from tokengym.sdk.runs.host import Remote
 from tokengym.sdk.runs.pool import on_workers
@@ -37,10 +37,8 @@ _Pace = Callable[[AsyncIterator[Group]], AsyncIterator[Group]]
 class Run:
     def __init__(self, env: EnvLike | None, policy: Policy, tasks: TasksLike, options: RolloutOptions) -> None:
         self._policies = _policies(policy, options.seats or {})
-        self._agent, self._score_group = (
-            named_function(options.agent, "agent"),
-            named_function(options.score_group, "score_group"),
-        )
+        self._agent = named_function(options.agent, "agent")
+        self._score_group = named_function(options.score_group, "score_group")
         if env is None and self._agent is None:
             raise UsageError("With no environment, an `agent` must play the tasks and give the reward.")
         if not isinstance(options.teacher, Policy | None):
@@ -69,7 +67,7 @@ class Run:
         earlier = next((line for _, line in output.episodes()), None) if output and resumes else None
         seeds = options.seed, earlier and earlier.run.seed, self.seed
         seed = next(seed for seed in seeds if isinstance(seed, int))
-        run_id = earlier.main_run_id if earlier else self.run_id
+        run_id = main_run_id(earlier.run_id, earlier.seat) if earlier else self.run_id
         tasks = await TaskList(self._sources, options.split, seed).read(self._tasks, lazily=pace is not None)
 
         async with contextlib.AsyncExitStack() as stack:

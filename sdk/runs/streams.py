@@ -1,4 +1,4 @@
-"""What `stream()` and `astream()` give: a generator of groups that also counts what it dropped, and knows its place."""
+"""What `stream()` and `astream()` give: a generator of groups that also counts what it dropped, and knows its state."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tokengym.environments.core import background
 from tokengym.errors import UsageError
@@ -20,13 +21,13 @@ from tokengym.sdk.runs.run import Run
 from tokengym.sdk.runs.scheduler import Group
 
 
-class _Place(msgspec.Struct, kw_only=True):
+class _StreamState(msgspec.Struct, kw_only=True):
     seed: int
     run_id: str = ""
     drawn: int = 0
     """How many tasks have been taken."""
     last_task: str = ""
-    pending: list[int] = []
+    pending: frozenset[int] = frozenset()
     """Those among them that were not yet handed out."""
     weight_step: int = 0
     dropped: dict[str, int] = {}
@@ -36,22 +37,23 @@ class _Place(msgspec.Struct, kw_only=True):
 class AsyncStream(AsyncGenerator[Batch, None]):
     def __init__(self, run: Run, options: StreamOptions, weights: WeightStatus, engine: Engine | None) -> None:
         try:
-            place = _Place(seed=run.seed) if options.state is None else msgspec.convert(options.state, _Place)
+            state = msgspec.convert({"seed": run.seed} if options.state is None else options.state, _StreamState)
         except msgspec.ValidationError as error:
             raise UsageError(f"`state` is not what a stream's state_dict() gives: {error}") from None
-        if options.seed not in (None, place.seed):
-            raise UsageError(f"`state` is of a stream with the seed {place.seed}, not {options.seed}.")
-        run.seed, weights.step = place.seed, max(weights.step, place.weight_step)
-        run.run_id = place.run_id or run.run_id
+        if options.seed not in (None, state.seed):
+            raise UsageError(f"`state` is of a stream with the seed {state.seed}, not {options.seed}.")
+        run.seed, weights.step = state.seed, max(weights.step, state.weight_step)
+        run.run_id = state.run_id = state.run_id or run.run_id
         if options.state is not None:
-            run.handed_out = set(range(place.drawn)) - set(place.pending)
+            run.handed_out = set(range(state.drawn)) - state.pending
         if not isinstance(curriculum := options.curriculum, Curriculum | None):
             raise UsageError(f"`curriculum` must be an sdk.Curriculum(), not {curriculum!r:.60}.")
-        if curriculum and place.curriculum:
-            curriculum.load_state_dict(place.curriculum)
-        self._progress = progress = _Progress(place, run, curriculum, write_late=options.max_staleness is not None)
+        if curriculum and state.curriculum:
+            curriculum.load_state_dict(state.curriculum)
+        self._curriculum, write_late = curriculum, options.max_staleness is not None
+        self._progress = progress = _StreamProgress(state, run, curriculum, write_late)
         self._weights, self._feed = weights, Feed(options, weights, progress.settled)
-        self._feed.dropped.update(place.dropped)
+        self._feed.dropped.update(state.dropped)
         self._groups = _play(run, self._feed, progress, weights, engine)
 
     @property
@@ -61,9 +63,13 @@ class AsyncStream(AsyncGenerator[Batch, None]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
-        place = self._progress.place()
-        place.weight_step, place.dropped = self._weights.step, dict(self.dropped)
-        return msgspec.structs.asdict(place)
+        state = self._progress.state
+        return msgspec.structs.asdict(state) | {
+            "pending": sorted(state.pending),
+            "weight_step": self._weights.step,
+            "dropped": dict(self.dropped),
+            "curriculum": self._curriculum.state_dict() if self._curriculum else {},
+        }
 
     async def asend(self, value: None) -> Batch:
         return await self._groups.asend(value)
@@ -96,40 +102,31 @@ class Stream(Generator[Batch, None, None]):
         return self._groups.throw(*error)
 
 
-class _Progress:
-    def __init__(self, place: _Place, run: Run, curriculum: Curriculum | None, write_late: bool) -> None:
+class _StreamProgress:
+    def __init__(self, state: _StreamState, run: Run, curriculum: Curriculum | None, write_late: bool) -> None:
         """With `write_late`, a group goes to the file only once it cannot go stale, so the file has each group once."""
-        self._restored, self._run, self._curriculum, self.write_late = place, run, curriculum, write_late
-        self._now = place.drawn, place.last_task, frozenset(place.pending)
-        """Replaced whole, since another thread may read it."""
-
-    def place(self) -> _Place:
-        drawn, last_task, pending = self._now
-        return _Place(
-            seed=self._restored.seed,
-            run_id=self._run.run_id,
-            drawn=drawn,
-            last_task=last_task,
-            pending=sorted(pending),
-            curriculum=self._curriculum.state_dict() if self._curriculum else {},
-        )
+        self._run, self._curriculum, self.write_late = run, curriculum, write_late
+        self.state = state
+        """It is only ever replaced whole, since another thread may read it."""
 
     async def remaining(self, groups: AsyncIterator[Group]) -> AsyncIterator[Group]:
-        restored, again, count = self._restored, [], 0
+        restored, again, count = self.state, [], 0
         changed = UsageError("`state` is of a stream with other tasks. Give the same tasks, from their beginning.")
         while count < restored.drawn:
             if (group := await anext(groups, None)) is None:
                 raise changed
             if (count := count + 1) == restored.drawn and task_id(*group.assignment) != restored.last_task:
                 raise changed
-            again += [group] if group.number in self._now[2] else []
+            if group.number in restored.pending:
+                again.append(group)
         for group in again:
             yield group
         async for group in groups:
             # A skipped task counts as drawn and is not pending, so a restored stream passes over it too.
             is_played = self._curriculum is None or self._curriculum.should_play(group.assignment.task)
-            pending = self._now[2] | {group.number} if is_played else self._now[2]
-            self._now = group.number + 1, task_id(*group.assignment), pending
+            pending = self.state.pending | {group.number} if is_played else self.state.pending
+            last_task = task_id(*group.assignment)
+            self.state = replace(self.state, drawn=group.number + 1, last_task=last_task, pending=pending)
             if is_played:
                 yield group
 
@@ -138,11 +135,11 @@ class _Progress:
             self._run.write(sorted(records, key=lambda record: (record.sample, record.seat is None)))
         if self._curriculum:
             self._curriculum.observe(records)
-        self._now = *self._now[:2], self._now[2] - {group.number}
+        self.state = replace(self.state, pending=self.state.pending - {group.number})
 
 
 async def _play(
-    run: Run, feed: Feed, progress: _Progress, weights: WeightStatus, engine: Engine | None
+    run: Run, feed: Feed, progress: _StreamProgress, weights: WeightStatus, engine: Engine | None
 ) -> AsyncGenerator[Batch, None]:
     updates, changes = weights.updates, engine and engine.weight_changes
     playing = asyncio.create_task(

@@ -88,7 +88,7 @@ TasksLike: TypeAlias = int | Source | Tasks
 """How many tasks the environment should make, a task file, the tasks, or a choice among any of these."""
 
 
-class _Feed(NamedTuple):
+class _OpenedTasks(NamedTuple):
     size: int | None
     """None where it is not known, or there is no end."""
     assignments: Callable[[], AsyncIterator[Assignment]]
@@ -110,7 +110,7 @@ class TaskList:
             raise UsageError("`tasks` must be a count, a list or a file, not None.")
         self._lazily = lazily
         await self._sources.get()
-        self.count, self._assignments = await self._feed(_as_tasks(tasks), None, self._seed)
+        self.count, self._assignments = await self._open(_as_tasks(tasks), None, self._seed)
         if not self._has_unread_rows:
             self._sources.check_options_are_used()
         return self
@@ -118,7 +118,7 @@ class TaskList:
     def __aiter__(self) -> AsyncIterator[Assignment]:
         return self._assignments()
 
-    async def _feed(self, tasks: Tasks, needed: int | None, seed: int) -> _Feed:
+    async def _open(self, tasks: Tasks, needed: int | None, seed: int) -> _OpenedTasks:
         """Open one choice of tasks. `needed` is the most that a mix around these will take."""
         key = await self._sources.key_for(tasks.env)
         if not isinstance(tasks.source, int | None):
@@ -138,8 +138,8 @@ class TaskList:
         if not tasks.parts:
             return await self._made(key, count, min(needed or _MADE_AT_ONCE, _MADE_AT_ONCE), seed)
         seeds = (derive_seed(seed, "part", number) for number in itertools.count())
-        parts = [(await self._feed(part, needed, next(seeds)), weight) for part, weight in tasks.parts]
-        return _Feed(count, lambda: _mixed(parts, count))
+        parts = [(await self._open(part, needed, next(seeds)), weight) for part, weight in tasks.parts]
+        return _OpenedTasks(count, lambda: _mixed(parts, count))
 
     async def _held_out_count(self, key: str, count: int, seed: int) -> int:
         """Return `count`, or the size of a smaller validation split. A repeated task would count twice in a mean."""
@@ -157,7 +157,7 @@ class TaskList:
         )
         return size
 
-    async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _Feed:
+    async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _OpenedTasks:
         source = await self._sources.get(key)
 
         async def assignments() -> AsyncIterator[Assignment]:
@@ -168,13 +168,13 @@ class TaskList:
                     yield self._sources.assignment(key, task)
 
         list(await source.make_tasks(self._split, seed, 1))  # an environment that makes no tasks says so now
-        return _Feed(count, assignments)
+        return _OpenedTasks(count, assignments)
 
-    async def _rows(self, found: TaskSet, key: str) -> _Feed:
+    async def _rows(self, found: TaskSet, key: str) -> _OpenedTasks:
         is_small = found.kind == "held" or (found.count is not None and found.count <= CHECKED_WHOLE)
         if not self._lazily if found.kind == "once" else is_small:
             checked = await self._sources.assign(await asyncio.to_thread(all_rows, found.label, found.scan()), key)
-            return _Feed(len(checked), lambda: _each(checked))
+            return _OpenedTasks(len(checked), lambda: _each(checked))
 
         async def assignments(rows: Iterator[TaskRow], at_once: int) -> AsyncIterator[Assignment]:
             # On a thread, since an iterator may wait, as a curriculum does for results.
@@ -184,12 +184,12 @@ class TaskList:
 
         self._has_unread_rows = True
         if found.kind == "once":
-            return _Feed(None, lambda: assignments(found.scan(), 1))
+            return _OpenedTasks(None, lambda: assignments(found.scan(), 1))
         ahead = await asyncio.to_thread(all_rows, found.label, itertools.islice(rest := found.scan(), _CHECKED_AHEAD))
         await self._sources.assign(ahead, key)
         begun = [itertools.chain(ahead, rest)]
         count = found.count if found.take else None
-        return _Feed(count, lambda: assignments(begun.pop() if begun else found.scan(), _READ_AT_ONCE))
+        return _OpenedTasks(count, lambda: assignments(begun.pop() if begun else found.scan(), _READ_AT_ONCE))
 
 
 def split_size(spec: EnvSpec, split: str, seed: int) -> int | None:
@@ -220,9 +220,9 @@ async def _each(assignments: list[Assignment]) -> AsyncIterator[Assignment]:
         yield assignment
 
 
-async def _mixed(parts: list[tuple[_Feed, float]], count: int | None) -> AsyncIterator[Assignment]:
+async def _mixed(parts: list[tuple[_OpenedTasks, float]], count: int | None) -> AsyncIterator[Assignment]:
     """Take each task from the part that is furthest behind its share. The mix ends if an iterator runs out."""
-    runs = [feed.assignments() for feed, _ in parts]
+    runs = [part.assignments() for part, _ in parts]
     owed, total = [0.0] * len(parts), sum(weight for _, weight in parts)
     for _ in itertools.count() if count is None else range(count):
         owed = [debt + weight for debt, (_, weight) in zip(owed, parts, strict=True)]

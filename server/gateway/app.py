@@ -8,7 +8,6 @@ import secrets
 from collections.abc import AsyncIterator
 from weakref import WeakValueDictionary
 
-import msgspec
 from cachetools import LRUCache
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.routing import Router
@@ -37,7 +36,6 @@ ROUTES = CHAT_ROUTES | {
     "health": "GET /health",
 }
 _FIRST_TURN = re.compile(rb'"generation_log_probs"[^]]{,200}')
-_FINISH_BODY = msgspec.json.Decoder(Outcome)
 
 
 class Gateway(ChatApp):
@@ -102,7 +100,7 @@ class Gateway(ChatApp):
         if not call.session_id:
             raise ApiError(404, "not_found", f"The route names the session to finish: {ROUTES['finish']}.")
         body = await guards.read_body(call.scope, call.receive, self._settings.max_body)
-        finish = guards.decode(body or b"{}", _FINISH_BODY)
+        finish = guards.decode(body or b"{}", Outcome)
         return HttpResponse(
             await self._recorder.finish(self._shard_for(call.session_id, body), call.session_id, finish)
         )

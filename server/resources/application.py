@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import tokengym
 from tokengym.errors import TokengymError, UsageError
 from tokengym.server.common import running
-from tokengym.server.resources.front import Front
 from tokengym.server.resources.hosted import load_environments
 from tokengym.server.resources.openapi import describe
+from tokengym.server.resources.routing import EnvRouter
 from tokengym.server.resources.settings import Settings
 from tokengym.server.resources.stores import check_workers, open_store, store_kind
 from tokengym.server.resources.stores.base import Store
@@ -39,7 +39,7 @@ def create_app(settings: Settings | None = None) -> "FastAPI":
     settings = settings or Settings()
     store = open_store(settings, load_environments(settings))
     app = _documentation(store)
-    app.add_middleware(Front, store=store, router=app.router)
+    app.add_middleware(EnvRouter, store=store, router=app.router)
     return app
 
 
@@ -61,7 +61,7 @@ def lean_app(settings: Settings) -> ASGIApp:
             return await send({"type": "lifespan.startup.failed"})
         return await send({"type": "lifespan.shutdown.complete"})
 
-    return Front(the_rest, store)
+    return EnvRouter(the_rest, store)
 
 
 def app_from_environ() -> "FastAPI":

@@ -4,23 +4,26 @@ import collections
 import functools
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from tokengym.environments import registry
-from tokengym.environments.core.messages import Task
+from tokengym.environments.core.messages import Ending, FinalScore, Message, Opening, Task, ToolCall
+from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import EnvSpec
-from tokengym.environments.core.wire import MakeTasks
+from tokengym.environments.core.wire import Failure, MakeTasks
 from tokengym.errors import UsageError, unknown_name
 from tokengym.server.resources.settings import Settings
+from tokengym.serving.guards import Refusal
 
 MAKING_SECONDS = 1.0
 _MAX_PAUSED = 16
 _MAX_VARIANTS = 64
 
 
-class Hosted:
+class HostedEnv:
     def __init__(self, spec: EnvSpec) -> None:
         self.name = spec.name
         self.spec = spec
@@ -70,19 +73,88 @@ class Hosted:
         return tasks
 
 
-def load_environments(settings: Settings) -> dict[str, Hosted]:
+def load_environments(settings: Settings) -> dict[str, HostedEnv]:
     by_env: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for key, value in settings.env_options.items():
         name, _, option = key.rpartition(".")
         by_env[name][option] = value
-    hosted: dict[str, Hosted] = {}
+    hosted: dict[str, HostedEnv] = {}
     for env in settings.envs:
         name = registry.name_of(env)
         if name in hosted:
             raise UsageError(f"Two environments are named {name!r}. Give one of the classes another `name`.")
         if "/" in name:
             raise UsageError(f"The environment name {name!r} goes in a URL, so it may hold no slash.")
-        hosted[name] = Hosted(registry.load(env, by_env.pop("", {}) | by_env.pop(name, {})))
+        hosted[name] = HostedEnv(registry.load(env, by_env.pop("", {}) | by_env.pop(name, {})))
     if by_env:
         raise unknown_name("environment in the options:", next(iter(by_env)), hosted)
     return hosted
+
+
+class SessionRecord(msgspec.Struct, omit_defaults=True):
+    """All of a session but the environment itself. Shared stores keep it, so fields may only be added."""
+
+    env: str
+    task: Task = {}
+    options: dict[str, Any] = {}
+    answers: dict[str, msgspec.Raw] = {}
+    """Replies already given, by what identifies their request."""
+    transcript: list[Message] = []
+    """Kept for a client that sends none."""
+    tools: list[str] = []
+    calls: list[ToolCall] = []
+    """Those that came one at a time, by a route for each tool."""
+    follows_another: bool = False
+    """Whether it was begun by a request that carried an earlier session's cookie."""
+    steps_on_cut_off: bool = False
+    sampled_tokens: int | None = None
+    """Over all turns so far, for a client that reports each turn's alone."""
+    outcome: FinalScore | None = None
+    failure: Failure | None = None
+    ended: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class HostedSession:
+    """One episode on the server: its live environment, and the record that answers a repeated request."""
+
+    host: HostedEnv
+    record: SessionRecord
+    session: LocalSession | None = None
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self.host.with_options(self.record.options)
+
+    async def start(self) -> Opening:
+        self.check_open()
+        self.session = (await self.host.ready(self.record.options)).open(self.record.task)
+        return await self.session.start()
+
+    def check_open(self) -> None:
+        if failure := self.record.failure:
+            raise Refusal(failure.code, failure.error)
+        if self.record.ended:
+            raise Refusal("conflict", "This session has ended.")
+
+    def live(self) -> LocalSession:
+        self.check_open()
+        assert self.session is not None
+        return self.session
+
+    async def finish(self, transcript: list[Message], ending: Ending | None = None) -> FinalScore:
+        """Score the episode and end it. Asked again, it gives the same outcome."""
+        if self.record.outcome is None:
+            self.end(await self.live().finish(transcript, ending))
+        assert self.record.outcome is not None
+        return self.record.outcome
+
+    def end(self, outcome: FinalScore | None = None, failure: Failure | None = None) -> None:
+        """Keep only how it ended. The store then closes the environment."""
+        if not self.record.ended:
+            self.record = SessionRecord(self.record.env, outcome=outcome, failure=failure, ended=True)
+
+
+async def close(episode: HostedSession) -> bytes:
+    episode.end()
+    return b"{}"

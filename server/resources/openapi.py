@@ -8,9 +8,9 @@ import msgspec
 
 from tokengym.environments.core.tools import tool_methods
 from tokengym.environments.core.wire import Failure
-from tokengym.server.resources.front import DIALECTS
-from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.hosted import HostedEnv
 from tokengym.server.resources.request import Route
+from tokengym.server.resources.routing import DIALECTS
 from tokengym.server.resources.stores.base import Store
 
 Schema = dict[str, Any]
@@ -70,7 +70,7 @@ def _route(route: Route, tag: str, schemas: dict[Any, Schema], example: Any) -> 
     return operation
 
 
-def _example(route: Route, host: Hosted) -> Any:
+def _example(route: Route, host: HostedEnv) -> Any:
     """Return a body that begins a session, to try out."""
     if route.path not in ("seed_session", "reset", "v1/start"):
         return None

@@ -2,21 +2,37 @@
 
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.hosted import HostedEnv, SessionRecord, close
 from tokengym.server.resources.stores.base import Store
+from tokengym.serving.guards import Refusal, decode
+
+T = TypeVar("T")
 
 COOKIE_KINDS = ("tools", "steps")
 
 
-class Request:
-    __slots__ = ("body", "cookies", "host", "route", "store")
+@dataclass(slots=True)
+class RouteRequest:
+    """One HTTP request to a hosted environment."""
 
-    def __init__(self, store: Store, host: Hosted, route: str, body: bytes, cookies: dict[str, str]) -> None:
-        """`route` is the path below the environment. All of `cookies` go back on the reply, whatever its status."""
-        self.store, self.host, self.route, self.body, self.cookies = store, host, route, body, cookies
+    store: Store
+    host: HostedEnv
+    route: str
+    """The path below the environment."""
+    body: bytes
+    cookies: dict[str, str]
+    """All of these go back on the reply, whatever its status."""
+
+    def read(self, kind: type[T]) -> T:
+        return decode(self.body, kind)
+
+    async def end_session(self, key: str) -> bytes:
+        """End a session unscored. If it has not begun, this keeps it from beginning."""
+        return await self.store.apply(key, close, SessionRecord(self.host.name, ended=True))
 
     def key(self, kind: str, session: str) -> str:
         """Return a session's key in the store. No environment or dialect can reach another's."""
@@ -25,6 +41,12 @@ class Request:
     def cookie_key(self, kind: str) -> str | None:
         session = self.cookies.get(cookie_name(kind, self.host.name)) if self.cookies else None
         return session and self.key(kind, session)
+
+    def required_cookie_key(self, kind: str, starting_route: str) -> str:
+        if key := self.cookie_key(kind):
+            return key
+        advice = f"POST a task to /{starting_route} first, and keep its cookie."
+        raise Refusal("bad_request", f"There is no session. {advice}")
 
     def set_cookie(self, kind: str, session: str) -> None:
         self.cookies[cookie_name(kind, self.host.name)] = session
@@ -35,14 +57,11 @@ def cookie_name(kind: str, env: str) -> str:
     return f"tokengym_{kind}_{quote(env)}"
 
 
-Handler: TypeAlias = Callable[[Request], Awaitable[bytes]]
-
-
 class Route(NamedTuple):
     """The handler's docstring, `takes` and `gives` are its OpenAPI description."""
 
     method: str
     path: str
-    handler: Handler
+    handler: Callable[[RouteRequest], Awaitable[bytes]]
     takes: Any = None
     gives: Any = dict[str, Any]

@@ -6,7 +6,7 @@ import hmac
 from collections.abc import Awaitable, Callable
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import fastapi
 import msgspec
@@ -38,7 +38,7 @@ _HEADERS = {
 }
 
 
-class _Episode(NamedTuple):
+class _ListedEpisode(NamedTuple):
     file: Index
     number: int
 
@@ -48,6 +48,19 @@ class _Episode(NamedTuple):
 
     def whole(self, turn: int | None = None, search: Search | None = None) -> dict[str, Any]:
         return {"file": self.file.name} | self.standing() | describe(self.file.trajectory(self.number), turn, search)
+
+
+def _highlighted(search: str = "", within: Scope = "all") -> Search | None:
+    return Search(search, within) if search and within != "task" else None
+
+
+def _address(run: str = "", group: int = 0, sample: int = 0, seat: str = "", copy: int = 0) -> Address:
+    return Address(run, group, sample, seat, copy)
+
+
+# FastAPI fills a parameter of these types from the query string.
+Highlighted: TypeAlias = Annotated[Search | None, Depends(_highlighted)]
+Addressed: TypeAlias = Annotated[Address, Depends(_address)]
 
 
 def create_app(
@@ -76,17 +89,13 @@ def create_app(
         saved = library.steps(training).items()
         return {file.step: library.open(name) for name, file in saved if file.phase == "validation"}
 
-    def marked(search: str = "", within: Scope = "all") -> Search | None:
-        return Search(search, within) if search and within != "task" else None
-
-    def address(run: str = "", group: int = 0, sample: int = 0, seat: str = "", copy: int = 0) -> Address:
-        return Address(run, group, sample, seat, copy)
-
-    def chosen(at: Annotated[Address, Depends(address)], file: str = "") -> _Episode:
+    def chosen(at: Addressed, file: str = "") -> _ListedEpisode:
         index = library.open(file)
         if (number := index.find(at)) is None:
             raise UsageError(f"{index.name} has no sample {at.sample} of group {at.group} of run {at.run}.")
-        return _Episode(index, number)
+        return _ListedEpisode(index, number)
+
+    Chosen: TypeAlias = Annotated[_ListedEpisode, Depends(chosen)]
 
     @app.get("/api/runs")
     def runs() -> Response:
@@ -118,7 +127,7 @@ def create_app(
         """Put one task's episodes of the two runs next to each other, by turns."""
         sides = [
             [
-                _Episode(index, number)
+                _ListedEpisode(index, number)
                 for number in index.matching(Selection())
                 if index.episodes[number].task_id == task and not index.episodes[number].seat
             ]
@@ -135,7 +144,7 @@ def create_app(
 
     @app.get("/api/episodes")
     def episodes(
-        kept: Annotated[Address, Depends(address)],
+        kept: Addressed,
         file: str = "",
         search: str = "",
         within: Scope = "all",
@@ -162,61 +171,44 @@ def create_app(
         return _json({"total": len(numbers), "start": start, "page_size": PAGE, "rows": rows, "search": found})
 
     @app.get("/api/standing")
-    def standing(at: Annotated[Address, Depends(address)], file: str = "") -> Response:
+    def standing(at: Addressed, file: str = "") -> Response:
         """All that later lines of the file can change about an episode, or why it is not there."""
         index = library.open(file)
         loading = index.loading
         if (number := index.find(at)) is None:
             return _json({"row": None, "loading": loading})
         sizes = {"bytes": len(index.episodes[number].place), "group": len(index.group_of(number))}
-        return _json(_Episode(index, number).standing() | sizes | {"seats": len(index.seats_of(number))})
+        return _json(_ListedEpisode(index, number).standing() | sizes | {"seats": len(index.seats_of(number))})
 
     @app.get("/api/episode")
-    def episode(
-        own: Annotated[_Episode, Depends(chosen)],
-        search: Annotated[Search | None, Depends(marked)],
-        turn: int | None = None,
-    ) -> Response:
+    def episode(own: Chosen, search: Highlighted, turn: int | None = None) -> Response:
         return _json(own.whole(turn, search))
 
     @app.get("/api/episode/image")
-    def image(own: Annotated[_Episode, Depends(chosen)], image: int) -> Response:
+    def image(own: Chosen, image: int) -> Response:
         urls = list(images_of(own.file.trajectory(own.number)))
         if not (found := IMAGE_URL.fullmatch(urls[image]) if 0 <= image < len(urls) else None):
             raise UsageError(f"This episode has no image {image} that a page can show.")
         return Response(base64.b64decode(found[2] + "=="), media_type=found[1])
 
     @app.get("/api/episode/tokens")
-    def tokens(own: Annotated[_Episode, Depends(chosen)]) -> Response:
+    def tokens(own: Chosen) -> Response:
         return _json(token_texts.describe(own.file.trajectory(own.number)))
 
     @app.get("/api/episode/group")
-    def group(
-        own: Annotated[_Episode, Depends(chosen)],
-        search: Annotated[Search | None, Depends(marked)],
-        part: int | None = None,
-    ) -> Response:
-        group = [_Episode(own.file, number) for number in own.file.group_of(own.number)]
+    def group(own: Chosen, search: Highlighted, part: int | None = None) -> Response:
+        group = [_ListedEpisode(own.file, number) for number in own.file.group_of(own.number)]
         return _side_by_side(group, part, own, search)
 
     @app.get("/api/episode/seats")
-    def seats(
-        own: Annotated[_Episode, Depends(chosen)],
-        search: Annotated[Search | None, Depends(marked)],
-        part: int | None = None,
-    ) -> Response:
-        seats = [_Episode(own.file, number) for number in own.file.seats_of(own.number)]
+    def seats(own: Chosen, search: Highlighted, part: int | None = None) -> Response:
+        seats = [_ListedEpisode(own.file, number) for number in own.file.seats_of(own.number)]
         return _side_by_side(seats, part, own, search)
 
     @app.get("/api/episode/steps")
-    def steps(
-        own: Annotated[_Episode, Depends(chosen)],
-        search: Annotated[Search | None, Depends(marked)],
-        training: str,
-        part: int | None = None,
-    ) -> Response:
+    def steps(own: Chosen, search: Highlighted, training: str, part: int | None = None) -> Response:
         alike = same_task(own.file.episodes[own.number], validations(training).values())
-        steps = [own if index is own.file else _Episode(index, number) for index, number in alike]
+        steps = [own if index is own.file else _ListedEpisode(index, number) for index, number in alike]
         return _side_by_side(steps, part, own, search)
 
     @app.get("/")
@@ -252,7 +244,7 @@ def _digest(token: str) -> str:
 
 
 def _side_by_side(
-    episodes: list[_Episode], part: int | None, own: _Episode | None = None, search: Search | None = None
+    episodes: list[_ListedEpisode], part: int | None, own: _ListedEpisode | None = None, search: Search | None = None
 ) -> Response:
     """Describe as many of these episodes as a page shows. By default they are the part that holds `own`."""
     if part is None:

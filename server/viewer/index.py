@@ -20,7 +20,7 @@ from tokengym.errors import UsageError
 from tokengym.sdk.records.files import decode
 from tokengym.sdk.records.search import decode_messages
 from tokengym.sdk.records.stored_images import StoredImages
-from tokengym.sdk.records.trajectory import Trajectory
+from tokengym.sdk.records.trajectory import Trajectory, main_run_id
 from tokengym.sdk.report.behaviour import sample_to_read
 from tokengym.sdk.report.digest import Digest, digests
 from tokengym.sdk.report.summary import Report, summarize
@@ -113,7 +113,13 @@ class Index:
         episode = self.episodes[number]
         copy = self._numbers(*self._place(number)).index(number)
         # As text, since a page would round a large number.
-        address = main_run(episode), str(episode.group), str(episode.sample), episode.seat or "", str(copy or "")
+        address = (
+            main_run_id(episode.run_id, episode.seat),
+            str(episode.group),
+            str(episode.sample),
+            episode.seat or "",
+            str(copy or ""),
+        )
         return {name: getattr(episode, name) for name in (*_ROW, "malformed_calls", "on_policy")} | {
             "number": number,
             "address": dict(zip(Address.__struct_fields__, address, strict=True)),
@@ -174,14 +180,14 @@ class Index:
     def _add(self, episode: Digest) -> None:
         with self._lock:
             number = len(self.episodes)
-            self._runs.setdefault(main_run(episode), len(self._runs))
+            self._runs.setdefault(main_run_id(episode.run_id, episode.seat), len(self._runs))
             self.episodes.append(episode)
             self.further_seats += bool(episode.seat)
             insort(self._order, (*self._place(number), number))
 
     def _place(self, number: int) -> tuple[int, int, int, str]:
         episode = self.episodes[number]
-        return self._runs[main_run(episode)], episode.group, episode.sample, episode.seat or ""
+        return self._runs[main_run_id(episode.run_id, episode.seat)], episode.group, episode.sample, episode.seat or ""
 
     def _numbers(self, *prefix: int | str) -> list[int]:
         """Of the episodes whose place begins so, in order."""
@@ -190,7 +196,3 @@ class Index:
             end = bisect_left(self._order, True, start, key=lambda place: place[: len(prefix)] != prefix)
             places = self._order[start:end]
         return [place[-1] for place in places]
-
-
-def main_run(episode: Digest) -> str:
-    return episode.run_id.removesuffix(f"/{episode.seat}") if episode.seat else episode.run_id

@@ -5,6 +5,7 @@ A run that cannot be read is listed with the reason. Only JSON Lines of another 
 
 import os
 import threading
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,10 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokengym.errors import UsageError
+from tokengym.sdk.records.trajectory import main_run_id
 from tokengym.sdk.report.digest import digests
 from tokengym.sdk.report.steps import Phase, StepFile, step_file
 from tokengym.server.viewer.growing import GrowingFile, Rewritten, Version
-from tokengym.server.viewer.index import Index, main_run
+from tokengym.server.viewer.index import Index
 
 _EPISODES_KEPT = 200_000
 _STEPS_KEPT = 16
@@ -166,10 +168,10 @@ def _by_first_line(path: Path, name: str) -> ListedRun | None:
         with closing(lines):
             line = next((line for line in lines if line.strip()), b"")
         episode = next(digests(name, [line]), None)
-        return ListedRun(name, run_id=main_run(episode) if episode else None)
+        return ListedRun(name, run_id=main_run_id(episode.run_id, episode.seat) if episode else None)
     except UsageError as error:
         with suppress(ValueError, RecursionError):
-            fields = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+            fields = msgspec.json.decode(line.removeprefix(BOM_UTF8))
             if not isinstance(fields, dict) or not (isinstance(fields.get("format"), int) or "segments" in fields):
                 return None
         return ListedRun(name, str(error))

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +21,7 @@ from tokengym.server.viewer.query import label
 _TASKS_SHOWN = 100
 
 
-class _Line(Struct):
+class _MetricsLine(Struct):
     """What the curves need of a line of `metrics.jsonl`."""
 
     phase: str
@@ -63,36 +63,32 @@ def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
     """`saved` are the episodes that each validation kept."""
     lines, problem = _metrics(folder / "metrics.jsonl")
 
-    def curve(title: str, value: Callable[[_Line], float | None], is_share: bool = False) -> Curve:
-        series: dict[str, list[tuple[int, float]]] = {"train": [], "validation": []}
-        for line in lines:
-            if line.phase in series and (found := value(line)) is not None:
-                series[line.phase].append((line.step, found))
-        return Curve(title, is_share, series)
+    def points(phase: str, field: str) -> list[tuple[int, float]]:
+        own = (line for line in lines if line.phase == phase)
+        return [(line.step, value) for line in own if (value := getattr(line, field)) is not None]
+
+    def curve(title: str, field: str, is_share: bool = False) -> Curve:
+        return Curve(title, is_share, {phase: points(phase, field) for phase in ("train", "validation")})
 
     def warm_start(title: str, is_share: bool = False, **fields: str) -> Curve:
-        own = [line for line in lines if line.phase == "warm_start"]
-        series = {
-            name: [(line.step, value) for line in own if (value := getattr(line, field)) is not None]
-            for name, field in fields.items()
-        }
+        series = {name: points("warm_start", field) for name, field in fields.items()}
         return Curve(f"Warm start: {title}", is_share, series, is_warm_start=True)
 
     # A curve can rise only because its worst episodes failed, so the errors are drawn next to it.
     has_errors = any(line.errors for line in lines)
     without = ", errors left out" if has_errors else ""
     curves = [
-        curve(f"Reward{without}", lambda line: line.reward),
-        curve(f"Win rate{without}", lambda line: line.win_rate, is_share=True),
-        curve("Errors", lambda line: line.error_share if has_errors else None, is_share=True),
-        curve("Length in sampled tokens", lambda line: line.sampled_tokens),
-        curve("Stopped by a limit or an error", lambda line: line.unfinished, is_share=True),
+        curve(f"Reward{without}", "reward"),
+        curve(f"Win rate{without}", "win_rate", is_share=True),
+        *([curve("Errors", "error_share", is_share=True)] if has_errors else []),
+        curve("Length in sampled tokens", "sampled_tokens"),
+        curve("Stopped by a limit or an error", "unfinished", is_share=True),
         _stop_reasons(saved),
-        curve("Loss", lambda line: line.loss),
-        curve("KL from the reference", lambda line: line.kl),
-        curve("KL from the teacher", lambda line: line.teacher_kl),
-        curve("Entropy", lambda line: line.entropy),
-        curve("Logprob gap between engine and trainer", lambda line: line.logprob_gap),
+        curve("Loss", "loss"),
+        curve("KL from the reference", "kl"),
+        curve("KL from the teacher", "teacher_kl"),
+        curve("Entropy", "entropy"),
+        curve("Logprob gap between engine and trainer", "logprob_gap"),
         warm_start("loss", train="loss", validation="validation_loss"),
         warm_start("reward", check="reward"),
         warm_start("win rate", is_share=True, check="win_rate"),
@@ -126,7 +122,7 @@ def same_task(episode: Digest, saved: Iterable[Index]) -> Iterator[tuple[Index, 
             yield index, min(alike)[1]
 
 
-def _metrics(path: Path) -> tuple[list[_Line], str | None]:
+def _metrics(path: Path) -> tuple[list[_MetricsLine], str | None]:
     try:
         return _parsed(path.read_bytes())
     except FileNotFoundError:
@@ -136,15 +132,15 @@ def _metrics(path: Path) -> tuple[list[_Line], str | None]:
 
 
 @lru_cache(2)
-def _parsed(content: bytes) -> tuple[list[_Line], str | None]:
-    lines: list[_Line] = []
+def _parsed(content: bytes) -> tuple[list[_MetricsLine], str | None]:
+    lines: list[_MetricsLine] = []
     *whole, _being_written = content.split(b"\n")
     for number, text in enumerate(whole, 1):
         try:
             if text.strip():
                 fields = {**json.loads(text)}  # unlike msgspec, it takes the NaN of a run that diverged
                 win_rate = next((fields[name] for name in WIN_METRICS if name in fields), None)
-                lines.append(msgspec.convert(fields | {"win_rate": win_rate}, _Line))
+                lines.append(msgspec.convert(fields | {"win_rate": win_rate}, _MetricsLine))
         except (ValueError, TypeError, RecursionError) as error:
             return lines, f"metrics.jsonl, line {number} is damaged: {error}. The steps before it are shown."
     return lines, None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokengym.sdk.report.digest import Digest
-from tokengym.sdk.report.intervals import Estimate, estimate
+from tokengym.sdk.report.scores import Estimate, estimate
 from tokengym.sdk.report.summary import compare_episodes, summarize
 
 TRIALS = 500  # A rate's standard error is then one point.

@@ -1,7 +1,6 @@
 import asyncio
 import json
 
-import msgspec
 import pytest
 from fastapi import FastAPI
 from hypothesis import given
@@ -50,10 +49,10 @@ def test_nesting_is_counted_outside_strings_only(text, depth):
         value = {text: value} if level % 2 else [text, value]
     body = json.dumps(value).encode()
     if depth <= MAX_NESTING:
-        assert decode(body, msgspec.json.Decoder()) == value
+        assert decode(body, object) == value
     else:
         with pytest.raises(Refusal, match="nested deeper"):
-            decode(body, msgspec.json.Decoder())
+            decode(body, object)
 
 
 async def test_a_blocking_tool_stalls_no_other_session_and_is_cut_off():

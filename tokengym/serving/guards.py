@@ -8,7 +8,7 @@ import hmac
 import ipaddress
 import itertools
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -106,10 +106,16 @@ def check_nesting(body: bytes) -> None:
         raise Refusal("bad_request", f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
 
 
-def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+@functools.cache
+def decoder_of(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+def decode(body: bytes, kind: type[T]) -> T:
+    """Read a JSON body as `kind`, or refuse it."""
     check_nesting(body)
     try:
-        return decoder.decode(body)
+        return cast(T, decoder_of(kind).decode(body))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal("bad_request", f"The body is not what this route takes: {str(error)[:300]}") from None
 

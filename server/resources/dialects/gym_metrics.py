@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tokengym.server.resources.request import Request, Route
-from tokengym.serving.guards import decode
+from tokengym.server.resources.request import Route, RouteRequest
 
 Row = dict[str, Any]
 _TASK, _REPEAT = "_ng_task_index", "_ng_rollout_index"
@@ -28,14 +27,9 @@ class GymAggregate(msgspec.Struct):
     perf_summary: Row | None = None
 
 
-_ROLLOUTS = msgspec.json.Decoder(GymRollouts)
-
-
-async def aggregate_metrics(request: Request) -> bytes:
+async def aggregate_metrics(request: RouteRequest) -> bytes:
     """Summarise rollouts: over all, for each task, and for each repeat."""
-    return await asyncio.to_thread(
-        lambda: msgspec.json.encode(aggregate(decode(request.body, _ROLLOUTS).verify_responses))
-    )
+    return await asyncio.to_thread(lambda: msgspec.json.encode(aggregate(request.read(GymRollouts).verify_responses)))
 
 
 def aggregate(rollouts: list[Row]) -> GymAggregate:
@@ -87,7 +81,7 @@ def _numbers(row: Row) -> Row:
 
 
 def _statistics(values: list[float]) -> Row:
-    from tokengym.sdk.report.intervals import t_quantile  # here, so that the server starts without the SDK
+    from tokengym.sdk.report.scores import t_quantile  # here, so that the server starts without the SDK
 
     count, mean = len(values), statistics.fmean(values)
     spread = math.sqrt(math.fsum((value - mean) ** 2 for value in values) / max(count - 1, 1))

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 import msgspec
-from msgspec.json import Decoder, encode
+from msgspec.json import encode
 
 from tokengym.environments.core.environment import Environment
 from tokengym.environments.core.messages import Ending, Message, Reply, Step, Task, as_text, images_in
@@ -13,9 +13,9 @@ from tokengym.environments.core.responses_api import chat_messages, unwrapped_ro
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.threads import call_hook
 from tokengym.server.resources.dialects.gym_output import ModelResponse, check_images_were_shown, reported, text_for_gym
-from tokengym.server.resources.episode import HostedSession, Record, close
-from tokengym.server.resources.request import Request, Route
-from tokengym.serving.guards import Refusal, decode
+from tokengym.server.resources.hosted import HostedSession, SessionRecord
+from tokengym.server.resources.request import Route, RouteRequest
+from tokengym.serving.guards import Refusal
 
 _KIND = "steps"
 
@@ -38,12 +38,9 @@ class GymStepResult(GymObservation):
     truncated: bool = False
 
 
-_ROW, _STEP = Decoder(Task), Decoder(GymStep)
-
-
-async def reset(request: Request) -> bytes:
+async def reset(request: RouteRequest) -> bytes:
     """Begin a session on a task row, and set its cookie. A row with no `input` gets the opening as an observation."""
-    task = unwrapped_row(decode(request.body, _ROW))
+    task = unwrapped_row(request.read(Task))
     params = task.get("responses_create_params")
     has_prompt = isinstance(params, dict) and params.get("input")
 
@@ -58,16 +55,15 @@ async def reset(request: Request) -> bytes:
 
     await close_episode(request)
     session = secrets.token_urlsafe(16)
-    reply = await request.store.apply(request.key(_KIND, session), begin, Record(request.host.name, task))
+    reply = await request.store.apply(request.key(_KIND, session), begin, SessionRecord(request.host.name, task))
     request.set_cookie(_KIND, session)
     return reply
 
 
-async def step(request: Request) -> bytes:
+async def step(request: RouteRequest) -> bytes:
     """Run one turn's calls. The last step's reward includes the final one."""
-    asked = decode(request.body, _STEP)
-    if not (key := request.cookie_key(_KIND)):
-        raise Refusal("bad_request", "There is no session. POST a task to /reset first, and keep its cookie.")
+    asked = request.read(GymStep)
+    key = request.required_cookie_key(_KIND, "reset")
     message = _one_turn(asked.response.messages())
 
     async def take(episode: HostedSession) -> bytes:
@@ -81,10 +77,10 @@ async def step(request: Request) -> bytes:
     return await request.store.apply(key, take)
 
 
-async def close_episode(request: Request) -> bytes:
+async def close_episode(request: RouteRequest) -> bytes:
     """End the cookie's session, if there is one."""
     if key := request.cookie_key(_KIND):
-        await request.store.apply(key, close, Record(request.host.name, ended=True))
+        await request.end_session(key)
     return b'{"status":"closed"}'
 
 

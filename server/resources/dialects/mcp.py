@@ -9,14 +9,14 @@ from tokengym.environments.core import wire
 from tokengym.environments.core.messages import Reply, Tool, ToolCall
 from tokengym.errors import EnvError
 from tokengym.server.resources.dialects import native
-from tokengym.server.resources.episode import HostedSession
-from tokengym.server.resources.request import Request
+from tokengym.server.resources.hosted import HostedSession
+from tokengym.server.resources.request import RouteRequest
 from tokengym.serving import guards
 from tokengym.serving.guards import Refusal
 from tokengym.serving.mcp_tools import serve_tools
 
 
-async def serve(request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+async def serve(request: RouteRequest, scope: Scope, receive: Receive, send: Send) -> None:
     if not (session := request.route.removeprefix("mcp").strip("/")):
         raise Refusal("bad_request", "Tools belong to an episode. POST a task to v1/start, and connect to mcp/SESSION.")
     key = request.key(native.KIND, session)

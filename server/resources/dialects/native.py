@@ -5,22 +5,20 @@ import hashlib
 import secrets
 
 import msgspec
-from msgspec.json import Decoder, encode
+from msgspec.json import encode
 
 from tokengym.environments.core import wire
 from tokengym.environments.core.messages import FinalScore, Reply, Step, Task, with_checked_images
 from tokengym.environments.tasks import check_rows
-from tokengym.server.resources.episode import HostedSession, Record, close
-from tokengym.server.resources.request import Request, Route
-from tokengym.serving.guards import Refusal, decode
+from tokengym.server.resources.hosted import HostedSession, SessionRecord
+from tokengym.server.resources.request import Route, RouteRequest
+from tokengym.serving.guards import Refusal
 
 KIND = "v1"
-_MAKE_TASKS, _CHECK_TASKS = Decoder(wire.MakeTasks), Decoder(wire.CheckTasks)
-_START, _STEP, _SOLVE = Decoder(wire.Start), Decoder(wire.TakeStep), Decoder(wire.Solve)
-_FINISH, _CLOSE = Decoder(wire.Finish), Decoder(wire.Close)
+_OK = b'{"status":"ok"}'
 
 
-async def info(request: Request) -> bytes:
+async def info(request: RouteRequest) -> bytes:
     """Name this environment, the server's others, and the limits."""
     spec, settings, names = request.host.spec, request.store.settings, list(request.store.hosted)
     return encode(
@@ -28,21 +26,21 @@ async def info(request: Request) -> bytes:
     )
 
 
-async def make_tasks(request: Request) -> bytes:
+async def make_tasks(request: RouteRequest) -> bytes:
     """Make task rows, the same for the same seed."""
-    asked = decode(request.body, _MAKE_TASKS)
+    asked = request.read(wire.MakeTasks)
     return await asyncio.to_thread(lambda: encode(request.host.make_tasks(asked)))
 
 
-async def check_tasks(request: Request) -> bytes:
+async def check_tasks(request: RouteRequest) -> bytes:
     """Check options and task rows before any episode, and give the rows back in their clean form."""
-    asked = decode(request.body, _CHECK_TASKS)
+    asked = request.read(wire.CheckTasks)
     return await asyncio.to_thread(lambda: encode(check_rows(request.host.with_options(asked.options), asked.rows)))
 
 
-async def start(request: Request) -> bytes:
+async def start(request: RouteRequest) -> bytes:
     """Begin a session, and give its opening messages and tools."""
-    asked = decode(request.body, _START)
+    asked = request.read(wire.Start)
     session = asked.session or secrets.token_urlsafe(16)
 
     async def begin(episode: HostedSession) -> bytes:
@@ -53,13 +51,13 @@ async def start(request: Request) -> bytes:
             raise Refusal("conflict", "This session has already begun.")
         return bytes(record.answers["start"])
 
-    new = Record(request.host.name, asked.task, asked.options)
+    new = SessionRecord(request.host.name, asked.task, asked.options)
     return await request.store.apply(request.key(KIND, session), begin, new)
 
 
-async def step(request: Request) -> bytes:
+async def step(request: RouteRequest) -> bytes:
     """Answer one whole turn of the model."""
-    asked = decode(request.body, _STEP)
+    asked = request.read(wire.TakeStep)
     sent = encode(asked.reply)
     identity = f"{asked.turn}:{hashlib.blake2s(sent, digest_size=8).hexdigest()}"
 
@@ -78,9 +76,9 @@ async def step(request: Request) -> bytes:
     return await request.store.apply(request.key(KIND, asked.session), take)
 
 
-async def solve(request: Request) -> bytes:
+async def solve(request: RouteRequest) -> bytes:
     """Give the reference player's next reply, without playing it."""
-    asked = decode(request.body, _SOLVE)
+    asked = request.read(wire.Solve)
 
     async def ask(episode: HostedSession) -> bytes:
         return encode(await episode.live().solve(asked.seed))
@@ -88,9 +86,9 @@ async def solve(request: Request) -> bytes:
     return await request.store.apply(request.key(KIND, asked.session), ask)
 
 
-async def finish(request: Request) -> bytes:
+async def finish(request: RouteRequest) -> bytes:
     """Score the episode, whether or not it is done, and close its session."""
-    asked = decode(request.body, _FINISH)
+    asked = request.read(wire.Finish)
     if any(isinstance(message.get("content"), list) for message in asked.transcript):
         # A reward may read the transcript's images, so a client's path or address must not get that far.
         asked.transcript = await asyncio.to_thread(lambda: list(map(with_checked_images, asked.transcript)))
@@ -101,10 +99,9 @@ async def finish(request: Request) -> bytes:
     return await request.store.apply(request.key(KIND, asked.session), score)
 
 
-async def close_session(request: Request) -> bytes:
+async def close_session(request: RouteRequest) -> bytes:
     """End a session unscored. It succeeds for one that has ended or never began, and keeps that from beginning."""
-    key = request.key(KIND, decode(request.body, _CLOSE).session)
-    return await request.store.apply(key, close, Record(request.host.name, ended=True))
+    return await request.end_session(request.key(KIND, request.read(wire.Close).session))
 
 
 ROUTES = (
@@ -116,4 +113,21 @@ ROUTES = (
     Route("POST", "v1/solve", solve, wire.Solve, Reply),
     Route("POST", "v1/finish", finish, wire.Finish, FinalScore),
     Route("POST", "v1/close", close_session, wire.Close),
+)
+
+
+async def alive(request: RouteRequest) -> bytes:
+    """Say that the process is up."""
+    return _OK
+
+
+async def ready(request: RouteRequest) -> bytes:
+    """Say that the process is up and its store answers."""
+    await request.store.check()
+    return _OK
+
+
+HEALTH_ROUTES = (
+    *(Route("GET", path, alive) for path in ("", "healthz", "livez")),
+    *(Route("GET", path, ready) for path in ("health", "readyz")),
 )

@@ -8,14 +8,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec.json import Decoder, encode
+from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tokengym.environments.core.messages import Message, Reply, Task, Tool, ToolCall
 from tokengym.environments.core.wire import Failure, MakeTasks
-from tokengym.server.resources.episode import HostedSession, Record, close
-from tokengym.server.resources.request import Request
+from tokengym.server.resources.hosted import HostedSession, SessionRecord, close
+from tokengym.server.resources.request import RouteRequest
 from tokengym.serving import guards
 from tokengym.serving.guards import Refusal
 
@@ -53,12 +53,9 @@ class _Reset(msgspec.Struct, forbid_unknown_fields=True):
     episode_id: str | None = None
 
 
-class _Asked(msgspec.Struct):
+class _ClientMessage(msgspec.Struct):
     type: str
     data: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-_ASKED, _RESET, _ACTION = Decoder(_Asked), Decoder(_Reset), Decoder(TurnAction)
 
 
 def schema() -> bytes:
@@ -70,7 +67,7 @@ def schema() -> bytes:
 
 
 async def serve(
-    request: Request, scope: Scope, receive: Receive, send: Send, refuse: Callable[[Exception], tuple[int, bytes]]
+    request: RouteRequest, scope: Scope, receive: Receive, send: Send, refuse: Callable[[Exception], tuple[int, bytes]]
 ) -> None:
     socket, player, settings = WebSocket(scope, receive, send), _Player(request), request.store.settings
     try:
@@ -86,7 +83,7 @@ async def serve(
             try:
                 if len(body := message.get("bytes") or (message.get("text") or "").encode()) > settings.max_body:
                     raise Refusal("too_large", f"The message is larger than the limit of {settings.max_body:,} bytes.")
-                if (asked := guards.decode(body, _ASKED)).type == "close":
+                if (asked := guards.decode(body, _ClientMessage)).type == "close":
                     await player.end()
                     return await socket.close()
                 answer = await player.answer(asked)
@@ -102,16 +99,16 @@ async def serve(
 
 
 class _Player:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: RouteRequest) -> None:
         self._request, self._key, self._state = request, "", TurnState()
 
-    async def answer(self, asked: _Asked) -> bytes:
+    async def answer(self, asked: _ClientMessage) -> bytes:
         if asked.type == "state":
             return encode({"type": "state", "data": self._state})
         if asked.type == "reset":
-            return await self._reset(guards.decode(bytes(asked.data), _RESET))
+            return await self._reset(guards.decode(bytes(asked.data), _Reset))
         if asked.type == "step":
-            return await self._step(guards.decode(bytes(asked.data), _ACTION))
+            return await self._step(guards.decode(bytes(asked.data), TurnAction))
         raise Refusal("bad_request", f"Unknown message type {asked.type!r:.40}. Valid: reset, step, state, close.")
 
     async def end(self) -> None:
@@ -136,7 +133,7 @@ class _Player:
         await self.end()
         self._key = self._request.key(_KIND, secrets.token_urlsafe(16))
         self._state = TurnState(asked.episode_id or secrets.token_hex(8))
-        return await self._request.store.apply(self._key, begin, Record(host.name, task, asked.options))
+        return await self._request.store.apply(self._key, begin, SessionRecord(host.name, task, asked.options))
 
     async def _step(self, action: TurnAction) -> bytes:
         async def take(episode: HostedSession) -> bytes:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tokengym.errors import UsageError, require_extra
-from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.hosted import HostedEnv
 from tokengym.server.resources.settings import Settings
 from tokengym.server.resources.stores.base import Store
 from tokengym.server.resources.stores.memory import MemoryStore
@@ -23,7 +23,7 @@ def check_workers(url: str, workers: int) -> None:
         )
 
 
-def open_store(settings: Settings, hosted: dict[str, Hosted]) -> Store:
+def open_store(settings: Settings, hosted: dict[str, HostedEnv]) -> Store:
     kind, address = store_kind(settings.store), settings.store.partition("://")[2]
     if kind == "memory":
         return MemoryStore(settings, hosted)

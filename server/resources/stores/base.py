@@ -15,8 +15,7 @@ from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.wire import Failure
 from tokengym.errors import TokengymError, UsageError
 from tokengym.server.common.running import SHUTDOWN_SECONDS
-from tokengym.server.resources.episode import HostedSession, Record
-from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.hosted import HostedEnv, HostedSession, SessionRecord
 from tokengym.server.resources.metrics import Metrics
 from tokengym.server.resources.settings import Settings
 from tokengym.serving.guards import Refusal
@@ -30,18 +29,18 @@ ENDED_SECONDS = 600.0
 
 
 class Store(ABC):
-    def __init__(self, settings: Settings, hosted: dict[str, Hosted]) -> None:
+    def __init__(self, settings: Settings, hosted: dict[str, HostedEnv]) -> None:
         self.settings = settings
         self.hosted = hosted
         self.metrics = Metrics(settings.max_sessions)
         self._closing: set[asyncio.Task[None]] = set()
 
     @abstractmethod
-    async def apply(self, key: str, action: Action, new: Record | None = None) -> bytes:
+    async def apply(self, key: str, action: Action, new: SessionRecord | None = None) -> bytes:
         """Run `action` on a session, made from `new` if there is none, and give its reply once it has taken effect."""
 
     @abstractmethod
-    async def peek(self, key: str) -> Record | None: ...
+    async def peek(self, key: str) -> SessionRecord | None: ...
 
     @abstractmethod
     async def count(self) -> int:
@@ -112,7 +111,7 @@ class Store(ABC):
         except (TokengymError, TimeoutError):
             log.exception("Closing %s failed.", type(session.env).__name__)
 
-    def _lifetime(self, record: Record) -> float:
+    def _lifetime(self, record: SessionRecord) -> float:
         return ENDED_SECONDS if record.ended else self.settings.session_ttl
 
     def _missing(self) -> Refusal:

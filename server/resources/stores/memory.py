@@ -1,11 +1,14 @@
 """Keeps each session as live objects in this process: the fastest store, and the only one for live resources."""
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
-from tokengym.server.resources.episode import HostedSession, Record
-from tokengym.server.resources.hosted import Hosted
+from cachetools import TTLCache
+
+from tokengym.server.resources.hosted import HostedEnv, HostedSession, SessionRecord
 from tokengym.server.resources.settings import Settings
 from tokengym.server.resources.stores.base import ENDED_SECONDS, Action, Store
 from tokengym.serving.guards import Refusal
@@ -13,23 +16,21 @@ from tokengym.serving.guards import Refusal
 MAX_ENDED = 10_000
 
 
+@dataclass(slots=True)
 class _Slot:
-    __slots__ = ("deadline", "episode", "lock")
-
-    def __init__(self, episode: HostedSession) -> None:
-        self.episode = episode
-        self.lock = asyncio.Lock()
-        self.deadline = float("inf")
+    episode: HostedSession
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    deadline: float = math.inf
 
 
 class MemoryStore(Store):
-    def __init__(self, settings: Settings, hosted: dict[str, Hosted]) -> None:
+    def __init__(self, settings: Settings, hosted: dict[str, HostedEnv]) -> None:
         super().__init__(settings, hosted)
-        # Both are in order of deadline, so a sweep looks only at what has expired.
         self._live: OrderedDict[str, _Slot] = OrderedDict()
-        self._ended: OrderedDict[str, tuple[float, Record]] = OrderedDict()
+        """They are in order of deadline, so a sweep looks only at what has expired."""
+        self._ended = TTLCache[str, SessionRecord](MAX_ENDED, ENDED_SECONDS)
 
-    async def apply(self, key: str, action: Action, new: Record | None = None) -> bytes:
+    async def apply(self, key: str, action: Action, new: SessionRecord | None = None) -> bytes:
         slot = self._find(key) or self._make(key, new)
         await slot.lock.acquire()  # `async with` costs twice as much
         try:
@@ -41,7 +42,7 @@ class MemoryStore(Store):
                     slot.deadline = time.monotonic() + self.settings.session_ttl
                     self._live.move_to_end(key)
             if episode.record.ended:
-                self._remember(key, episode.record)
+                self._ended.setdefault(key, episode.record)
                 if self._live.pop(key, None):
                     await self._retire(episode)
         finally:
@@ -50,7 +51,7 @@ class MemoryStore(Store):
             raise reply
         return reply
 
-    async def peek(self, key: str) -> Record | None:
+    async def peek(self, key: str) -> SessionRecord | None:
         return slot.episode.record if (slot := self._find(key)) else None
 
     async def count(self) -> int:
@@ -71,10 +72,10 @@ class MemoryStore(Store):
                 return slot
             self._drop_expired()
         elif ended := self._ended.get(key):
-            return _Slot(HostedSession(self.hosted[ended[1].env], ended[1]))
+            return _Slot(HostedSession(self.hosted[ended.env], ended))
         return None
 
-    def _make(self, key: str, record: Record | None) -> _Slot:
+    def _make(self, key: str, record: SessionRecord | None) -> _Slot:
         if record is None:
             raise self._missing()
         slot = _Slot(HostedSession(self.hosted[record.env], record))
@@ -84,11 +85,6 @@ class MemoryStore(Store):
                 raise self._full()
             self._live[key] = slot
         return slot
-
-    def _remember(self, key: str, record: Record) -> None:
-        self._ended.setdefault(key, (time.monotonic() + ENDED_SECONDS, record))
-        if len(self._ended) > MAX_ENDED:
-            self._ended.popitem(last=False)
 
     def _drop_expired(self) -> None:
         now = time.monotonic()
@@ -102,5 +98,4 @@ class MemoryStore(Store):
             episode = self._live.pop(key).episode
             self._expire(episode.record.env, episode.session)
             episode.end()
-        while self._ended and next(iter(self._ended.values()))[0] <= now:
-            self._ended.popitem(last=False)
+        self._ended.expire()

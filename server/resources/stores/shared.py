@@ -16,8 +16,7 @@ from tokengym.environments.core.environment import Progress
 from tokengym.environments.core.session import LocalSession
 from tokengym.environments.core.spec import Snapshot
 from tokengym.errors import EnvError, TokengymError, UsageError
-from tokengym.server.resources.episode import HostedSession, Record
-from tokengym.server.resources.hosted import Hosted
+from tokengym.server.resources.hosted import HostedEnv, HostedSession, SessionRecord
 from tokengym.server.resources.settings import Settings
 from tokengym.server.resources.stores.base import Action, Store
 from tokengym.serving.guards import Refusal
@@ -53,14 +52,14 @@ class _Format(msgspec.Struct):
 
 
 class _Stored(_Format):
-    record: Record
+    record: SessionRecord
     progress: Progress | None = None
     state: str = ""
     """Written by `json`, which keeps infinities, as a state may hold."""
 
 
 class SharedStore(Store):
-    def __init__(self, settings: Settings, hosted: dict[str, Hosted], database: Database) -> None:
+    def __init__(self, settings: Settings, hosted: dict[str, HostedEnv], database: Database) -> None:
         for host in hosted.values():
             if host.spec.state_type is None:
                 raise UsageError(
@@ -71,14 +70,14 @@ class SharedStore(Store):
         self._database = database
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def apply(self, key: str, action: Action, new: Record | None = None) -> bytes:
+    async def apply(self, key: str, action: Action, new: SessionRecord | None = None) -> bytes:
         async with self._locks.setdefault(key, asyncio.Lock()):  # spares this worker from racing itself
             for _ in range(_MAX_RACES):
                 if (reply := await self._attempt(key, action, new)) is not None:
                     return reply
         raise Refusal("full", "Too many requests are changing this session at once. Try again soon.")
 
-    async def peek(self, key: str) -> Record | None:
+    async def peek(self, key: str) -> SessionRecord | None:
         found = await self._database.load(key)
         return _read(found[1]).record if found else None
 
@@ -99,14 +98,16 @@ class SharedStore(Store):
         await super().shut_down()
         await self._database.close()
 
-    async def _attempt(self, key: str, action: Action, new: Record | None) -> bytes | None:
+    async def _attempt(self, key: str, action: Action, new: SessionRecord | None) -> bytes | None:
         revision, data = await self._database.load(key) or (0, b"")
         if revision:
             episode = await self._restore(data)
         elif new is None:
             raise self._missing()
         else:
-            episode = HostedSession(self.hosted[new.env], msgspec.json.decode(msgspec.json.encode(new), type=Record))
+            episode = HostedSession(
+                self.hosted[new.env], msgspec.json.decode(msgspec.json.encode(new), type=SessionRecord)
+            )
         was_live = not episode.record.ended
         changed = b""
 

@@ -16,9 +16,9 @@ from tokengym.environments.core.tools import tool_methods
 from tokengym.environments.core.wire import Failure
 from tokengym.errors import EnvError, UsageError, require_extra, unknown_name
 from tokengym.server.resources import metrics
-from tokengym.server.resources.dialects import gym_metrics, gym_steps, gym_tools, health, mcp, native, openenv
-from tokengym.server.resources.hosted import Hosted
-from tokengym.server.resources.request import COOKIE_KINDS, Request, Route, cookie_name
+from tokengym.server.resources.dialects import gym_metrics, gym_steps, gym_tools, mcp, native, openenv
+from tokengym.server.resources.hosted import HostedEnv
+from tokengym.server.resources.request import COOKIE_KINDS, Route, RouteRequest, cookie_name
 from tokengym.server.resources.stores.base import Store
 from tokengym.serving import guards
 from tokengym.serving.guards import Refusal
@@ -26,7 +26,7 @@ from tokengym.serving.guards import Refusal
 log = logging.getLogger("tokengym.server")
 
 DIALECTS = {
-    "health": health.ROUTES,
+    "health": native.HEALTH_ROUTES,
     "tokengym": native.ROUTES,
     "NeMo Gym: tool routes": gym_tools.ROUTES,
     "NeMo Gym: reset and step": gym_steps.ROUTES,
@@ -34,7 +34,7 @@ DIALECTS = {
 }
 _ROUTES = {(route.method, route.path): route for routes in DIALECTS.values() for route in routes}
 _TOOL = Route("POST", "tool", gym_tools.call_tool)
-_OPEN_HANDLERS = {route.handler for route in health.ROUTES}
+_OPEN_HANDLERS = {route.handler for route in native.HEALTH_ROUTES}
 _ROLLOUT_PREFIX = re.compile(r"^/ng-rollout/[^/]+(?:/training-token-capture)?(?=/|$)")
 _COOKIE = re.compile(r'(tokengym_[^=;\s]+)="?([A-Za-z0-9_-]{22,32})"?(?=;|$)')
 _ADVICE = {
@@ -45,7 +45,7 @@ _ADVICE = {
 _QUIET_SECONDS = 10.0
 
 
-class Front:
+class EnvRouter:
     def __init__(self, app: ASGIApp, store: Store, router: Router | None = None) -> None:
         """`router` has the routes that a user adds to the app."""
         self._app, self._router = app, router
@@ -65,7 +65,8 @@ class Front:
                 host, path = self._locate(scope)
                 if path == "ws":
                     refuse = functools.partial(self._refuse, host=host, route=path)
-                    return await openenv.serve(Request(self._store, host, path, b"", {}), scope, receive, send, refuse)
+                    request = RouteRequest(self._store, host, path, b"", {})
+                    return await openenv.serve(request, scope, receive, send, refuse)
             elif scope["type"] == "websocket":
                 try:
                     guards.check_access(scope, self._settings.token, self._settings.no_token)
@@ -84,7 +85,7 @@ class Front:
             if route.handler not in _OPEN_HANDLERS:
                 guards.check_access(scope, self._settings.token, self._settings.no_token)
             body = await guards.read_body(scope, receive, self._settings.max_body) if method == "POST" else b""
-            request = Request(self._store, host, path, body, cookies)
+            request = RouteRequest(self._store, host, path, body, cookies)
             if cookies and method == "POST" and route is not _TOOL and await gym_tools.is_tool_call(request):
                 route = _TOOL
             status, reply = 200, await route.handler(request)
@@ -106,13 +107,13 @@ class Front:
             live_sessions = None
         return self._store.metrics.render(live_sessions)
 
-    async def _is_for_a_tool(self, scope: Scope, host: Hosted, path: str, cookies: dict[str, str]) -> bool:
+    async def _is_for_a_tool(self, scope: Scope, host: HostedEnv, path: str, cookies: dict[str, str]) -> bool:
         """Say whether a POST calls a tool. A user's own route gives way only to a tool that the session offers."""
         if not cookies and path not in tool_methods(host.spec.cls):
             return False
         if not self._is_users(scope):
             return True
-        key = Request(self._store, host, path, b"", cookies).cookie_key(gym_tools.KIND)
+        key = RouteRequest(self._store, host, path, b"", cookies).cookie_key(gym_tools.KIND)
         try:
             record = await self._store.peek(key) if key else None
         except Refusal:  # the store is down
@@ -122,7 +123,7 @@ class Front:
     def _is_users(self, scope: Scope) -> bool:
         return bool(self._router and any(route.matches(scope)[0] is Match.FULL for route in self._router.routes))
 
-    def _locate(self, scope: Scope) -> tuple[Hosted, str]:
+    def _locate(self, scope: Scope) -> tuple[HostedEnv, str]:
         """Return the environment that a request is for, and the path below it."""
         path = _without_rollout(scope["path"].removeprefix(scope.get("root_path", "")))
         if path.startswith("/envs/"):
@@ -135,7 +136,7 @@ class Front:
         return {name: value for name, value in _COOKIE.findall(sent.decode("latin-1")) if name in self._cookie_names}
 
     async def _serve_other(
-        self, scope: Scope, receive: Receive, send: Send, host: Hosted, path: str, cookies: dict[str, str]
+        self, scope: Scope, receive: Receive, send: Send, host: HostedEnv, path: str, cookies: dict[str, str]
     ) -> None:
         async def send_with_cookies(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -148,7 +149,8 @@ class Front:
             if path.startswith("envs/") and (name := path.split("/")[1]) not in self._store.hosted:
                 raise Refusal("not_found", str(unknown_name("environment", name[:64], self._store.hosted)))
             if path.partition("/")[0] == "mcp" and not self._is_users(scope):
-                return await mcp.serve(Request(self._store, host, path, b"", {}), scope, receive, send_with_cookies)
+                request = RouteRequest(self._store, host, path, b"", {})
+                return await mcp.serve(request, scope, receive, send_with_cookies)
             if (scope["method"], path) == ("GET", "schema") and not self._is_users(scope):
                 return await guards.respond(send_with_cookies, 200, openenv.schema())
             if path == "ws" and guards.header(scope, b"upgrade"):
@@ -163,7 +165,7 @@ class Front:
             return await guards.respond(send_with_cookies, 405, reply, [(b"allow", allowed[0].encode())])
         return await self._app(scope, receive, send_with_cookies)
 
-    def _refuse(self, error: Exception, host: Hosted, route: str) -> tuple[int, bytes]:
+    def _refuse(self, error: Exception, host: HostedEnv, route: str) -> tuple[int, bytes]:
         if isinstance(error, UsageError):
             refusal = Refusal("usage", str(error))
         elif isinstance(error, Refusal):

@@ -4,6 +4,7 @@ A worker imports those modules afresh, so it would otherwise play with the value
 packages are left alone. A value that cannot be copied, such as a lock or a model, stays the worker's own.
 """
 
+import contextlib
 import enum
 import functools
 import importlib.abc
@@ -14,13 +15,18 @@ import pickle
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from tokengym.errors import SetupError
-from tokengym.sdk.runs.shipping import Pickler
+import cloudpickle
 
+from tokengym.errors import SetupError
+
+_lock = threading.Lock()
+_loaded: dict[str, tuple[object, float | None]] = {}
+_version = 0
 _MOST_BYTES = 32 * 2**20
 _DEEPEST = 3
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -35,6 +41,43 @@ Path = tuple[str, ...]
 """The names that lead from a module to a value. Each is an attribute, or the key of a dict."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # msgspec leaves this on each dataclass or enum that it has read. It cannot be pickled, and is made again.
+        if isinstance(value, type) and "__msgspec_cache__" in vars(value):
+            delattr(value, "__msgspec_cache__")
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    with _lock, contextlib.ExitStack() as stack, io.BytesIO() as file:
+        for module in [module for name, module in sys.modules.copy().items() if name.startswith("_tokengym_env_")]:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        _Pickler(file).dump(value)
+        return file.getvalue()
+
+
+def code_version() -> int:
+    """Return a number that grows when a module is reloaded. An edit alone does not count, so a run keeps its code."""
+    global _version
+    follows_edits = "IPython.extensions.autoreload" in sys.modules  # which patches functions in place
+    with _lock:
+        for name, module in sys.modules.copy().items():
+            if type(module) is ModuleType:  # a lazy one would load if it were read
+                spec, edited = vars(module).get("__spec__"), _edited(module) if follows_edits else None
+                then, _loaded[name] = _loaded.get(name, (spec, edited)), (spec, edited)
+                _version += then[0] is not spec or then[1] not in (None, edited)
+        return _version
+
+
+def _edited(module: ModuleType) -> float | None:
+    try:
+        return os.path.getmtime(vars(module).get("__file__") or "")
+    except OSError:
+        return None
+
+
 class Value(NamedTuple):
     pickled: bytes | None
     """None if it cannot be copied."""
@@ -46,7 +89,7 @@ class ModuleState(NamedTuple):
     values: dict[Path, Value]
 
 
-def capture() -> dict[str, ModuleState]:
+def capture_modules() -> dict[str, ModuleState]:
     """Return what the caller's own modules hold, by their names."""
     modules = {name: module for name, module in sys.modules.copy().items() if _is_users(name, module)}
     return {name: ModuleState(module.__file__ or "", _values(module)) for name, module in modules.items()}
@@ -182,7 +225,7 @@ class _SmallFile(io.BytesIO):
         return super().write(data)
 
 
-class _ValuePickler(Pickler):
+class _ValuePickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type) and f"{type(value).__module__}.".startswith(_NEVER_COPIED):
             raise pickle.PicklingError("Each process keeps its own.")
