@@ -24,6 +24,8 @@ Example = tuple[str, Any]
 """A conversation or an episode, after the place where a user would find it."""
 
 _AT_ONCE = 4096
+_PLAYED_AT_ONCE = 16384
+"""An environment makes its tasks afresh for each batch, so only a list that fits in one is played without repeats."""
 _EPISODE_START = b'{"format":'
 
 
@@ -45,8 +47,9 @@ def read_examples(source: str, min_reward: float | None) -> Iterator[Example]:
 
 def demonstrations(games: Games, settings: WarmStart) -> Iterator[Example]:
     """Yield the solver's episodes. Raises if all fail, or if they lack a metric that `until` waits for."""
-    for first in range(0, settings.episodes, _AT_ONCE):
-        batch = games.play(sdk.Policy.solver(), "demonstrations", min(settings.episodes - first, _AT_ONCE), first)
+    for first in range(0, settings.episodes, _PLAYED_AT_ONCE):
+        count = min(settings.episodes - first, _PLAYED_AT_ONCE)
+        batch = games.play(sdk.Policy.solver(), "demonstrations", count, first)
         summarize(batch)
         check_goals(batch, settings)
         yield from (("A demonstration", episode) for episode in batch if _earned(episode, settings.min_reward))
