@@ -16,8 +16,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from tokengym.errors import UsageError
 
 _CPU_BLOCK, _GPU_BLOCK = 256, 2048
-_KEPT_BLOCKS = 4
-"""Once a block sees more keys than this many blocks have, no mask is kept for the backward pass."""
 
 
 def core_of(model: Any) -> Any:
@@ -103,10 +101,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
         isinstance(attn_mask, TreeMask) and attn_mask.dtype == torch.int64 and attn_mask.shape == (1, 1, 1, length)
     ):
         raise UsageError("This model changes its attention mask, so it cannot take packed rows. Use to_torch().")
-    blocks, size = attn_mask.blocks, attn_mask.blocks[0].queries.stop
-    if options.get("dropout_p") or max(len(block.keys) for block in blocks) <= _KEPT_BLOCKS * size:
-        parts = zip(blocks, torch.split(query, size, dim=2), strict=True)
-        return torch.cat([block.attend(part, *block.keys_of(key, value), options) for block, part in parts], dim=2)
+    blocks = attn_mask.blocks
+    if options.get("dropout_p"):  # computing a block again would drop other weights
+        parts = [block.attend(query[:, :, block.queries], *block.keys_of(key, value), options) for block in blocks]
+        return torch.cat(parts, dim=2)
     if torch.is_autocast_enabled(kind := query.device.type):  # which the backward pass will not be under
         query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
     output: Tensor = _Recomputed.apply(query, key, value, blocks, options)  # type: ignore[no-untyped-call]

@@ -2,7 +2,8 @@
 
 The model is called once, as a trainer would call it, so that wrappers such as DDP and FSDP see an ordinary pass. For
 that call its output layer is replaced by a function that makes the logits of one chunk of tokens at a time, and reduces
-them at once. The backward pass makes each chunk again.
+them at once. The backward pass makes each chunk again. Where the layer is a plain product, and no token needs all its
+logits side by side, the faster `tiled_logprobs` does that work.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from tokengym.errors import UsageError, unknown_name
 from tokengym.sdk.records.attention import TreeMask, can_share_prefixes, check_sharing, core_of
 from tokengym.sdk.records.packing_check import check_packing
+from tokengym.sdk.records.tiled_logprobs import tiled_logprobs
 
 Data = Mapping[str, Tensor]
 Extra = Literal["entropy", "raw_logprobs", "aux_loss"]
@@ -97,18 +99,25 @@ def _through_output_layer(
 ) -> tuple[Any, Tensor]:
     """Call the model, and return its output with what `tokens` makes of the logits."""
     core, results = core_of(model), []
+    head = core.get_output_embeddings()
+    is_product = type(head) is torch.nn.Linear and head.bias is None and "forward" not in vars(head)
+    can_tile = is_product and adjust.cap is None and adjust.scale > 0 and not tokens.need_whole_vocabulary
 
     def reduce(layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        # Each chunk makes a gradient as large as the layer's weights, so much smaller chunks would only be slower.
-        for_width = min(hidden.shape[-1], _MOST_TOKENS_FOR_WIDTH)
-        size = max(math.ceil(_CHUNK_LOGITS / core.get_input_embeddings().num_embeddings), for_width)
-        values = tokens.in_chunks(predicting(hidden), lambda chunk: adjust(layer(chunk).float()), size)
+        # Only now has FSDP gathered the weight. One of another type is quantized, or split between processes.
+        if can_tile and type(head.weight) in (Tensor, torch.nn.Parameter):
+            values = tokens.in_tiles(predicting(hidden), head.weight, adjust.scale)
+        else:
+            # Each chunk makes a gradient as large as the layer's weights, so much smaller chunks would only be slower.
+            for_width = min(hidden.shape[-1], _MOST_TOKENS_FOR_WIDTH)
+            size = max(math.ceil(_CHUNK_LOGITS / core.get_input_embeddings().num_embeddings), for_width)
+            values = tokens.in_chunks(predicting(hidden), lambda chunk: adjust(layer(chunk).float()), size)
         # The model gets one zero for its logits, and we add that to the result. The backward pass thus goes through
         # the model's output before it reaches the chunks, and that is where FSDP gathers the weights again.
         results.append(torch.cat([values, values.new_zeros(1, values.shape[1])]))
         return results[0][None, -1:, :1].clone()
 
-    with _replaced(core.get_output_embeddings(), reduce):
+    with _replaced(head, reduce):
         output = model(**inputs, use_cache=False)
     return output, results[0][:-1] + output.logits.sum().to(results[0].device)
 
@@ -129,6 +138,16 @@ class _Tokens:
                 raise UsageError('data["kept_ranges"] has been cut short. It has no token dimension to slice.')
             self._ranges, self._each["kept_slices"] = ranges.flatten(0, 1), slices + rows[:, None] * ranges.shape[1]
         self.names = ["logprobs", *(name for name in dict.fromkeys(extras) if name != "aux_loss")]
+        self.need_whole_vocabulary = bool(warp) or "kept_slices" in data or len(self.names) > 1
+
+    def in_tiles(self, states: Tensor, weight: Tensor, scale: float) -> Tensor:
+        """Return the logprobs as [token, 1], where the logits are `scale * states @ weight.T`."""
+        ids, temperature = self._each["input_ids"].to(states.device), self._each.get("temperature")
+        if temperature is not None:
+            temperature = temperature.to(states.device).clamp(min=1e-30) / scale
+        elif scale != 1:
+            temperature = torch.full(ids.shape, 1 / scale, device=states.device)
+        return tiled_logprobs(states, weight, ids, temperature)[:, None]
 
     def in_chunks(self, states: Tensor, logits_of: Callable[[Tensor], Tensor], size: int) -> Tensor:
         """Return the values of `names` side by side, for each token. `states` has what each one's logits come from."""

@@ -8,6 +8,7 @@ import torch
 from tests.support.models import tiny_model
 from tokengym import sdk
 from tokengym.sdk.engines.local.sampling import sample
+from tokengym.sdk.records.tiled_logprobs import tiled_logprobs
 from tokengym.sdk.records.trajectory import RunSettings, Segment
 from tokengym.training import logprobs
 
@@ -19,6 +20,11 @@ RIGHT = -math.log1p((SIZE - 1) * math.exp(-DROP))
 @pytest.mark.parametrize("processed", [False, True])
 def test_the_local_engine_counts_the_tail(processed):
     assert sample(LOGITS[None], [sdk.Sampling()], [0], [0], processed) == ([0], [pytest.approx(RIGHT, abs=2e-6)], {})
+
+
+def test_tiles_count_the_tail():
+    found = tiled_logprobs(torch.ones(1, 1), LOGITS[:, None], torch.tensor([0]), None)
+    assert found.item() == pytest.approx(RIGHT, abs=2e-6)
 
 
 def test_verify_and_the_trainer_count_the_tail():

@@ -15,7 +15,7 @@ from tests.support.models import tiny_model
 from tests.support.processes import ROOT
 from tests.support.ranks import join_ranks, run_ranks
 from tokengym import sdk, training
-from tokengym.sdk.records import attention, forward
+from tokengym.sdk.records import attention, forward, tiled_logprobs
 from tokengym.sdk.types import KeptSets, Sampling, Scores
 
 VOCABULARY = 23
@@ -36,7 +36,7 @@ def record(segments, turns, **fields):
     )
 
 
-def random_batch(seed, count=6, prompt=7, vocabulary=VOCABULARY):
+def random_batch(seed, count=6, prompt=7, vocabulary=VOCABULARY, truncates=True):
     """Episodes of two groups, whose turns differ in temperature, and have small kept sets, large ones or none."""
     rng, episodes = random.Random(seed), []
     openings = [rng.choices(range(vocabulary), k=prompt) for _ in range(2)]
@@ -51,6 +51,7 @@ def random_batch(seed, count=6, prompt=7, vocabulary=VOCABULARY):
                 for token, size in zip(sampled, sizes, strict=True)
             ]
             kept, sampling = rng.choice([None, KeptSets.of(sets)]), Sampling(temperature=rng.choice([0, 0.7, 1, 1.3]))
+            kept = kept if truncates else None
             turns.append(sdk.Turn([sdk.Span(0, len(ids), len(ids) + len(sampled))], kept=kept, sampling=sampling))
             ids += sampled
         mask = [int(any(t.spans[0].start <= at < t.spans[0].end for t in turns)) for at in range(len(ids))]
@@ -103,6 +104,10 @@ def assert_same_gradient(model, batch, *layouts):
 def small_chunks(monkeypatch):
     monkeypatch.setattr(forward, "_CHUNK_LOGITS", 1)
     monkeypatch.setattr(attention, "_CPU_BLOCK", 5)
+    monkeypatch.setattr(tiled_logprobs, "_CPU_TILE_SIDE", 10)
+
+
+in_chunks_and_in_tiles = pytest.mark.parametrize("truncates", [True, False])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -123,9 +128,10 @@ def test_each_token_is_under_its_own_temperature_and_kept_set(seed):
     assert (training.logprobs(model, without) - expected).abs().max() > 0.1
 
 
+@in_chunks_and_in_tiles
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
-def test_every_layout_gives_the_gradient_of_plain_passes(architecture):
-    model, batch = tiny_model(VOCABULARY, architecture), random_batch(1)
+def test_every_layout_gives_the_gradient_of_plain_passes(architecture, truncates):
+    model, batch = tiny_model(VOCABULARY, architecture), random_batch(1, truncates=truncates)
     layouts = [[batch.to_torch()], batch.to_packed(90), batch.to_packed(90, ranks=9)]
     layouts += [batch.to_packed(size, share_prefixes=True, ranks=ranks) for size, ranks in [(999, 1), (60, 3)]]
     assert_same_gradient(model, batch, *layouts)
@@ -139,8 +145,9 @@ def test_every_layout_gives_the_gradient_of_plain_passes(architecture):
         ("cohere", {"logit_scale": 0.3}),
     ],
 )
-def test_models_that_scale_or_cap_their_logits(architecture, settings):
-    model, batch = tiny_model(VOCABULARY, architecture, **settings), random_batch(2)
+@in_chunks_and_in_tiles
+def test_models_that_scale_or_cap_their_logits(architecture, settings, truncates):
+    model, batch = tiny_model(VOCABULARY, architecture, **settings), random_batch(2, truncates=truncates)
     assert_same_gradient(model, batch, [batch.to_torch()], batch.to_packed(90))
     assert forward._scales_and_caps[model] not in (None, (1, None))
 
@@ -151,15 +158,17 @@ def test_a_model_that_does_something_else_to_its_logits_is_still_right():
     assert_same_gradient(model, batch, [batch.to_torch()], batch.to_packed(999, share_prefixes=True))
 
 
-def test_lora_on_the_output_layer_with_gradient_checkpointing():
-    settings = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
-    model, batch = peft.get_peft_model(tiny_model(VOCABULARY), settings).train(), random_batch(3)
+@pytest.mark.parametrize("modules", [["q_proj"], ["q_proj", "lm_head"]])
+def test_lora_with_gradient_checkpointing(modules):
+    settings = peft.LoraConfig(target_modules=modules, init_lora_weights=False, task_type="CAUSAL_LM")
+    model, batch = peft.get_peft_model(tiny_model(VOCABULARY), settings).train(), random_batch(3, truncates=False)
     model.activation_checkpointing_enable()
     assert_same_gradient(model, batch, [batch.to_torch()], batch.to_packed(999, share_prefixes=True))
 
 
-def test_the_backward_pass_may_come_after_autocast():
-    model, batch = tiny_model(VOCABULARY), random_batch(1)
+@in_chunks_and_in_tiles
+def test_the_backward_pass_may_come_after_autocast(truncates):
+    model, batch = tiny_model(VOCABULARY), random_batch(1, truncates=truncates)
     with torch.autocast("cpu", torch.bfloat16):
         loss = our_loss(model, batch.to_packed(999, share_prefixes=True))
     assert torch.cosine_similarity(gradient(model, loss), gradient(model, plain_loss(model, batch)), dim=0) > 0.99
@@ -188,10 +197,17 @@ def test_ddp_and_fsdp_give_the_whole_batchs_gradient():
 
 
 def check_on_this_rank():
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
     join_ranks()
-    forward._CHUNK_LOGITS, rank, batch = 1, torch.distributed.get_rank(), random_batch(5, count=9)
+    forward._CHUNK_LOGITS, tiled_logprobs._CPU_TILE_SIDE = 1, 10
+    for truncates in True, False:
+        check_wrappers(torch.distributed.get_rank(), random_batch(5, count=9, truncates=truncates))
+    torch.distributed.destroy_process_group()
+
+
+def check_wrappers(rank, batch):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
     # The ranks have different numbers of chunks, and one has a micro-batch that trains nothing.
     micro_batches = [*batch.to_packed(999, ranks=2, share_prefixes=True), *batch[:1].to_packed(999, ranks=2)][rank::2]
     for wrapper in "ddp", "fsdp", "fsdp with the output layer apart", "fsdp 1":
@@ -210,7 +226,6 @@ def check_on_this_rank():
             for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
                 whole = ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad
                 torch.testing.assert_close(whole, theirs.grad, atol=1e-3, rtol=1e-4, msg=wrapper)
-    torch.distributed.destroy_process_group()
 
 
 class LargestTensor(TorchDispatchMode):
@@ -238,12 +253,22 @@ def test_neither_pass_holds_all_logits_or_a_dense_mask(monkeypatch):
     assert not [tensor.shape for tensor in kept.values() if 4000 in tensor.shape]
 
 
+def test_a_plain_output_layer_never_has_a_tokens_whole_logits(monkeypatch):
+    monkeypatch.setattr(tiled_logprobs, "_CPU_TILE_SIDE", 100)
+    model, ids = tiny_model(4000).requires_grad_(False), torch.arange(200)[None]
+    model.model.norm.requires_grad_(True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        training.logprobs(model, {"input_ids": ids, "loss_mask": ids > 0}).sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events() if event.name.startswith("aten")) < 200_000
+
+
 _LONG_ROW = """
 import re, torch
 from tests.support.models import tiny_model
 from tokengym import training
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 model, ids = tiny_model(150_000), torch.arange(1500)[None]
+model.lm_head = torch.nn.Sequential(model.lm_head)  # so that it is computed in chunks, and not in tiles
 before = peak()
 training.logprobs(model, {"input_ids": ids, "loss_mask": ids > 0})
 print(peak() - before)
