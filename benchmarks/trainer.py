@@ -11,6 +11,8 @@ from tests.support.processes import ROOT
 from tests.support.programs import CACHE
 
 _LONG_ROW, _VOCABULARY, _MOST_MEGABYTES = 16_000, 150_000, 2_000
+_MOST_DIFFERENCE = 0.15
+"""By what share the two trainers' numbers of sampled tokens may differ, since each draws its own."""
 
 
 def _ask(*arguments: object) -> Any:
@@ -23,6 +25,8 @@ def measure() -> Iterator[Row]:
         _ask("make_models", models)
     for env, work in ("Talk", "a training step of one turn"), ("Warehouse", "a training step of four tool calls"):
         ours, theirs = _ask("ours", models, env), _ask("trl", models, env)
+        if abs(ours["tokens"] / theirs["tokens"] - 1) > _MOST_DIFFERENCE:
+            raise RuntimeError(f"The trainers did different work in {work}: {ours} beside TRL's {theirs}.")
         work += f", with {ours['tokens']:,.0f} sampled tokens and {theirs['tokens']:,.0f} in TRL"
         for name, key, unit, target in ("User CPU", "seconds", "s", 8), ("Peak memory", "megabytes", "MB", 4):
             yield times_less(

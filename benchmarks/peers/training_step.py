@@ -10,17 +10,8 @@ from pathlib import Path
 
 from tokengym.environments import Reply, ToolCall, ToolEnvironment, tool
 
-STEPS, GROUPS, GROUP_SIZE, TURNS, REPLY_TOKENS = 3, 4, 8, 4, 64
+STEPS, GROUPS, GROUP_SIZE, TURNS, REPLY_TOKENS = 2, 4, 8, 4, 64
 RULES = "You look after a warehouse. Say briefly what you find, and never guess at a count that you have not seen. " * 6
-
-
-def look_up(shelf: str) -> str:
-    """Count the boxes on a shelf.
-
-    Args:
-        shelf: The shelf's number.
-    """
-    return f"Shelf {shelf} holds {len(shelf) * 7} boxes."
 
 
 def opening(number):
@@ -28,7 +19,7 @@ def opening(number):
 
 
 def pay(messages):
-    """A reward that differs within every group, so that both trainers have all their tokens to train."""
+    """Return a reward that differs within every group, so that both trainers have all their tokens to train."""
     return zlib.crc32(str(messages).encode()) / 2**32
 
 
@@ -54,10 +45,19 @@ class Warehouse(Talk):
         Args:
             shelf: The shelf's number.
         """
-        return look_up(shelf)
+        return f"Shelf {shelf} holds {len(shelf) * 7} boxes."
 
     def solve(self, rng):
         return Reply(calls=[ToolCall("look_up", {"shelf": str(rng.randrange(100, 1000))})])
+
+
+class ToolForTrl(dict):
+    """Our tool's schema, which can also be called. TRL's own schema would differ a little, and so would the prompt."""
+
+    __name__ = "look_up"
+
+    def __call__(self, shelf):
+        return Warehouse().look_up(shelf)
 
 
 def config_for(model, env, **settings):
@@ -128,14 +128,16 @@ def trl(folder, env):
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     sizes = {"per_device_train_batch_size": GROUP_SIZE, "num_generations": GROUP_SIZE, "max_steps": STEPS}
     sizes |= {"gradient_accumulation_steps": GROUPS, "max_tool_calling_iterations": TURNS - 1}
-    sizes["max_completion_length"] = REPLY_TOKENS * (2 * TURNS if env == "Warehouse" else 1)  # it counts results too
+    # This limit is for a whole episode with its tools' results, so each reply gets ours as a limit of its own.
+    sizes["max_completion_length"] = REPLY_TOKENS * (2 * TURNS if env == "Warehouse" else 1)
+    sizes["generation_kwargs"] = {"max_new_tokens": REPLY_TOKENS}
     with tempfile.TemporaryDirectory() as out:
         trainer = GRPOTrainer(
             f"{folder}/{env}",
             reward,
             GRPOConfig(out, report_to="none", logging_steps=1, disable_tqdm=True, **plain | sizes),
             train_dataset=Dataset.from_list([{"prompt": opening(number)} for number in range(1000)]),
-            tools=[look_up] if env == "Warehouse" else None,
+            tools=[ToolForTrl(*Warehouse().tools())] if env == "Warehouse" else None,
             callbacks=[Note()],
         )
         trainer.train()
@@ -161,7 +163,7 @@ def long_row(tokens, vocabulary):
 
 
 def _per_step(times, tokens):
-    """Leave out the first step, which warms up."""
+    """Return the mean user CPU and sampled tokens of the steps after the first, which warms up."""
     return {"seconds": (times[-1] - times[0]) / (STEPS - 1), "tokens": sum(tokens[1:]) / (STEPS - 1)}
 
 
