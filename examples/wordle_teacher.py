@@ -9,7 +9,6 @@ from functools import cache
 from tokengym.environments import Reply, ToolCall
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.rules import feedback
-from tokengym.environments.wordle.settings import WordleTask
 
 
 class TaughtWordle(Wordle):
@@ -18,7 +17,7 @@ class TaughtWordle(Wordle):
         """Train also on the allowed guesses that are not targets. Their games show the model many more boards."""
         tasks, lexicon = super().tasks(options, split, rng), options.lexicon(options.length)
         if split == "train":
-            tasks += map(WordleTask, sorted(lexicon.guesses.difference(lexicon.targets)))
+            tasks += [{"custom_target": word} for word in sorted(lexicon.guesses.difference(lexicon.targets))]
             rng.shuffle(tasks)
         return tasks
 
