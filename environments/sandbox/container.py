@@ -33,7 +33,6 @@ from tokengym.environments.sandbox.shell import (
 from tokengym.environments.sandbox.usage import number_inside
 from tokengym.errors import EnvError, UsageError
 
-_DEFAULT_LIMITS = Limits(memory_mb=2048, processes=1024)
 _COMMIT_SECONDS = 600.0
 _expected_mounts: ContextVar[Sequence[Path]] = ContextVar("tokengym_expected_mounts", default=())
 
@@ -54,8 +53,7 @@ class Container(ShellSandbox):
     Args:
         image: The name of an image, or a `Dockerfile`. It must have bash, tar and the usual small programs.
         files: What the workspace starts with, beside the image's own files.
-        limits: `memory_mb` and `processes` hold for the whole container, and a command cannot change them. By default
-            they are 2,048 and 1,024.
+        limits: `memory_mb` and `processes` hold for the whole container, and a command cannot change them.
         mounts: Paths of the host's that commands may read. Their `bin` folders come last on the PATH.
         workspace_mb: The limit on all that commands write, anywhere in the container.
         env: Variables for every command, beside the image's.
@@ -85,7 +83,7 @@ class Container(ShellSandbox):
         at_once: int | None = None,
         engine: str | None = None,
     ) -> None:
-        super().__init__(files, limits or _DEFAULT_LIMITS, mounts, workspace_mb, set_up)
+        super().__init__(files, limits or Limits(), mounts, workspace_mb, set_up)
         if not isinstance(image, str | Dockerfile):
             raise UsageError(f"An image is a name or Dockerfile(folder), not {image!r:.200}.")
         for name, number in ("cpus", cpus), ("at_once", at_once):
