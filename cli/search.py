@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 import typer
 from rich.console import Console
@@ -15,17 +15,18 @@ from tokengym.sdk.records.trajectory import Trajectory
 from tokengym.sdk.report.steps import StepFile, step_files, unsaved_steps
 
 _BAR = 30
+_WITHIN = f"Look only at this part of each episode: {', '.join(get_args(Within))}."
 
 
 def search(
     path: Annotated[Path, typer.Argument(help="A trajectory file, or a training run's folder.", show_default=False)],
     text: Annotated[str, typer.Argument(help="What to find, in any case.", show_default=False)],
-    within: Annotated[Within, typer.Option(help="Look only at this part of each episode.")] = "all",
+    within: Annotated[str, typer.Option(help=_WITHIN)] = "all",
     limit: Annotated[int, typer.Option(min=0, help="How many episodes to print. All are counted.")] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print every matching episode as a line of JSON.")] = False,
 ) -> None:
     """Find text in what models said, thought and called, and in what they were shown."""
-    wanted, console = Search(text, within), Console(highlight=False, soft_wrap=True)
+    wanted, console = Search(text, cast(Within, within)), Console(highlight=False, soft_wrap=True)
     steps = step_files(path) if path.is_dir() else []
     if path.is_dir() and not steps:
         raise UsageError(f"{path} holds no steps of a training run. Name a trajectory file, or a run's own folder.")

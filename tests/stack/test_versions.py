@@ -43,7 +43,10 @@ def lowest_python():
 
 
 def test_the_tests_pass_on_the_lowest_versions():
-    said = call(lowest_python(), "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cwd=ROOT)
+    # The reference quotes the commands' help, which each release of typer words in its own way.
+    flags = "-q --tb=short --disable-warnings -p no:cacheprovider"
+    flags += " --deselect tests/release/test_docs.py::test_the_reference_is_current"
+    said = call(lowest_python(), "-m", "pytest", *flags.split(), cwd=ROOT)
     print(said.splitlines()[-1])
 
 
