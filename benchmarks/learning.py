@@ -32,9 +32,14 @@ def run(out: Path, recipe: str, *overrides: str) -> tuple[dict[str, Any], dict[s
         began = time.process_time()
         train(load_config(EXAMPLES / recipe, overrides), out, resume=True)
         print(f"{out.name} took {time.process_time() - began:.0f} s of CPU.", flush=True)
-    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    first, *_, last = (line for line in lines if line["phase"] == "validation")
+    first, *_, last = logged(out, "validation")
     return first, last
+
+
+def logged(out: Path, phase: str) -> list[dict[str, Any]]:
+    """Return the metrics that a run logged in one phase."""
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["phase"] == phase]
 
 
 def from_the_warm_start(folder: Path, name: str, *overrides: str) -> tuple[float, float]:
@@ -90,10 +95,12 @@ def curriculum(folder: Path) -> Iterator[Finding]:
     (tasks := folder / "mostly-useless.jsonl").write_text("".join(json.dumps({"code": c}) + "\n" for c in _KINDS))
     for seed in range(3):
         common = (f"env={__file__}:MostlyUseless", f"task_file={tasks}", f"seed={seed}", _FEWER)
-        _, plain = from_the_warm_start(folder, f"every-task-{seed}", *common, "steps=160")
-        before, skipping = from_the_warm_start(folder, f"curriculum-{seed}", *common, "steps=80", "curriculum=true")
-        text = f"seed {seed}: from {before:.1%} to {plain:.1%} in 160 steps, and with `curriculum` {skipping:.1%} in 80"
-        yield text, skipping >= plain
+        names = f"every-task-{seed}", f"curriculum-{seed}"
+        _, plain = from_the_warm_start(folder, names[0], *common, "steps=160")
+        before, skipping = from_the_warm_start(folder, names[1], *common, "steps=80", "curriculum=true")
+        more, fewer = (sum(line["episodes"] for line in logged(folder / name, "train")) for name in names)
+        text = f"{before:.1%} to {plain:.1%} in {more:,} episodes, and with `curriculum` {skipping:.1%} in {fewer:,}"
+        yield f"seed {seed}: {text}", skipping >= plain and 2 * fewer <= more
 
 
 PARTS = {part.__name__: part for part in (images, distillation, smollm2, objectives, curriculum)}

@@ -14,7 +14,7 @@ untrained:
 optimizer: muon
 weight_decay: 0.1
 warm_start:
-  episodes: 11087  # one for each training secret
+  episodes: 11087  # each of the 11,071 training secrets, and a few again
   steps: 2400
   batch_size: 96
   learning_rate: 4.0e-3
@@ -33,5 +33,5 @@ precision: float32
 threads: 1
 
 validation:
-  tasks: 310  # each held-out word once
+  tasks: 326  # each held-out word once
   temperature: 0

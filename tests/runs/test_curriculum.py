@@ -103,7 +103,7 @@ def test_a_restored_stream_remembers_the_pass_rates():
         expected = numbers(groups, 30)
     with stream(sdk.Curriculum(), state=state) as groups:
         assert numbers(groups, 30) == expected
-    assert Counter(number % 4 for number in expected)[0] in (1, 2, 3)
+    assert Counter(number % 4 for number in expected)[0] == 2
 
 
 def test_what_is_no_curriculum_is_refused():
