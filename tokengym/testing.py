@@ -34,21 +34,29 @@ _TEMPLATE = (
 
 
 class Exchange(NamedTuple):
+    """One request to a scripted engine, with what the engine answered."""
+
     request: Request
     generation: Generation
 
 
 class ScriptedEngine(Engine):
-    """`script` lists an episode's turns, of which the last repeats, or is a function from a prompt's text to a turn.
+    """An engine that replies from a script, for testing an agent or an environment with no model.
 
-    A turn is text or a `ToolCall`, which gets an end token; or IDs or a `Generation`, sent as they are; or an exception
-    to raise. The tokenizer is by default a built-in one, with a token for each byte. `log` has each exchange.
+    It accepts images and schemas, and follows its script all the same. As a teacher it makes up a logprob for each
+    token, which depends only on the tokens and images up to there.
 
-    It accepts images and schemas, and says its script all the same. As a teacher it makes up a logprob for each token,
-    which depends only on the tokens and images up to there.
+    Args:
+        script: An episode's replies in order, of which the last repeats, or a function from a prompt's text to a reply.
+            Text or a `ToolCall` gets an end token. Token IDs or a `Generation` are sent as they are. An exception is
+            raised.
+        tokenizer: A transformers tokenizer. By default it is a built-in one, with a token for each byte.
+        max_context: The most tokens that the engine holds.
+        delay: How many seconds each request takes.
     """
 
     name = "scripted"
+    """What records have as their `run.engine`."""
 
     def __init__(
         self,
@@ -61,10 +69,12 @@ class ScriptedEngine(Engine):
         self.script, self.tokenizer = [script] if isinstance(script, str) else script, tokenizer or _byte_tokenizer()
         self.max_context, self.delay = max_context, delay
         self.log: list[Exchange] = []
+        """Each request so far with its generation, to pass to `assert_exact`."""
         self._format_options: dict[str, Any] = {}
         self._turns: Counter[str] = Counter()
 
     def policy(self, **keywords: Unpack[TokenKeywords]) -> Policy:
+        """Return a policy that plays through this engine. It takes the keywords of `TokenOptions`."""
         keywords.setdefault("tokenizer", self.tokenizer)
         self._format_options = {name: keywords.get(name) for name in ("chat_template", "tool_format")}
         return Policy(self, **keywords)
@@ -78,7 +88,7 @@ class ScriptedEngine(Engine):
         room = min(request.max_tokens, (self.max_context or 10**9) - len(request.prompt_ids))
         if room <= 0:
             raise ContextOverflow("The prompt does not fit.")
-        said, rng = self._scripted_turn(self._turns[request.session], request), random.Random(request.seed)
+        said, rng = self._line(self._turns[request.session], request), random.Random(request.seed)
         if isinstance(said, BaseException):
             self._turns[request.session] += not callable(self.script)
             raise said
@@ -106,7 +116,7 @@ class ScriptedEngine(Engine):
             scores.top_logprobs = [[logprob - 2 * rank for rank in ranks] for logprob in scores.logprobs]
         return scores
 
-    def _scripted_turn(self, turn: int, request: Request) -> ScriptedTurn:
+    def _line(self, turn: int, request: Request) -> ScriptedTurn:
         if callable(self.script):
             return self.script(self.tokenizer.decode(request.prompt_ids))
         return self.script[min(turn, len(self.script) - 1)]
@@ -121,9 +131,10 @@ class ScriptedEngine(Engine):
 
 
 def assert_exact(episodes: Iterable[Trajectory], log: Iterable[Exchange], *, all_trained: bool = True) -> None:
-    """Assert that the engine sampled each trained token once, with its logprob, after exactly what is before it.
+    """Assert that each trained token was sampled once, with its logprob, after exactly the tokens before it.
 
-    With `all_trained`, each sampled token is trained too. Turn it off for `train=False`, stop strings and schemas.
+    `log` is the `ScriptedEngine.log` of the engine that played. With `all_trained`, each sampled token must be trained
+    too. Turn that off for `train=False`, stop strings and schemas.
     """
     sampled: Counter[tuple[int, float]] = Counter()
     for request, generation in log:
