@@ -1,1 +1,1 @@
-"""The `tokengym` command: one thin file for each subcommand."""
+"""Holds the `tokengym` command, with one file for each subcommand."""

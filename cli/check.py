@@ -16,13 +16,13 @@ def check(
     env: Annotated[str, typer.Argument(help="A name such as math, module:Class or SCHEME:ID.", show_default=False)],
     which: Annotated[
         str | None,
-        typer.Option("--tasks", metavar="N_OR_FILE", help="A task file, or how many of the environment's own."),
+        typer.Option("--tasks", metavar="N_OR_FILE", help="A task file, or how many of its own tasks to test."),
     ] = None,
     sample: Annotated[
         int | None, typer.Option(min=1, help="How many rows to draw at random.", show_default=str(_SAMPLE))
     ] = None,
     every_row: Annotated[bool, typer.Option("--all", help="Test every row, and not a sample.")] = False,
-    seed: Annotated[int, typer.Option(help="Picks the sample.")] = 0,
+    seed: Annotated[int, typer.Option(help="Decides which rows are drawn.")] = 0,
     env_option: EnvOption = None,
     reply_format: Annotated[
         str | None,

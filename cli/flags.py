@@ -1,7 +1,8 @@
 """Makes command-line flags from a struct of options, so that an option is declared only there.
 
 A flag gets its name and type from the field, and its help from the field's docstring. A flag that is not given is left
-out of what the command receives, so the struct's own default and checks apply.
+out of what the command receives, so the struct's own default and checks apply. The flags that several commands share
+are here too.
 """
 
 import ast
@@ -110,6 +111,7 @@ def _field_docstrings(options: type) -> dict[str, str]:
 
 
 def split_pairs(flag: str, pairs: list[str], separator: str) -> dict[str, str]:
+    """Read the values of a flag that is repeated as NAME=VALUE, or with another separator."""
     split = [pair.partition(separator) for pair in pairs]
     if not all(name.strip() and found for name, found, _ in split):
         raise UsageError(f"{flag} takes NAME{separator}VALUE.")
@@ -117,11 +119,12 @@ def split_pairs(flag: str, pairs: list[str], separator: str) -> dict[str, str]:
 
 
 def env_options(pairs: list[str] | None) -> dict[str, Any]:
+    """Read the values of --env-option."""
     return {name: _option_value(text) for name, text in split_pairs("--env-option", pairs or [], "=").items()}
 
 
 def _option_value(text: str) -> Any:
-    """JSON for a list, an object or null. The rest stays text, which the option's own type then reads."""
+    """Read a list, an object or null as JSON. Anything else stays text, which the option's own type then reads."""
     try:
         return json.loads(text) if text.startswith(("[", "{")) or text == "null" else text
     except ValueError:

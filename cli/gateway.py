@@ -1,4 +1,4 @@
-"""`tokengym gateway`: OpenAI's and Anthropic's chat APIs before a token engine."""
+"""`tokengym gateway`: serves OpenAI's and Anthropic's chat APIs in front of a token engine."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,13 +19,13 @@ def gateway(
     flags: PolicyFlags,
     given: dict[str, Any],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8090,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")] = 8090,
     out: Annotated[Path | None, typer.Option(help="A trajectory file to append each finished episode to.")] = None,
     token: Annotated[
         str | None, typer.Option(envvar="TOKENGYM_GATEWAY_TOKEN", help="An API key to demand of agents.")
     ] = None,
 ) -> None:
-    """Serve OpenAI's and Anthropic's chat APIs before a token engine, so that any agent yields exact training data."""
+    """Serve OpenAI's and Anthropic's chat APIs from a token engine, so that any agent yields exact training data."""
     settings = GatewaySettings(out=out, token=token, **given)
     policy = flags.build()
     port = running.claim_port(host, port)

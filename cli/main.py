@@ -36,6 +36,8 @@ COMMANDS = (
 
 
 class _Subcommands(Mapping[str, Any]):
+    """Maps each subcommand's name to the command, and imports its file only when it is looked up."""
+
     def __getitem__(self, name: str) -> Any:
         if name not in COMMANDS:
             raise KeyError(name)

@@ -59,12 +59,14 @@ except OSError as error:
 def nemo_gym(
     env: Annotated[str, typer.Argument(help="A name such as wordle, or module:Class.")] = "wordle",
     out: Annotated[Path, typer.Option(help="Where you run Gym, or a folder in NEMO_GYM_EXTRA_ROOTS.")] = Path(),
-    agent: Annotated[str, typer.Option(help="gymnasium_agent or simple_agent.")] = "gymnasium_agent",
+    agent: Annotated[str, typer.Option(help="Gym's agent: gymnasium_agent or simple_agent.")] = "gymnasium_agent",
     url: Annotated[str | None, typer.Option(help="A server that you run yourself, as http://HOST:PORT.")] = None,
     env_option: EnvOption = None,
-    train: Annotated[str, typer.Option(metavar="N_OR_FILE", help="The training tasks.")] = "1000",
-    validation: Annotated[str, typer.Option(metavar="N_OR_FILE", help="The validation tasks.")] = "100",
-    max_steps: Annotated[int, typer.Option(min=1, help="Model turns in an episode, at most.")] = 30,
+    train: Annotated[
+        str, typer.Option(metavar="N_OR_FILE", help="How many training tasks to make, or a file.")
+    ] = "1000",
+    validation: Annotated[str, typer.Option(metavar="N_OR_FILE", help="The same for the validation tasks.")] = "100",
+    max_steps: Annotated[int, typer.Option(min=1, help="The most model turns in an episode.")] = 30,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace its files if the folder exists.")] = False,
 ) -> None:
     """Write the folder, config and data that NeMo Gym's launcher needs."""

@@ -1,4 +1,4 @@
-"""`tokengym play`: Wordle at the terminal, on the environment that a model plays."""
+"""`tokengym play`: lets you play Wordle at the terminal, on the same environment that a model plays."""
 
 import random
 from typing import Annotated
@@ -19,7 +19,7 @@ def play(
     env: Annotated[str, typer.Argument(hidden=True)] = "wordle",
     target: Annotated[str | None, typer.Option(help="The secret word. Default: one picked by --seed.")] = None,
     seed: Annotated[int | None, typer.Option(help="Picks the word. Default: a fresh one.")] = None,
-    split: Annotated[str, typer.Option(help="train or validation.")] = "train",
+    split: Annotated[str, typer.Option(help="Which words to pick from: train or validation.")] = "train",
     env_option: EnvOption = None,
 ) -> None:
     """Play Wordle yourself. A word that is not allowed costs you no turn, though it would cost a model one."""

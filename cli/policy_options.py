@@ -1,4 +1,4 @@
-"""The flags that say who plays, shared by every command that takes a policy."""
+"""Declares the flags that choose a policy, which every command that takes one shares."""
 
 from functools import partial
 from typing import Any
@@ -25,11 +25,11 @@ _flag = partial(flag, rich_help_panel="Policy")
 _FLAGS = [
     _flag("engine", str, f"One of {', '.join(_FLAGS_BY_ENGINE)}. With --url the default is vllm."),
     _flag("url", str, "The engine's address, such as http://127.0.0.1:8000."),
-    _flag("model", str, "A name or folder. A server's only model is the default."),
+    _flag("model", str, "The model's name or folder. If a server has only one, that is the default."),
     *flags_of(TokenOptions, without=["stop"], rich_help_panel="Policy"),
     # These are arguments of the engines' own constructors, and so are in no struct.
-    _flag("api_key", str, "The engine's key. Never recorded.", envvar="TOKENGYM_ENGINE_API_KEY"),
-    _flag("header", list[str], "'Name: value' for the engine; repeatable. Never recorded."),
+    _flag("api_key", str, "The engine's API key. It is never recorded.", envvar="TOKENGYM_ENGINE_API_KEY"),
+    _flag("header", list[str], "An HTTP header for the engine, as 'Name: value'. Repeatable, and never recorded."),
     _flag("discovery_url", str, "Dynamo's address at DYN_RL_PORT, to record weight versions."),
     _flag("allow_missing_stop_token", bool, "Trust a Dynamo `stop` that has no stop token."),
     _flag("device", str, "The local engine's device. Default: CUDA if there is one."),

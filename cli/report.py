@@ -25,7 +25,7 @@ _LONGEST_QUOTE = 200
 
 def report(
     file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
-    other: Annotated[Path | None, typer.Argument(help="A second one, to compare by task and by behaviour.")] = None,
+    other: Annotated[Path | None, typer.Argument(help="A second file, to compare by task and by behaviour.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     win_metric: Annotated[
         str | None,
@@ -77,6 +77,7 @@ def _print(console: Console, rows: Iterable[Iterable[str]]) -> None:
 
 
 def _facts(report: Report, block: str) -> dict[str, str]:
+    """Return a report's rows as text, by their labels. `block` is the character that bars are drawn with."""
     tokens, seconds = report.tokens, report.seconds
     causes = [f"{count:,} x {cause[:_LONGEST_QUOTE]}" for cause, count in report.error_causes.items()]
     most = max(report.guesses.values(), default=0)

@@ -21,10 +21,10 @@ _OPTIONS = {"score_group", "env_api_key", "env_timeout", "concurrency"}
 def rescore(
     keywords: dict[str, Any],
     file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
-    out: Annotated[Path, typer.Option(help="The new file.", show_default=False)],
-    env: Annotated[str | None, typer.Option(help="A name such as wordle, module:Class, or a URL.")] = None,
+    out: Annotated[Path, typer.Option(help="The file to write, with the new rewards.", show_default=False)],
+    env: Annotated[str | None, typer.Option(help="The environment: a name, module:Class or a URL.")] = None,
     env_option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Replaces one that the run had. Repeatable.")
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Replaces an option that the run had. Repeatable.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:

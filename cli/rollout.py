@@ -1,4 +1,4 @@
-"""`tokengym rollout`: plays episodes to a file, in flat memory, with a progress bar and a closing summary."""
+"""`tokengym rollout`: plays episodes to a file without keeping them in memory, and prints a summary."""
 
 import signal
 import time
@@ -32,9 +32,13 @@ def rollout(
         str | None, typer.Argument(help="A name such as wordle, module:Class, or a URL. An --agent may need none.")
     ] = None,
     command: Annotated[str | None, typer.Option(help="A program to run as the agent. It may hold {prompt}.")] = None,
-    command_timeout: Annotated[float, typer.Option(help="Seconds that the program may take.")] = 1800,
-    sandbox: Annotated[bool, typer.Option(help="Without one, the model's commands run on this machine.")] = True,
-    mount: Annotated[list[Path] | None, typer.Option(help="What the program may read there. Repeatable.")] = None,
+    command_timeout: Annotated[float, typer.Option(help="How many seconds --command may take.")] = 1800,
+    sandbox: Annotated[
+        bool, typer.Option(help="Confine --command. Without it, the model's commands run on this machine.")
+    ] = True,
+    mount: Annotated[
+        list[Path] | None, typer.Option(help="A path that --command may read in its sandbox. Repeatable.")
+    ] = None,
     tasks: Annotated[
         str, typer.Option(metavar="N_OR_FILE", help="How many tasks to make, `all` of the split, or a task file.")
     ] = "8",

@@ -1,4 +1,4 @@
-"""`tokengym router`: a real router before some workers, until it is stopped."""
+"""`tokengym router`: runs a router in front of some inference servers, until it is stopped."""
 
 import signal
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a person sees of a run: a progress bar, chosen episodes, and a closing summary. It keeps only totals."""
+"""Shows a run in the terminal: a progress bar, the best episodes, and a closing summary."""
 
 import time
 from collections import Counter, defaultdict
@@ -20,6 +20,8 @@ _KINDS_OF_ERROR_SHOWN = 3
 
 
 class RunDisplay:
+    """Shows the bar inside a `with` block, and the summary after it. It keeps only totals and the episodes to show."""
+
     def __init__(self, run: Run, path: str, show: int) -> None:
         self._run, self._path, self._show = run, path, show
         self._stop_reasons: Counter[str] = Counter()
@@ -114,6 +116,7 @@ class RunDisplay:
 
 
 def _interest(episode: Trajectory) -> tuple[float, int]:
+    """Rank an episode for showing: by its reward, and then by how many tool results it has."""
     results = sum(message["role"] == "tool" for message in episode.messages)
     return float("-inf") if episode.reward is None else episode.reward, results
 

@@ -1,4 +1,4 @@
-"""`tokengym serve`: the resource server."""
+"""`tokengym serve`: runs the resource server."""
 
 import os
 from functools import partial
@@ -19,11 +19,16 @@ def serve(
     given: dict[str, Any],
     envs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ENV]...", help="Names, module:Class or SCHEME:ID. The first (wordle) is at the root."),
+        typer.Argument(metavar="[ENV]...", help="Names, module:Class or SCHEME:ID. Default: wordle."),
     ] = None,
     host: Annotated[str, typer.Option(envvar="TOKENGYM_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="TOKENGYM_PORT", min=0, max=65535, help="0 picks a free one.")] = 8080,
-    workers: Annotated[int, typer.Option(envvar="TOKENGYM_WORKERS", min=1, help="Several need a shared store.")] = 1,
+    port: Annotated[
+        int, typer.Option(envvar="TOKENGYM_PORT", min=0, max=65535, help="The port. 0 picks a free one.")
+    ] = 8080,
+    workers: Annotated[
+        int,
+        typer.Option(envvar="TOKENGYM_WORKERS", min=1, help="How many processes serve. Several need a shared --store."),
+    ] = 1,
     env_option: Annotated[
         list[str] | None,
         typer.Option(metavar="[ENV.]KEY=VALUE", help="An option of the first environment, or of ENV. Repeatable."),

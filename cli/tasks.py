@@ -41,7 +41,7 @@ def tasks(
             "--tasks", "-n", metavar="N_OR_FILE", help="How many to make, `all` of a split, or a file to tidy."
         ),
     ] = "100",
-    split: Annotated[str, typer.Option(help="train or validation.")] = "train",
+    split: Annotated[str, typer.Option(help="Which tasks to make: train or validation.")] = "train",
     seed: Annotated[int, typer.Option(help="Picks the tasks, as it does for `tokengym rollout`.")] = 0,
     env_option: EnvOption = None,
     form: Annotated[
@@ -95,6 +95,7 @@ def chosen_tasks(which: str, shuffle: bool, limit: int | None, mix: list[str] | 
 
 
 def _part(pair: str) -> tuple[Tasks, float]:
+    """Read one value of --mix, and return its tasks and its weight."""
     part, _, weight = pair.rpartition("=")
     try:
         share = float(weight if part else "")
@@ -120,6 +121,7 @@ def count_all(env: str | None, options: dict[str, Any], split: str, seed: int) -
 
 
 async def _gym_row(source: EnvSource, task: dict[str, Any], agent: str | None) -> dict[str, Any]:
+    """Add to a task the prompt, the tools and the agent that NeMo Gym expects in a row."""
     if (session := source.open(task)) is None:
         raise UsageError(f"{source.name} has several players or a loop of its own, so NeMo Gym cannot play it.")
     try:

@@ -1,4 +1,4 @@
-"""`tokengym train`"""
+"""`tokengym train`: trains a model from a YAML file, or only checks that file."""
 
 import os
 import signal
@@ -17,7 +17,8 @@ def train(
     config: Annotated[Path, typer.Argument(help="A YAML file, such as examples/wordle_tiny.yaml.")],
     out: Annotated[Path, typer.Option(help="The folder for the model, checkpoints, metrics and curve.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=7 or validation.every=5.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the config to replace, such as seed=7."),
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     dry_run: Annotated[

@@ -1,3 +1,5 @@
+"""`tokengym verify`: checks a file's logprobs against a model."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +17,12 @@ _CAUSES = (
 
 def verify(
     file: Annotated[Path, typer.Argument(help="A trajectory file.", show_default=False)],
-    model: Annotated[str | None, typer.Option(help="A name or a folder; by default, the one in each record.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model's name or folder. Default: each record's own.")] = None,
     tolerance: Annotated[float, typer.Option(help="The largest gap between two logprobs that agree.")] = 1e-3,
-    device: Annotated[str | None, typer.Option(help="By default CUDA, where there is one.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="By default float32 on a CPU, else the checkpoint's.")] = None,
+    device: Annotated[str | None, typer.Option(help="Where to load the model. Default: CUDA, if there is one.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The precision. Default: float32 on a CPU, else the checkpoint's.")
+    ] = None,
 ) -> None:
     """Recompute a file's logprobs with a model, and name the first token that disagrees."""
     result = sdk.verify(file, model, tolerance=tolerance, device=device, dtype=dtype)

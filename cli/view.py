@@ -1,3 +1,5 @@
+"""`tokengym view`: serves the viewer, and opens it in a browser."""
+
 import os
 import sys
 import webbrowser
@@ -16,13 +18,18 @@ _USUAL_PORT = 8090
 
 def view(
     path: Annotated[Path, typer.Argument(help="A trajectory file, or a folder of runs.", show_default=False)],
-    port: Annotated[int | None, typer.Option(min=0, max=65535, show_default=f"{_USUAL_PORT}, or a free one")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The port to listen on.", show_default=f"{_USUAL_PORT}, or a free one"),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     token: Annotated[
         str | None, typer.Option(envvar="TOKENGYM_VIEW_TOKEN", help="A token to demand of the browser.")
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Make no token beyond loopback.")] = False,
-    tokenizer: Annotated[str | None, typer.Option(help="A name or a folder; by default, each record's own.")] = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Demand no token, even beyond loopback.")] = False,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="The tokenizer for showing tokens. Default: each record's own.")
+    ] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, when run from a desktop's terminal.")] = True,
 ) -> None:
     """Follow runs in a local page: conversations, trees, tokens, groups and training curves."""

@@ -161,7 +161,8 @@ def _describe_class(path: str, definition: griffe.Class) -> Iterator[str]:
     if name not in (_module(module).exports or ()):  # a class of options, whose methods are not for users
         public = [member for member in public if member.is_attribute and "property" not in member.labels]
     yield "\n".join(_field(member) for member in public if member.is_attribute and _is_declared(member))
-    for method in (member for member in public if member.is_function):
+    # A method with no docstring only implements a protocol or a base class, such as a generator's `send`.
+    for method in (member for member in public if member.is_function and member.has_docstring):
         yield f'<a id="{path}.{method.name}"></a>\n\n### {definition.name}.{method.name}'
         yield _signature(method.name, method)
         yield from _docstring(method)

@@ -1,4 +1,4 @@
-"""The ways to play episodes: all of them as one batch, or group by group as they finish.
+"""Defines the ways to play episodes: all of them as one batch, or group by group as they finish.
 
 The same seed gives the same tasks and the same sampling seeds, in any of them and at any concurrency.
 """
@@ -79,8 +79,8 @@ def rollout(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keyword
     Args:
         env: A name, a class, `module:Class`, or a URL such as `http://host:8080/envs/wordle`. None leaves the
             tasks and the reward to the `agent`.
-        policy: Who plays.
-        tasks: How many the environment should make, a list of them, or a task file.
+        policy: The model that plays, such as `Policy.vllm(url)`.
+        tasks: How many tasks the environment should make, a list of tasks, a task file, or a `Tasks`.
         **keywords: `agent`, `seats`, `score_group`, `teacher`, `group_size`, `seed`, `split`, `env_options`,
             `concurrency`, `max_steps`, `out`, sampling values for this call alone, and the rest of
             `sdk.options.RolloutOptions`. `tokengym rollout --help` describes each.
@@ -103,10 +103,10 @@ async def arollout(
 
 
 def stream(env: EnvLike | None, policy: Policy, tasks: TasksLike = 1, **keywords: Unpack[StreamKeywords]) -> Stream:
-    """Yield each group as its last episode ends. `tasks` may be any iterator, an endless one too.
+    """Play episodes in the background, and yield each group as a `Batch` when its last episode ends.
 
-    It takes all that `rollout` does, and `look_ahead`, `max_staleness`, `groups_per_update`, `keep`, `curriculum` and
-    `state`: see `StreamOptions`. Closing it cancels what is in play.
+    `tasks` may be any iterator, even an endless one. It takes all the arguments of `rollout`, and those of
+    `StreamOptions`, such as `max_staleness` and `state`. Closing the stream cancels the episodes in play.
     """
     return Stream(astream(env, policy, tasks, **keywords))
 
@@ -154,6 +154,7 @@ async def _play_batch(
 
 @contextlib.contextmanager
 def _keeping_finished() -> Iterator[list[Trajectory]]:
+    """Give a list for the episodes that end. If the run stops early, attach them to its exception as `finished`."""
     episodes: list[Trajectory] = []
     try:
         yield episodes

@@ -28,7 +28,10 @@ class SamplingKeywords(TypedDict, total=False):
 
 
 class SamplingOptions(Struct, kw_only=True):
-    """Set on a policy, or on one call, which wins. None leaves the value to the policy, or to the default."""
+    """Options for sampling. Set them on a policy, or on one call, whose values win.
+
+    An option that is None leaves the value to the policy, or else to the default.
+    """
 
     temperature: float | None = None
     """The sampling temperature; 1 by default."""
@@ -41,7 +44,7 @@ class SamplingOptions(Struct, kw_only=True):
     max_context: Count | None = None
     """The most tokens in one episode; by default, and at most, what the engine holds."""
     stop: Stops | None = None
-    """Strings that end a turn. Its text ends before the string, and its tokens with it."""
+    """Strings that end a turn. The reply's text ends before the string, but its tokens include it."""
 
     def over(self, settings: RunSettings) -> RunSettings:
         """Return `settings` with the values that are given here. A context window can only shrink."""
@@ -57,20 +60,24 @@ class SamplingOptions(Struct, kw_only=True):
 
 
 class RolloutOptions(SamplingOptions, kw_only=True):
+    """The keyword arguments of `rollout`. Most are also flags of `tokengym rollout`."""
+
     agent: Any = None
-    """An async function of an episode, or `module:function`. By default, the model answers the environment in turn."""
+    """An async function that plays an episode, or its name as `module:function`. By default, the model and the
+    environment simply take turns."""
     seats: dict[str, Any] | None = None
-    """The policies of those seats that the main one does not play."""
+    """For an episode with several players, the policy of each further seat, by the seat's name."""
     score_group: Any = None
-    """A function, plain or async, from a group's scored episodes to their rewards, or `module:function`."""
+    """A function, plain or async, that takes a group's scored episodes and returns a new reward for each. It may be
+    named as `module:function`."""
     teacher: Any = None
     """A policy that scores each sampled token, for distillation. It must have the same vocabulary."""
     teacher_top_k: Annotated[int, Meta(ge=0)] = 0
-    """How many of the teacher's likeliest tokens to record in each place."""
+    """How many of the teacher's likeliest tokens to record at each position."""
     group_size: Count = 1
-    """Episodes for each task."""
+    """How many episodes to play of each task."""
     seed: int | None = None
-    """Picks the tasks and every turn's sampling seed. By default a fresh one is drawn, and recorded."""
+    """Decides the tasks and every turn's sampling seed. By default a fresh one is drawn, and recorded."""
     split: str = "train"
     """`train` or `validation`, for tasks that the environment makes."""
     env_options: dict[str, Any] | None = None
@@ -78,7 +85,7 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     env_api_key: str | None = None
     """The resource server's bearer token."""
     env_dialect: str | None = None
-    """Which protocol the resource server speaks, where it cannot be told."""
+    """The resource server's protocol: `tokengym`, `simple_agent` or `gymnasium_agent`. By default it is detected."""
     env_timeout: Seconds | None = 600.0
     """The most seconds to wait for an environment to start, step or score."""
     concurrency: Count = 256
@@ -88,18 +95,18 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     on_length: Literal["stop", "continue"] = "stop"
     """After a turn is cut off at `max_tokens`, `stop` ends the episode, and `continue` gives it to the environment."""
     out: str | None = None
-    """A trajectory file, which gets each episode as it ends."""
+    """A trajectory file, to which each episode is written as it ends."""
     resume: bool = False
-    """Continue `out`, and play its errors again."""
+    """Continue the run in `out`: play the episodes that it lacks, and those that were errors."""
     overwrite: bool = False
     """Replace `out` if it exists."""
     workers: Annotated[int, Meta(ge=0)] | None = None
-    """How many processes of this machine play. By default none does but this one."""
+    """How many worker processes on this machine play the episodes. By default, the calling process plays them."""
     ray: str | None = None
     """`auto`, or a Ray cluster's address, to play on its nodes."""
     ray_workers: Count | None = None
-    """How many processes play there; by default one for each 256 episodes at once, with at most one for each core and
-    at least one on each node."""
+    """How many processes play on Ray. By default there is one for each 256 of `concurrency`, with at most one for each
+    core and at least one on each node."""
 
     def __post_init__(self) -> None:
         if self.ray and self.workers:
@@ -115,15 +122,18 @@ class RolloutOptions(SamplingOptions, kw_only=True):
 
 
 class StreamOptions(RolloutOptions, kw_only=True):
+    """The keyword arguments of `stream`, besides those of `rollout`."""
+
     look_ahead: Count | None = None
-    """The most groups that are started and not yet handed out; by default, twice what `concurrency` can play."""
+    """The most groups that may be started but not yet yielded. By default it is twice as many as `concurrency` can play
+    at once."""
     max_staleness: Annotated[int, Meta(ge=0)] | None = None
-    """No token is handed out that was sampled more than this many weight updates ago. If no update comes, the stream
+    """The most weight updates that may lie between sampling a token and yielding it. If no update comes, the stream
     warns after 32 groups, or with `groups_per_update` raises after `max_staleness + 2` steps."""
     groups_per_update: Count | None = None
     """How many groups a training step takes. By default it is learnt from the first step."""
     keep: Any = None
-    """A function, plain or async, that says whether to hand a group out."""
+    """A function, plain or async, that takes a finished group and says whether to yield it."""
     curriculum: Any = None
     """A `Curriculum`, which skips for a while the tasks that are always or never solved."""
     state: dict[str, Any] | None = None

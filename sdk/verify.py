@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):
-    """`source[episode].segments[segment].token_ids[position]` has another logprob than the model gives it."""
+    """A token whose recorded logprob is not the model's.
+
+    It is `source[episode].segments[segment].token_ids[position]`.
+    """
 
     episode: int
     group: int
@@ -53,21 +56,28 @@ class Mismatch(Struct, frozen=True, kw_only=True):
 
 
 class Verification(Struct, kw_only=True):
-    """True when every sampled token agrees."""
+    """What `verify` found. It is true if every sampled token agrees, and it prints as a summary."""
 
     tolerance: float
+    """The largest gap between two logprobs that counts as agreement."""
     episodes: int = 0
+    """How many episodes were checked."""
     skipped: int = 0
-    """Episodes with no exact sampled token, such as a solver's, a hosted model's or a flattened one."""
+    """How many were not, because they have no exact sampled token, like a solver's or a hosted model's."""
     tokens: int = 0
+    """How many sampled tokens were checked."""
     mismatches: int = 0
+    """How many of them disagree by more than `tolerance`."""
     max_gap: float = 0.0
+    """The largest gap between a recorded logprob and the model's."""
     mean_gap: float = 0.0
+    """The mean of those gaps."""
     mismatch: Mismatch | None = None
-    """The first token that disagrees."""
+    """The first token that disagrees, with its place, its `recorded` logprob and its `recomputed` one."""
 
     @property
     def ok(self) -> bool:
+        """Whether every sampled token agrees."""
         return self.mismatch is None
 
     def __bool__(self) -> bool:
@@ -96,9 +106,14 @@ def verify(
     device: "str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
 ) -> Verification:
-    """Recompute the logprobs of a trajectory file, a batch or one record.
+    """Recompute the logprobs of recorded episodes with a model, and compare them with the recorded ones.
 
-    `model` is a name, a folder or a live module; by default, the model that each record names.
+    Args:
+        source: A trajectory file, a batch or one record.
+        model: A name, a folder or a loaded model. By default, it is the model that each record names.
+        tolerance: The largest gap between two logprobs that counts as agreement.
+        device: Where to load the model. By default that is CUDA, if there is one.
+        dtype: The precision to load it in. By default that is float32 on a CPU, and otherwise the checkpoint's.
     """
     if not 0 <= tolerance < math.inf:
         raise UsageError(f"tolerance must be 0 or more, not {tolerance}.")
@@ -184,7 +199,7 @@ def _check_segment(model: "CausalLM", segment: Any) -> dict[int, float]:
 
 
 def _segment_alone(episode: Trajectory, number: int, mode: LogprobMode | None) -> Trajectory:
-    """Return a record of one segment that any trainer would take, and that says its logprobs are of this kind."""
+    """Return a record with only one of an episode's segments, whose logprobs are declared to be of the kind `mode`."""
     segment = held_segments(episode)[number]
     turns = [
         Turn(
@@ -206,6 +221,7 @@ def _segment_alone(episode: Trajectory, number: int, mode: LogprobMode | None) -
 
 
 def _forward(model: "CausalLM", alone: Trajectory) -> dict[int, float]:
+    """Run the model over a record of one segment, and return its logprob at each trained position."""
     from tokengym.sdk.engines.local.sampling import warp
     from tokengym.sdk.records.forward import predict
 

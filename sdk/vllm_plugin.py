@@ -20,7 +20,7 @@ from tokengym.sdk.parsers.streaming import CallStream
 
 
 def _module_with(name: str, *paths: str) -> ModuleType:
-    """The first of `paths` that defines `name`: vLLM moves its classes between releases."""
+    """Import the first of `paths` that defines `name`. vLLM moves its classes between releases."""
     causes = []
     for path in paths:
         try:
@@ -43,6 +43,8 @@ _TELLS_END_OF_STREAM = hasattr(_parsers.ToolParser, "engine_based_streaming")
 
 
 class NemotronJsonToolParser(_parsers.ToolParser):  # type: ignore[misc, name-defined]
+    """Reads Nemotron's tool calls for vLLM, from a whole reply or from a stream."""
+
     engine_based_streaming = True  # Makes vLLM call `finish_streaming`.
 
     def __init__(self, tokenizer: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The resource server: `uvicorn tokengym.server:app`, set up by `TOKENGYM_*` variables, or `create_app(Settings())`.
+"""Gives the resource server. Run `uvicorn tokengym.server:app` with `TOKENGYM_*` variables, or call `create_app`.
 
 The names are made on first use, so that importing the gateway or the viewer loads no environment.
 """

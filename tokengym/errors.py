@@ -1,20 +1,6 @@
-"""Every error that tokengym raises on purpose. Each message names the cause and, where there is one, the way out.
+"""Defines every error that tokengym raises on purpose.
 
-```text
-TokengymError
-  UsageError            the call, a file or a setting is wrong; nothing was played
-    TemplateError       the chat template cannot give exact tokens as asked
-    Unsupported         the engine or the model cannot do this, such as see an image
-    SetupError          an episode has found that the call is wrong, so the run stops
-  HistoryError          in `strict` mode, the template would have shown other text
-  EnvError              an environment failed; its episode ends as `error`
-    EnvUnavailable      its server cannot be reached
-  EngineError           an engine failed, or gave a reply that cannot be trusted
-    EngineUnavailable   it cannot be reached, is overloaded or aborted; worth another try
-    SchemaIgnored       a finished reply breaks the schema that it was sampled under
-    ContextOverflow     the prompt does not fit; it is a LimitReached too
-  LimitReached          an episode has used up its turns or its tokens; it is still scored
-```
+Each message names the cause and, where there is one, the remedy.
 """
 
 import difflib
@@ -24,54 +10,61 @@ from typing import Literal
 
 
 class TokengymError(Exception):
+    """The base class of every error that tokengym raises on purpose."""
+
     metrics: Mapping[str, float] = {}
-    """Where an episode's reward failed, the metrics that it has all the same."""
+    """If an episode's reward function failed, the metrics that the episode has all the same."""
 
 
 class UsageError(TokengymError, ValueError):
-    pass
+    """An argument, a file or a setting is wrong. It is also a `ValueError`."""
 
 
 class TemplateError(UsageError):
-    pass
+    """The chat template cannot give exact tokens with these options."""
 
 
 class Unsupported(UsageError):
-    pass
+    """The engine or the model cannot do what was asked, such as see an image."""
 
 
 class SetupError(UsageError):
-    pass
+    """An episode has found a mistake in how the run was set up. This stops the whole run, and not just that episode."""
 
 
 class HistoryError(TokengymError):
-    pass
+    """With `history="strict"`, the chat template would have shown the model other text than its tokens hold."""
 
 
 class EnvError(TokengymError):
-    pass
+    """An environment failed. Its episode ends with the stop reason `error`, and has no reward."""
 
 
 class EnvUnavailable(EnvError):
-    pass
+    """An environment's server cannot be reached."""
 
 
 class EngineError(TokengymError):
-    pass
+    """An engine failed, or gave a reply that cannot be trusted."""
 
 
 class EngineUnavailable(EngineError):
+    """An engine cannot be reached, is overloaded, or aborted the request. Another try may succeed."""
+
     retry_after: float | None = None
     """The seconds to wait before another try, where the engine has said so."""
 
 
 class SchemaIgnored(EngineError):
-    pass
+    """A finished reply breaks the JSON Schema that it was sampled under."""
 
 
 class LimitReached(TokengymError):
+    """An episode has used up its turns or its tokens. It is still scored, and `stop_reason` names the limit."""
+
     episode_key: str | None = None
-    """Tells an episode's own limit from that of a judge which its agent asked."""
+    """Identifies the episode that reached the limit. It tells an agent's own limit from that of a judge that it
+    asked."""
 
     def __init__(self, message: str = "", stop_reason: Literal["max_steps", "length", "context"] = "context") -> None:
         super().__init__(message)
@@ -79,7 +72,7 @@ class LimitReached(TokengymError):
 
 
 class ContextOverflow(EngineError, LimitReached):
-    pass
+    """The prompt does not fit in the context window."""
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:

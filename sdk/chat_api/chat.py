@@ -1,6 +1,6 @@
 """Reads and writes OpenAI's chat completions.
 
-In every kind of token field, each generated ID was sampled, after exactly the prompt IDs.
+Whichever token fields a reply has, each generated ID in them was sampled after exactly their prompt IDs.
 """
 
 import contextlib

@@ -37,19 +37,23 @@ _starting = threading.Lock()
 
 
 class Endpoint(Struct, frozen=True):
-    """Where an unchanged agent finds its episode."""
+    """The addresses and the key with which an agent that speaks a chat API plays one episode."""
 
     openai_url: str
-    """The base URL for chat completions and Responses."""
+    """The base URL for an OpenAI client. It serves chat completions and Responses."""
     anthropic_url: str
+    """The base URL for an Anthropic client."""
     mcp_url: str
-    """The environment's tools, which need the `mcp` extra. It holds the key."""
+    """The URL at which an MCP client finds the environment's tools. It includes the key, and needs the `mcp` extra."""
     key: str
-    """The API key, which opens this episode alone."""
+    """The API key, which is valid for this episode alone."""
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables that those clients read, and `TOKENGYM_MCP_URL`. They also turn off the clients' uploads."""
+        """Environment variables that point those clients here, and `TOKENGYM_MCP_URL`.
+
+        They also turn off the clients' uploads.
+        """
         return {
             **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), self.openai_url),
             **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.key),
@@ -63,7 +67,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class ServedSeat:
-    """A seat's chat session and its environment's tools. They are served for as long as this is entered."""
+    """Serves one seat's chat session and its environment's tools, for the length of an `async with` block."""
 
     def __init__(self, tree: Tree, env: EnvDriver | None, sampling: SamplingOptions) -> None:
         tree.check_in_play()
@@ -108,7 +112,10 @@ class ServedSeat:
         return None
 
     async def submit_final(self) -> None:
-        """Give the final reply to an environment that is not done, without any calls that the agent has run itself."""
+        """Send the final reply to an environment that is not yet done.
+
+        Calls that the agent has run itself are left out.
+        """
         env, final = self._env, self.final
         if env is None or env.is_done or final is None or (self.tree.limit and self.tree.limit.call > final.node.call):
             return

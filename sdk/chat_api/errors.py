@@ -1,4 +1,4 @@
-"""The errors of the chat APIs. The status of each tells a client whether to try again."""
+"""Defines the errors of the chat APIs. The status of each tells a client whether to try again."""
 
 import logging
 from functools import lru_cache

@@ -23,11 +23,11 @@ class MessageHash(NamedTuple):
     """The hashes of a message's parts. A part that is missing or empty has the hash 0."""
 
     frame: int
-    """Its role, with its calls or with the call that it answers."""
+    """The hash of its role, together with its tool calls or with the call that it answers."""
     text: int
     reasoning: int = 0
     calls: int = 0
-    """The IDs and names of its calls."""
+    """The hash of the IDs and names of its calls."""
 
     def is_kept_by(self, sent: "MessageHash", trusts_ids: bool = True) -> bool:
         """Tell whether `sent` is this message, unedited. Without `trusts_ids`, a call's arguments must be equal."""
@@ -129,7 +129,7 @@ def _essentials(function: dict[str, Any]) -> list[Any]:
 
 
 def _number(text: str) -> float:
-    """JavaScript writes 2.0 back as 2."""
+    """Read a whole number as an int, since JavaScript writes 2.0 back as 2."""
     number = float(text)
     return int(number) if number.is_integer() else number
 

@@ -32,7 +32,8 @@ class HistoryReader:
         self._counts: list[int] = []
         """For each item, the number of messages up to its end, or 0 if the next item may still change the last one."""
         self._skippable: dict[type[ChatRequest], list[Fingerprint]] = {}
-        """The fingerprints again, unless some items add tools, which each request must read for itself."""
+        """The same fingerprints, by kind of request. It is empty if items add tools, since every request must read
+        those."""
 
     def request(self, kind: type[ChatRequest], body: bytes) -> ChatRequest:
         """Return `kind(body)`, without parsing the items that the latest history had too. This changes no state."""

@@ -1,4 +1,4 @@
-"""Finds the turn that a request continues. An agent in another process holds no context, so only its history tells."""
+"""Finds the turn that a request continues. An agent in another process sends only its history, so that must tell."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ class ChatTurn:
     start: int
     """The position of its first message in the conversation."""
     messages: list[Message]
-    """Those that the agent sent since the parent, and last the reply."""
+    """The messages that the agent sent since the parent turn, and last the reply."""
     hashes: list[MessageHash]
     tools_hash: int = 0
     shown_ids: Sequence[str] = ()
@@ -31,7 +31,7 @@ class ChatTurn:
     history_tools: Sequence[object] = ()
     """The tools that items of its history added, which a request with `previous_response_id` inherits."""
     delivered: int = 0
-    """The number of the session's latest delivery of this reply to an agent, or 0 if it has reached none."""
+    """When this reply last reached the agent, as a count of the session's deliveries. It is 0 if it never has."""
     continued: bool = False
 
     @property
@@ -57,7 +57,7 @@ class ChatTurn:
 
 
 def find(turns: list[ChatTurn], history: ChatHistory) -> list[ChatTurn]:
-    """Return the latest turn that the history holds unedited. There are several if they read alike."""
+    """Return the last turn of the longest conversation that the history repeats, or several that read alike."""
     kept: dict[ChatTurn | None, None] = {None: None}
     for turn in turns:
         if turn.parent in kept and turn.tools_hash == history.tools_hash and history.keeps(turn.hashes, turn.start):
@@ -80,7 +80,7 @@ def likeness(turn: ChatTurn, history: ChatHistory, generated: list[int]) -> tupl
 def edited_at(turns: list[ChatTurn], history: ChatHistory, parent: ChatTurn | None) -> int | None:
     """Return the position of the first edited message, or None if there is no edit.
 
-    There is one if the agent has gone on from `parent` before, and now does more than repeat that request.
+    A history counts as edited if the agent has continued from `parent` before, and now sends something different.
     """
     others = [turn for turn in turns if turn.parent is parent]
     if not any(turn.continued or (turn.delivered and not _asks_again(turn, history)) for turn in others):

@@ -1,4 +1,4 @@
-"""What a request holds in any chat API, and the helpers that read one.
+"""Defines what a request holds in any chat API, and the helpers that read one.
 
 Each option of a request is honoured, has no bearing on the tokens, or is refused by name.
 """
@@ -97,7 +97,7 @@ class ChatRequest:
     items: list[Raw]
     """The history, still as JSON. A session reads only the items that are new to it."""
     known_items: Sequence[Fingerprint] = ()
-    """Its first items, where they are known to be those of the session's previous request."""
+    """The fingerprints of its first items, if those are known to repeat the session's previous request."""
     history_tools: Sequence[Any] = ()
     """The tools that items of the history add to the request's own."""
 

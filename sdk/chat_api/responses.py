@@ -36,7 +36,7 @@ _HOSTED_TOOLS = (
     *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation", "mcp"),
     *("clock", "programmatic_tool_calling"),
 )
-"""How the types of the tools begin that only OpenAI's servers can run."""
+"""A tool whose type begins with one of these can be run only by OpenAI's servers."""
 
 
 def _object(required: Json, **optional: Json) -> Json:
@@ -109,7 +109,10 @@ class _ResponsesTool(Struct):
 
     @property
     def is_strict(self) -> bool:
-        """This API is strict by default, and OpenAI first closes an open schema. Here no schema is rewritten."""
+        """Whether calls must obey the schema.
+
+        If the request does not say, they must if it allows no other properties.
+        """
         is_closed = (self.parameters or {}).get("additionalProperties") is False
         return self.type == "function" and (is_closed if self.strict is None else self.strict)
 

@@ -98,9 +98,9 @@ class ChatSession:
         self._began, self._seeds_drawn = spawned.now(), itertools.count()
         self._latest: ChatHistory | None = None
         self._attempts: dict[int, list[_SamplingTask]] = {}
-        """Those that are under way or have succeeded, by the key of their request."""
+        """The sampling tasks that are running or have succeeded, by the key of their request."""
         self._failed: Counter[int] = Counter()
-        """How many failures of a request no new try has followed yet."""
+        """How many times each request has failed and has not yet been tried again."""
 
     async def answer(self, request: ChatRequest, is_retry: bool) -> tuple[list[ChatTurn], Prefix]:
         """Return a turn for each choice of a request. `is_retry` says that its client has marked it as a retry."""

@@ -1,4 +1,4 @@
-"""Token IDs and logprobs in the fields of NeMo Gym, vLLM and Dynamo, on their way out and on their way back."""
+"""Writes and reads token IDs and logprobs in the fields that NeMo Gym, vLLM and Dynamo use for them."""
 
 import re
 import secrets
@@ -19,9 +19,9 @@ LIST_NAME = secrets.token_hex(8).encode()
 
 
 def set_lists_aside(body: bytes) -> tuple[bytes, dict[bytes, msgspec.Raw]]:
-    """Return a body with a short name in place of each token field's list, and the list of each name.
+    """Replace each token field's list in a body with a short name. Return that body, and the list of each name.
 
-    Such lists are nearly all of a long history, and slow even to pass over. A session seldom reads one.
+    Such lists are nearly all of a long history, and even skipping them is slow. A session seldom needs to read one.
     """
     parts, lists, done, whole = list[bytes](), dict[bytes, msgspec.Raw](), 0, memoryview(body)
     while (found := _LIST_START.search(body, done)) and (end := body.find(b"]", found.end()) + 1):

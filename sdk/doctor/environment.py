@@ -38,7 +38,7 @@ class CheckSettings(NamedTuple):
     reply_format: str | None = None
     max_steps: int = 30
     doubts: Literal["warning", "fault"] = "fault"
-    """The status of what need not harm a training run, such as a breach of the contract or an untested reward."""
+    """The status to give a finding that need not harm training, such as a broken contract or an untested reward."""
 
 
 def examine_environment(
@@ -91,6 +91,7 @@ def _own_rows(spec: EnvSpec, shown_name: str, settings: CheckSettings) -> tuple[
 
 
 def _contract(spec: EnvSpec, tasks: int | list[dict[str, Any]], settings: CheckSettings) -> Iterator[Finding]:
+    """Check that the environment keeps to what `check_environment` demands of every environment."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         breaches = find_breaches(spec, tasks, settings.max_steps)
@@ -103,6 +104,7 @@ def _contract(spec: EnvSpec, tasks: int | list[dict[str, Any]], settings: CheckS
 
 
 def _reward_findings(report: RewardReport, settings: CheckSettings) -> Iterator[Finding]:
+    """Turn the results of the reward's tests into findings."""
     is_guessed = bool(report.formats) and settings.reply_format is None
     if is_guessed:
         counts = ", ".join(f"{each!r} on {_rows(count)}" for each, count in report.formats.most_common())

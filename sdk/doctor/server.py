@@ -1,4 +1,8 @@
-"""Checks an inference server with a few short generations. It changes nothing on the server."""
+"""Checks an inference server with a few short generations. It changes nothing on the server.
+
+It also says which optional features the server has: images, kept sets, schemas and scoring. A missing feature is only a
+warning, since a run that needs it is refused with the same remedy.
+"""
 
 import asyncio
 import copy
@@ -26,7 +30,7 @@ _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "p
 _SEEDS = 6
 _TOKENS = 12
 _CACHE_PROBE_LENGTHS = (300, 4400)
-"""A cache holds whole blocks. They are mostly short, but a hybrid Mamba model's can be thousands of tokens."""
+"""A cache holds only whole blocks. Those are mostly short, but a hybrid Mamba model's can be thousands of tokens."""
 _FINER_HITS = "For a hybrid Mamba model, whose blocks are long, start vLLM with --prefix-match-unit 16."
 _NEEDS_TOP_K = (
     "They cannot be checked, because with --return-sampling-mask the server fails a request that has no top_k. "
@@ -38,7 +42,7 @@ _WORD = "doctor"
 
 
 class _InterceptedEngine:
-    """A server's engine whose replies can be read raw, and whose requests can leave fields out."""
+    """Wraps a server's engine, to keep its last raw reply and to leave some fields out of its requests."""
 
     def __init__(self, sampler: Sampler, *, without: tuple[str, ...] = ()) -> None:
         engine: Any = copy.copy(sampler.engine)
@@ -55,6 +59,7 @@ class _InterceptedEngine:
 
 
 async def examine_server(sampler: Sampler, info: EngineInfo, chat_format: ChatFormat) -> AsyncIterator[Finding]:
+    """Check what every run needs of a server: token IDs, logprobs, a prefix cache, and no sampling defaults."""
     server = _InterceptedEngine(sampler)
     request = _short_request(Renderer(chat_format))
     prompt_ids = request.prompt_ids
@@ -113,6 +118,7 @@ async def _data_parallelism(engine: FleetEngine) -> list[Finding]:
 
 
 def _tokenizer(chat_format: ChatFormat, generation: Generation, reply: bytes) -> Finding:
+    """Check that our tokenizer decodes the sampled IDs to the same text as the server's does."""
     fields = msgspec.json.decode(reply)
     choice = fields.get("choices", [fields])[0]  # SGLang's reply is the one choice
     message = choice.get("message") or {}
@@ -134,6 +140,7 @@ def _tokenizer(chat_format: ChatFormat, generation: Generation, reply: bytes) ->
 async def _prefix_cache(
     server: _InterceptedEngine, info: EngineInfo, chat_format: ChatFormat, request: Request
 ) -> Finding:
+    """Check that a second turn reuses the first turn's tokens."""
     room = (info.max_context or 10**9) - 8
     lengths = sorted({min(length, room) for length in _CACHE_PROBE_LENGTHS})
     for length in lengths:
@@ -158,7 +165,10 @@ async def _prefix_cache(
 
 
 async def _sampling_defaults(explicit: _InterceptedEngine, defaulted: _InterceptedEngine, request: Request) -> Finding:
-    """With one seed, a request that sends neutral values and one that sends none sample alike, unless defaults act."""
+    """Check that the server fills in no sampling values of its own.
+
+    If it does not, a request with neutral values and one with none sample the same tokens from the same seed.
+    """
     topic, fix = "sampling defaults", "Start vLLM with `--generation-config vllm`, and no --override-generation-config."
     requests = [replace(request, seed=seed) for seed in range(1, _SEEDS + 1)]
     sent = await asyncio.gather(*map(explicit.generate, requests))
@@ -187,7 +197,7 @@ async def _sampling_defaults(explicit: _InterceptedEngine, defaulted: _Intercept
 
 
 def _agreement(a: Generation, b: Generation) -> float:
-    """For how many tokens two samples agree; infinite if they do throughout."""
+    """Count the tokens for which two samples agree. It is infinite if they agree throughout."""
     pairs = zip(a.token_ids, b.token_ids, a.logprobs, b.logprobs, strict=False)
     differences = (index for index, (x, y, p, q) in enumerate(pairs) if x != y or abs(p - q) > _SAME_LOGPROB)
     return next(differences, math.inf)

@@ -22,6 +22,8 @@ _OPENING = [p.system(), p.user()]
 
 
 class Finding(NamedTuple):
+    """One line of a check's report."""
+
     status: Literal["ok", "warning", "fault"]
     topic: str
     text: str
@@ -31,7 +33,10 @@ class Finding(NamedTuple):
 def examine_template(
     tokenizer: Any, *, thinking_budget: int | None = None, **options: Any
 ) -> tuple[list[Finding], ChatFormat | None]:
-    """`options` are those of `ChatFormat`, which is returned too unless it refuses the template."""
+    """Return what is found about a template, and its `ChatFormat`, which takes `options`.
+
+    That is None if it refuses.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -54,7 +59,10 @@ def examine_template(
 
 
 def stand_in_tokenizer(template: str) -> Any:
-    """For a template with no tokenizer: a token for each byte, and for whatever in it looks like a control token."""
+    """Make a tokenizer for a template that has none.
+
+    It has a token for each byte, and for each likely control token.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -113,6 +121,7 @@ def _history(chat_format: ChatFormat) -> Iterator[Finding]:
 
 
 def _seams(chat_format: ChatFormat) -> Iterator[Finding]:
+    """Report the stop tokens, and the text that the template puts between one turn and the next."""
     stops = (f"{chat_format.codec.decode([id_])} ({id_})" for id_ in chat_format.stop_token_ids)
     yield Finding("ok", "stop tokens", ", ".join(stops))
     if chat_format.boundary.refusal:
@@ -127,13 +136,14 @@ def _seams(chat_format: ChatFormat) -> Iterator[Finding]:
 
 
 def _thinks(chat_format: ChatFormat) -> bool:
-    """Whether the model reasons: it may, and the prompt has not closed the reasoning for it."""
+    """Tell whether the model reasons. It does if the template allows that, and the prompt has not already closed it."""
     after_question = p.after(_prompt(chat_format, _OPENING), p.QUESTION)
     closed = after_question.rstrip().endswith(chat_format.reasoning_tags[1])
     return chat_format.has_reasoning and chat_format.thinking is not False and not closed
 
 
 def _turn(index: int, with_call: bool, thinks: bool) -> tuple[Reply, list[Message]]:
+    """Make a scripted reply, and the messages that answer it."""
     calls = [ToolCall(p.TOOL_NAME, {"text": p.ARGUMENT})] if with_call else []
     reply = Reply("" if with_call else p.ANSWER, calls, p.THOUGHT if thinks else "")
     reply.number_calls(index)
@@ -152,7 +162,10 @@ def _prompt(chat_format: ChatFormat, messages: list[Message]) -> str:
 
 
 def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> int:
-    """How many segments the episode makes: one more for each prompt that does not begin with all that came before."""
+    """Play scripted turns, and count the segments.
+
+    A new one starts where a prompt does not extend the earlier tokens.
+    """
     renderer, history, segments = Renderer(chat_format), list(_OPENING), 1
     state, seen = renderer.open(_OPENING, p.TOOLS), None
     for reply, answers in turns:
@@ -166,7 +179,10 @@ def _play(chat_format: ChatFormat, turns: list[tuple[Reply, list[Message]]]) -> 
 
 
 def _as_sampled(chat_format: ChatFormat, reply: Reply, prompt: str, history: list[Message]) -> str:
-    """The turn as the template shows it, if the next prompt holds it whole, and otherwise as its format writes it."""
+    """Return the text that a model would have sampled for a reply.
+
+    It is taken from the next prompt if that shows the reply whole. Otherwise it is written in the tool format.
+    """
     boundary, following = chat_format.boundary, _prompt(chat_format, history)
     if following.startswith(prompt) and (end := boundary.any_stop.search(following, len(prompt))):
         own = following[len(prompt) : end.end()]

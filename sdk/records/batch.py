@@ -1,4 +1,4 @@
-"""Episodes together: their groups, their advantages, and tensors for a trainer."""
+"""Defines `Batch`, which holds episodes and gives their groups, their advantages, and tensors for a trainer."""
 
 import inspect
 import os
@@ -30,6 +30,8 @@ Trajectory._repr_html_ = notebook.episode_html  # type: ignore[attr-defined]
 
 
 class Batch(Sequence[Trajectory]):
+    """A sequence of episodes, as `rollout` and `load` return it. It can be indexed, sliced, and joined with `+`."""
+
     _searched: Sequence[Trajectory] = ()
     """If a search found these episodes, all those that it looked through. Advantages are taken among them."""
 
@@ -59,11 +61,11 @@ class Batch(Sequence[Trajectory]):
 
     @property
     def groups(self) -> list["Batch"]:
-        """The episodes that played the same task in the same run."""
+        """One batch for each group. A group is the episodes that played the same task in the same run."""
         return [self._part(self[index] for index in members) for members in group_indices(self)]
 
     def seat(self, name: str | None) -> "Batch":
-        """The records of one seat. None is the main seat."""
+        """Return the records of one seat. None is the main seat."""
         return self._part(episode for episode in self if episode.seat == name)
 
     def search(self, text: str, *, within: Within = "all") -> "Batch":
@@ -97,9 +99,10 @@ class Batch(Sequence[Trajectory]):
         return modes.pop() if len(modes) == 1 else "unknown"
 
     def advantages(self, *, normalize: bool = False) -> list[float]:
-        """Each reward less the mean of the others in its group; 0 for an error, or an episode with no other.
+        """Return each episode's reward minus the mean reward of the others in its group.
 
-        `normalize` divides by the sample standard deviation of the group's rewards, plus 1e-6.
+        An error, or an episode that is alone in its group, gets 0. `normalize` divides by the sample standard deviation
+        of the group's rewards, plus 1e-6.
         """
         return self._credit(by_episode, normalize)
 
@@ -115,7 +118,7 @@ class Batch(Sequence[Trajectory]):
         weight_steps: bool = False,
         routed_experts: bool = False,
     ) -> dict[str, "torch.Tensor"]:
-        """One right-padded row for each segment of each scored episode.
+        """Return tensors to train on, with one right-padded row for each segment of each scored episode.
 
         `input_ids`, `attention_mask`, `loss_mask`, `logprobs`, `advantages` and `temperature` are [row, token], and the
         last three belong to the token at their own position. `episode[row]` indexes this batch, and the `weight[row]`
@@ -125,9 +128,9 @@ class Batch(Sequence[Trajectory]):
         logprobs are not from the distribution that sampled them, or if they do not say all of that distribution.
 
         Args:
-            normalize: As in `advantages()`.
-            pad_token_id: What fills a row after its last token.
-            off_policy: Take flattened records, which have no logprobs.
+            normalize: Divide each advantage by the standard deviation of its group's rewards.
+            pad_token_id: The token that fills a row after its end.
+            off_policy: Accept flattened records, which have no logprobs.
             logprob_mode: Which kind your trainer computes by itself. The other kind is refused, and this kind is taken
                 even where it would be refused by default.
             credit: With `turn`, a turn is judged by its reward to go: the episode's, less what the turns that lead to
@@ -153,9 +156,9 @@ class Batch(Sequence[Trajectory]):
     def to_packed(
         self, max_tokens: int, *, ranks: int = 1, model: Any = None, share_prefixes: bool = False, **options: Any
     ) -> list[dict[str, "torch.Tensor"]]:
-        """The rows of `to_torch(**options)` end to end with no padding, in micro-batches of at most `max_tokens`.
+        """Return the rows of `to_torch(**options)` end to end with no padding, in micro-batches of up to `max_tokens`.
 
-        What is [row, token] there is [1, token] here. `position_ids` start again with each row, and row `i` is
+        Each [row, token] tensor becomes [1, token]. `position_ids` start again with each row, and row `i` is
         `cu_seqlens[i]:cu_seqlens[i + 1]`. `seq_idx` holds the number of each token's row, which is how Mamba's kernels
         take the boundaries. A row is never cut: a longer one is an error.
 
@@ -226,9 +229,13 @@ def load(path: FilePath, *, stream: Literal[False] = False) -> Batch: ...
 @overload
 def load(path: FilePath, *, stream: Literal[True]) -> Iterator[Trajectory]: ...
 def load(path: FilePath, *, stream: bool = False) -> Batch | Iterator[Trajectory]:
-    """Read a file's episodes, in the file's order. With `stream`, they come one at a time, in flat memory."""
+    """Read a trajectory file, which may be gzipped, and return its episodes in the file's order.
+
+    With `stream`, return an iterator that reads one episode at a time, so that a file of any size fits in memory.
+    """
     return read_episodes(path) if stream else Batch(read_episodes(path, together=True))
 
 
 def in_order(records: Iterable[Trajectory]) -> Batch:
+    """Return the records as a batch, sorted by group, sample and seat."""
     return Batch(sorted(records, key=lambda record: (record.group, record.sample, record.seat or "")))

@@ -1,4 +1,4 @@
-"""Advantages. A baseline only ever holds the other scored episodes of one group of one run."""
+"""Computes advantages. An episode's baseline is the mean reward of the other scored episodes of its group."""
 
 import itertools
 import statistics
@@ -18,7 +18,8 @@ T = TypeVar("T")
 K = TypeVar("K")
 Credit = Literal["episode", "turn"]
 Advantage = float | Sequence[float | Sequence[float]]
-"""An episode's, or one for each of its turns, or for each turn a list with one for each of its trained tokens."""
+"""One number for a whole episode, one for each of its turns, or for each turn a list with one for each trained
+token."""
 
 _STD_FLOOR = 1e-6
 
@@ -37,6 +38,7 @@ def group_indices(episodes: Sequence[Trajectory]) -> Iterable[list[int]]:
 
 
 def by_episode(episodes: Sequence[Trajectory], normalize: bool) -> list[float]:
+    """Return one advantage for each episode. An episode with no reward gets 0."""
     advantages = [0.0] * len(episodes)
     for members in group_indices(episodes):
         rewards = {index: reward for index in members if (reward := episodes[index].reward) is not None}
@@ -46,7 +48,10 @@ def by_episode(episodes: Sequence[Trajectory], normalize: bool) -> list[float]:
 
 
 def by_turn(episodes: Sequence[Trajectory], normalize: bool) -> list[list[float]]:
-    """A turn's reward to go, against what the others of its group had to go after as many turns."""
+    """Return one advantage for each turn of each episode.
+
+    A turn's reward to go is compared with what the others of its group had to go after as many turns.
+    """
     advantages = [[0.0] * len(episode.turns) for episode in episodes]
     for members in group_indices(episodes):
         scored = {
@@ -66,7 +71,7 @@ def by_turn(episodes: Sequence[Trajectory], normalize: bool) -> list[list[float]
 
 
 def checked_advantages(episodes: Sequence[Trajectory], given: Any) -> list[Advantage]:
-    """A user's own, which may be an array or a tensor. What is given for an error is not read."""
+    """Check the advantages that a user gave, as a list, an array or a tensor. Those of failed episodes are ignored."""
     given = _plain(given)
     if isinstance(given, Mapping | Set | str | bytes) or not isinstance(given, Iterable):
         raise UsageError(f"`advantages` must list one for each episode, in the batch's order, not {given!r:.40}.")
@@ -124,7 +129,7 @@ def _number(value: object, name: str) -> float:
 
 
 class _RewardsToGo:
-    """An episode's reward, less what the turns that lead to a turn had earned."""
+    """Computes each turn's reward to go, which is the episode's reward minus what the turns before it had earned."""
 
     def __init__(self, index: int, episode: Trajectory, reward: float) -> None:
         episode = with_tree(episode)
@@ -136,7 +141,7 @@ class _RewardsToGo:
                 'Use credit="episode", or pass your own `advantages`.'
             )
         self.turns: list[tuple[int, float]] = []
-        """The depth of each, and its reward to go."""
+        """For each turn, how many turns lead to it, and its reward to go."""
         for turn in episode.turns:
             depth, to_go = (-1, reward) if turn.parent is None else self.turns[turn.parent]
             self.turns.append((depth + 1, to_go - (0 if turn.parent is None else earned[turn.parent])))
@@ -145,11 +150,15 @@ class _RewardsToGo:
         self._final_branch = [*(self.turns[number][1] for number in branch), left]
 
     def after(self, depth: int) -> float:
-        """Past the last turn, only the final reward is left."""
+        """Return the reward to go after `depth` turns of the final branch.
+
+        Past its end, only the final reward is left.
+        """
         return self._final_branch[min(depth, len(self._final_branch) - 1)]
 
 
 def leave_one_out(rewards: dict[int, float], normalize: bool) -> dict[int, float]:
+    """Return each reward minus the mean of the others."""
     if len(set(rewards.values())) < 2:
         return dict.fromkeys(rewards, 0.0)  # exactly 0, where rounding would leave something for `normalize` to blow up
     total = sum(rewards.values())

@@ -81,11 +81,15 @@ def scan(
     *,
     images: StoredImages | None = None,
 ) -> Iterator[tuple[int, range, S]]:
-    """Yield each line's number, its bytes' place, and the line as `kind`, in which an image is only a name.
+    """Yield each line's number, its range of bytes, and the line decoded as `kind`. Images stay as their names.
 
-    A `kind` with `format` and only some of a trajectory's other fields is read much faster. A caller that follows a
-    growing file brings its `lines`, with the number of the `first` and its `offset`. One that wants to `decode` whole
-    records later brings `images`.
+    Args:
+        path: The file to read, or only its name for errors if `lines` is given.
+        kind: A struct with `format` and any other fields of a trajectory. With few fields, it is read much faster.
+        lines: The lines to decode, for a caller that follows a growing file.
+        first: The number of the first of those lines.
+        offset: Where in the file that line starts.
+        images: It is told where the file's images are, so that `decode` can restore them later.
     """
     decoder = msgspec.json.Decoder(kind)
     for number, line in enumerate(read_lines(path) if lines is None else lines, first):
@@ -109,7 +113,7 @@ def scan(
 
 
 def encode(record: msgspec.Struct) -> bytes:
-    """Return an episode as a line that stands alone, with its images in place, or a part of one as a line holds it."""
+    """Encode an episode as a line that needs no other, with its images in place. It also takes a part of a record."""
     return b"".join(_pieces(record, None)) if isinstance(record, Trajectory) else _json(record) + b"\n"
 
 
@@ -129,6 +133,7 @@ def encode_all(records: Iterable[Trajectory], stored: set[str] | None = None) ->
 
 
 def is_torn(line: _Bytes) -> bool:
+    """Tell whether a line is the unfinished beginning of a record, which a killed run leaves at the end of its file."""
     start = b'{"format":'
     if line.endswith(b"\n") or not start.startswith(line[: len(start)].rstrip(b"\0")):
         return False
@@ -140,6 +145,7 @@ def is_torn(line: _Bytes) -> bool:
 
 
 def _pieces(record: Trajectory, stored: set[str] | None) -> Iterator[bytes]:
+    """Yield a record's line in pieces, so that only one turn or segment is encoded at a time."""
     fields = {name: value for name, value in msgspec.structs.asdict(record).items() if value is not msgspec.UNSET}
     urls: dict[str, str] = {}
     if stored is not None and may_show_images(record):

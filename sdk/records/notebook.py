@@ -1,4 +1,4 @@
-"""How a batch and an episode show in a notebook, and a batch as a pandas table."""
+"""Shows a batch or an episode in a notebook, and turns a batch into a pandas table."""
 
 import html
 import importlib.util
@@ -36,9 +36,9 @@ def episode_repr(episode: Trajectory) -> str:
 
 
 def episode_html(episode: Trajectory) -> str:
-    """Show an episode's final conversation, with its opening, its long texts and the middle of a long one folded.
+    """Show an episode's final conversation. Its opening, its long texts and the middle of a long one are folded away.
 
-    A reply with a fault stays out of the fold, with its answer. If there are many, the fold says how many it holds.
+    The first few replies with a fault stay visible, with their answers. A fold says how many more it hides.
     """
     episode = with_tree(episode)
     branch = branch_to(episode, episode.final)

@@ -1,4 +1,4 @@
-"""Writes a trajectory file. One writer holds it, each episode goes out at once, and a failed write leaves no trace.
+"""Writes a trajectory file. Only one writer may hold it, each episode is written at once, and a failed write is undone.
 
 What is on disk changes only by appending, by cutting off the end, or by an atomic swap.
 """
@@ -33,11 +33,11 @@ if sys.platform != "win32":
 
 
 class CannotWrite(TokengymError):
-    pass
+    """A record could not be written, such as on a full disk."""
 
 
 class EpisodeHeader(msgspec.Struct):
-    """Which episode a line holds."""
+    """The few fields of a line that say which episode it holds and how that ended."""
 
     format: int
     run_id: str
@@ -51,8 +51,9 @@ class EpisodeHeader(msgspec.Struct):
 
 
 class Output:
+    """A trajectory file to write. Making one refuses a path that cannot be written, but does not touch the file."""
+
     def __init__(self, path: FilePath) -> None:
-        """Refuses a path that cannot be written, and touches nothing."""
         self.path = Path(path)
         self._torn: CannotWrite | None = None
         self._images = StoredImages(path)
@@ -71,7 +72,7 @@ class Output:
         return self.path.is_file() and self.path.stat().st_size > 0
 
     def episodes(self) -> Generator[tuple[range, EpisodeHeader], None, None]:
-        """Each whole episode that the file has, with its bytes' place."""
+        """Yield the range of bytes and the header of each whole episode in the file."""
         if self.has_content:
             with open(self.path, "rb") as file:
                 if file.read(2) == GZIP_START:
@@ -88,7 +89,7 @@ class Output:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Hold the file for `keep_only` and `write`."""
+        """Open and lock the file for the length of a block. `keep_only` and `write` need that."""
         try:
             self._file = self._open_locked(self.path)
         except OSError as error:
@@ -122,7 +123,7 @@ class Output:
                 self._file.write(b"\n")
 
     def replace_with(self, records: Iterable[Trajectory]) -> None:
-        """Needs no `held`. A new file gets its name only once it is whole."""
+        """Make these records the file's whole content, outside `held`. A new file appears only once it is complete."""
         try:
             if not self.path.exists():
                 # No lock keeps two savers apart yet, so each has a draft of its own.
@@ -193,6 +194,7 @@ class Output:
         return file
 
     def _swap_in(self, lines: Iterable[bytes]) -> None:
+        """Replace the held file atomically with one that has these lines, and hold that one."""
         with self._drafting(lines) as (draft, target):
             draft.chmod(target.stat().st_mode)
             with self._file:
@@ -201,6 +203,7 @@ class Output:
 
     @contextlib.contextmanager
     def _drafting(self, lines: Iterable[bytes], name: str = "resuming") -> Iterator[tuple[Path, Path]]:
+        """Write the lines to a hidden file beside this one. Give its path, and the real path to rename it to."""
         target = self.path.resolve()
         draft = target.with_name(f".{target.name}.{name}")
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Reads from a record what its environment was sent, so that the episode can be scored again.
 
-The turns of a plain episode say all of it. Only where they do not, as with an agent, does a record hold a `replay`.
+For a plain episode, that follows from the turns. A record holds a `replay` only where it does not, as with an agent.
 """
 
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def keep_replay(record: Trajectory, replay: Replay) -> None:
 
 
 def fail_scoring(records: Iterable[Trajectory], error: str) -> None:
-    """Make errors of episodes that were played to their end and could not be scored. They can be scored later."""
+    """Mark as errors some episodes that were played to their end but could not be scored. They can be scored later."""
     for record in records:
         record.replay = replay_of(record)
         record.reward, record.stop_reason, record.error = None, "error", error

@@ -9,7 +9,10 @@ from tokengym.sdk.types import Experts, Routing
 
 
 def along(line: Sequence[Routing | None], length: int) -> NDArray[np.int16] | None:
-    """[token, layer, k] of the segment that these turns make up, with -1 for its last token. None if any is missing."""
+    """Join these turns' experts into one [token, layer, k] array, with -1 for the last token.
+
+    None if any is missing.
+    """
     parts: list[Experts] = []
     end = length - 1
     for routing in reversed(line):

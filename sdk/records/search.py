@@ -21,7 +21,8 @@ Within = Literal["all", "said", "thought", "called", "arguments", "returned", "p
 
 _CONTEXT = 60
 _LITERAL_RUN = re.compile(r'(?:[^\x00-\x20"\\/(),=:]|(?<=\w) (?=\w))+')
-"""A line spells such a run as it is. JSON may escape the other characters, or a call's spellings may add them."""
+"""Matches a stretch of the search text that a file must hold byte for byte. JSON may escape the other characters, and
+the different spellings of a call may add them."""
 _SEGMENTS, _NEXT_SEGMENT = b',"segments":[{"token_ids":[', b'},{"token_ids":['
 
 
@@ -64,7 +65,7 @@ class Search:
                     yield Match(part.place, entry.turn, before, text[start:end], after)
 
     def spelling_in(self, part: TranscriptPart) -> str | None:
-        """Return the part's text if it holds what is looked for. A call has several spellings, and any may hold it."""
+        """Return a part's text if it holds the search text, or else None. A call is tried in several spellings."""
         texts: Iterable[str] = ()
         if self._within == "arguments" and part.place == "called":
             texts = map(plain_value, part.arguments().values())
@@ -93,7 +94,10 @@ class FileSearch:
                 yield episode, match
 
     def _kept(self, line: bytes) -> bytes:
-        """A line that is blanked still has a number. The first is always read, so a file of another kind is refused."""
+        """Return a line that may match, or else a blank one, which keeps the line numbers right.
+
+        The first line is always returned, so that a file of another kind is refused.
+        """
         if line.isspace() or is_torn(line):
             return line
         self.searched += 1
@@ -111,9 +115,9 @@ def without_tokens(line: bytes) -> bytes:
 
 
 def decode_messages(lines: Iterable[bytes]) -> Iterator[Trajectory]:
-    """Yield the records of lines that a report has read, quickly: with no tokens, and only a name for each image.
+    """Decode lines quickly, with no tokens and only a name for each image.
 
-    A report takes lines that lack some of a record's fields, so those are passed over here.
+    A line that is no whole record is skipped.
     """
     for line in lines:
         try:

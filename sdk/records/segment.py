@@ -1,4 +1,4 @@
-"""One training row, and the compact form in which a record holds it until someone asks for its lists."""
+"""Defines one training row, and the compact form in which a record holds it until someone asks for its lists."""
 
 import itertools
 from array import array
@@ -14,16 +14,22 @@ _shared_ids: dict[int, int] = {}
 
 
 class Segment(Struct):
-    """The lists are equally long, and a logprob is 0 where the mask is."""
+    """One row to train on. Its three lists are equally long."""
 
     token_ids: list[int]
+    """The tokens that the model saw and sampled, in order."""
     loss_mask: list[int]
+    """1 for each token to train on, and 0 for the others."""
     logprobs: list[float]
+    """The logprob with which each trained token was sampled, and 0 for the others."""
 
 
 @dataclass(init=False, repr=False, eq=False)
 class PackedSegment:
-    """Reads, compares and is encoded as its Segment. It never changes, and each list that it gives is new."""
+    """A segment held as bytes.
+
+    It is read, compared and encoded just as its `Segment` would be, but cannot be changed.
+    """
 
     __slots__ = ("_chunks", "_edges", "_trained")
 
@@ -32,7 +38,13 @@ class PackedSegment:
     logprobs: list[float]
 
     def __init__(self, chunks: tuple[bytes, ...], edges: tuple[int, ...], trained: bytes) -> None:
-        """`chunks` hold the IDs in 32 bits, the mask changes at `edges`, and `trained` are its logprobs as doubles."""
+        """Take the parts that `pack` makes.
+
+        Args:
+            chunks: The token IDs, in 32 bits each.
+            edges: The positions at which the loss mask changes.
+            trained: The logprobs of the trained tokens, as doubles.
+        """
         self._chunks, self._edges, self._trained = chunks, edges, trained
 
     def __eq__(self, other: object) -> bool:
@@ -98,7 +110,7 @@ def pack(segment: Segment, known: dict[bytes, bytes] | None = None) -> Segment |
 
 
 def unpack(segment: Segment | PackedSegment) -> Segment:
-    """Even then an ID costs no object of its own."""
+    """Return a segment with plain lists. Equal token IDs share one Python object, which saves memory."""
     if not isinstance(segment, PackedSegment):
         return segment
     ids = segment.token_ids

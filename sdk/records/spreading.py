@@ -6,11 +6,11 @@ import numpy as np
 
 
 def spread(sizes: Sequence[int], budget: int, ranks: int = 1, *, padded: bool = False) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, each as its rows' numbers with the longest first.
+    """Return each rank's micro-batches. A micro-batch is a list of row numbers, with the longest row first.
 
-    Ranks differ by at most one row's tokens. All have as many micro-batches, since sharded training needs every rank
-    in every pass, so a rank with too few rows gets empty ones. A row longer than the budget goes alone. With `padded`,
-    a row takes as much of the budget as the longest beside it.
+    The ranks' loads differ by at most one row's tokens. Sharded training needs every rank in every pass, so all get the
+    same number of micro-batches, of which some may be empty. A row that is longer than `budget` goes alone. With
+    `padded`, each row costs as much as the longest in its micro-batch.
     """
     loads, shares = [0] * ranks, [list[int]() for _ in range(ranks)]
     for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):

@@ -1,4 +1,4 @@
-"""An episode's messages as a person reads them: in parts, each of which says who wrote it.
+"""Splits an episode's messages into parts for a person to read, and says of each who wrote it.
 
 The search, the comparison of behaviour, the viewer and the notebook display all read a record through this file.
 """
@@ -15,7 +15,8 @@ from tokengym.sdk.records.branches import branch_to
 from tokengym.sdk.records.trajectory import Trajectory, Turn
 
 Place = Literal["said", "thought", "called", "returned", "prompt"]
-"""The model wrote the first three. `returned` is what it was answered, and `prompt` is all else that it was shown."""
+"""The model wrote the first three. `returned` is the answers that it got, and `prompt` is all else that it was
+shown."""
 
 IMAGE_URL = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,([A-Za-z0-9+/]+=*)")
 """The images that are safe to put in a page."""
@@ -24,6 +25,8 @@ _ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class TranscriptPart(NamedTuple):
+    """One piece of a message: some text, some reasoning, a tool call or an image."""
+
     kind: Literal["text", "reasoning", "call", "image"]
     place: Place
     text: str
@@ -39,7 +42,7 @@ class TranscriptPart(NamedTuple):
 
 
 class TranscriptEntry(NamedTuple):
-    """One message."""
+    """One message, split into its parts."""
 
     role: str
     parts: list[TranscriptPart]
@@ -107,7 +110,7 @@ def _shown(message: Message, is_answer: bool, turn: int | None) -> TranscriptEnt
 
 
 def _reply_parts(reply: Message, prefill: Message) -> list[TranscriptPart]:
-    """A reply begins with its prefill, which the model did not write."""
+    """Split a reply into parts. Its prefill counts as `prompt`, since the model did not write that."""
     begun = {part.kind: part.text.strip() for part in parts_of(prefill, "prompt")} if prefill else {}
     parts = []
     for part in parts_of(reply, "said"):

@@ -1,7 +1,7 @@
 """Finds what a model does more or less often than before: its tools, its arguments and its phrases.
 
-Each is counted once for an episode that has it. Words and pairs of words are counted first, and those whose share
-moved most are then grown into the longest phrase that nearly the same episodes have.
+Each of those is a feature, and is counted once for an episode that has it. Words and pairs of words are counted first.
+Those whose share of episodes moved most are then grown into the longest phrase that nearly the same episodes have.
 """
 
 import math
@@ -26,14 +26,15 @@ Kind = Literal["tool", "argument", "phrase"]
 
 _MOST_EPISODES, _MOST_TOKENS = 2000, 1_000_000
 _LISTED = 8
-"""Of each kind, and of the phrases in each place."""
+"""How many tools and how many arguments are listed, and how many phrases from each part of a reply."""
 _UNSURE_LISTED = 3
 _REWARDED = 2
-"""By how many standard errors the advantage must differ from 0 to be clear, or to list a move that may be chance."""
+"""How many standard errors from 0 an advantage must be to count as clear."""
 _LEAST_MOVE, _LARGE_MOVE = 0.01, 0.3
 _STANDARD_ERRORS = 1.5
-"""A move must be larger than this many, which the words of one or two tasks never are."""
+"""How many standard errors a share must move at least. The words of just one or two tasks never move that far."""
 _ALIKE = 0.9
+"""Two sets of episodes or tasks count as the same if they overlap by this much."""
 _LONGEST = 80
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3\U00020000-\U0003ffff"
 """Each character of Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean counts as a word."""
@@ -46,18 +47,23 @@ _NEXT_WORD = re.compile(rf"[^\S\n]*(?:{_LETTER}+|\S)")
 
 
 class Change(Struct):
-    """Something that the model does in another share of the second run's episodes than of the first's."""
+    """Something that the model does more often or less often in the second run than in the first."""
 
     kind: Kind
+    """Whether it is a call of a tool, an argument of a call, or a phrase."""
     within: Within
+    """The part of an episode in which it was found, as `Batch.search` names the parts."""
     text: str
-    """It is in lower case. `batch.search(text, within=within)` finds it, also inside a longer word."""
+    """The tool, argument or phrase, in lower case. `batch.search(text, within=within)` finds it, though also inside a
+    longer word."""
     first: float
+    """The share of the first run's episodes that have it."""
     second: float
-    """These two are the shares of episodes that have it."""
+    """The share of the second run's episodes that have it."""
     reward_with: float | None
+    """The mean reward of the episodes that have it, in the run where it is commoner."""
     reward_without: float | None
-    """These two are mean rewards, in the run where it is commoner."""
+    """The mean reward of that run's other episodes."""
     advantage: float | None
     """The mean advantage of the episodes that have it, in groups where some do not. Training favours it if above 0."""
     advantage_is_clear: bool
@@ -67,11 +73,12 @@ class Change(Struct):
 
 
 class Behaviour(Struct):
-    """What changed between two runs, with the largest move first."""
+    """What the model does differently in two runs."""
 
     episodes: tuple[int, int] = (0, 0)
     """How many episodes of each run were read. Those of a large run are a sample of its tasks."""
     changes: list[Change] = []
+    """The changes, with the one whose share of episodes moved most first."""
 
 
 class _Feature(NamedTuple):
@@ -158,9 +165,10 @@ def compare_behaviour(first: Iterable[Trajectory], second: Iterable[Trajectory])
 
 
 def _moved_most(sides: list[list[_ModelOutput]], kind: Kind, within: Place) -> list[tuple[str, float, bool]]:
-    """Rank the features that moved by more than chance, after a few that grew less surely and go with high reward.
+    """Return the features whose share moved, each with its move and whether that may be chance.
 
-    Each comes with its move, and whether that may be chance. The more there are, the further one moves by chance.
+    First come a few that may be chance, but that grew and go with high reward. Then come those that clearly moved. The
+    more features there are, the further one must move to count as clear.
     """
     tasks = [{episode.task for episode in side} for side in sides]
     by_task = len(tasks[0] & tasks[1]) < _ALIKE * len(tasks[0] | tasks[1])
@@ -261,7 +269,7 @@ def _most_have(phrase: str, texts: list[str]) -> bool:
 
 
 def _repeats(feature: _Feature, having: set[_ModelOutput], listed: dict[_Feature, set[_ModelOutput]]) -> bool:
-    """Tell whether a feature only repeats a listed one: it has nearly the same episodes, and no other words."""
+    """Tell whether a feature adds nothing to a listed one, because it has nearly the same episodes and no new words."""
     for other, theirs in listed.items():
         is_part = feature.text in other.text
         is_usual_argument = feature.text.endswith("=") and feature.text.startswith(other.text)
@@ -300,9 +308,10 @@ def _change(
 
 
 def _advantage(having: set[_ModelOutput], episodes: list[_ModelOutput]) -> tuple[float | None, bool]:
-    """Return the having' mean advantage in groups that have others too, and whether it is clearly not 0.
+    """Return the mean advantage of the episodes `having` a feature, and whether it is clearly not 0.
 
-    The standard error is what it would be if each group's having were drawn from that group at random.
+    Only groups in which some episodes lack the feature count. The standard error is what it would be if the feature
+    fell on each group's episodes at random.
     """
     advantages, variance = [], 0.0
     for group in _scored_groups(episodes):

@@ -1,4 +1,4 @@
-"""The few numbers of each episode that reports and lists need, read without decoding its text or its tokens."""
+"""Reads the few numbers of each episode that reports and lists need, without decoding its text or its tokens."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -88,7 +88,7 @@ def digests(
     offset: int = 0,
     images: StoredImages | None = None,
 ) -> Iterator[Digest]:
-    """Of the whole file, or of some of its `lines`, as `scan` takes them."""
+    """Yield a digest of each episode in a file, or in some of its `lines`. The arguments are those of `scan`."""
     tasks: dict[str, dict[str, Any]] = {}
     for _, place, line in scan(path, _RecordOutline, lines, first, offset, images=images):
         if (known := tasks.setdefault(line.task_id, line.task)) == line.task:

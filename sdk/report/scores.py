@@ -1,4 +1,7 @@
-"""Estimates a mean score, pass@k and a paired difference when some episodes have no score.
+"""Estimates a mean score, pass@k and a paired difference, each with a 95% interval.
+
+Values come in clusters, such as the episodes of one task, and only the clusters are taken to be independent. With fewer
+than two clusters there is no interval.
 
 Episodes do not fail at random: a judge may fail on just the worst replies. So a mean is taken over the known scores,
 and its interval also covers the cases in which all the unknown scores were the worst, and the best.
@@ -22,22 +25,28 @@ SHARE: Bounds = (0.0, 1.0)
 
 
 class Estimate(Struct):
+    """A mean with its 95% interval. `low` and `high` are None if there is too little data for one."""
+
     mean: float
     low: float | None = None
     high: float | None = None
     left_out: int = 0
-    """Episodes with no score, such as errors. The mean leaves them out, and the interval allows them any score."""
+    """How many episodes have no score. The mean leaves them out, and the interval allows them any score."""
 
 
 def estimate(
     clusters: Sequence[Sequence[float]], *, share: bool = False, reach: float | None = None, draws: float = math.inf
 ) -> Estimate | None:
-    """The mean of all the values, by Student's t on the leave-one-cluster-out standard error.
+    """Estimate the mean of all the values, with Student's t on the leave-one-cluster-out standard error.
 
-    That covers too rarely near a bound. So a `share` (of values from 0 to 1), and values of which most lie at their
-    least or greatest, get Wilson's interval for the number of independent values that would vary as much.
-    Differences keep to t, since their observed extremes are no bounds. `reach` is the largest that one could be.
-    Where each value sums up several wins and losses, `draws` is how many independent ones there are at most.
+    Near a bound, such an interval is too narrow. So shares, and values of which most lie at their least or their
+    greatest, get Wilson's interval instead, for the number of independent values that would vary as much.
+
+    Args:
+        clusters: The values, in their independent clusters.
+        share: Whether the values lie from 0 to 1.
+        reach: For differences, the largest that one could be. They always use t, since the extremes seen are no bounds.
+        draws: Where each value sums up several wins and losses, how many independent ones there are at most.
     """
     clusters = [cluster for cluster in clusters if cluster]
     values = [value for cluster in clusters for value in cluster]
@@ -56,7 +65,8 @@ def estimate(
     if share:
         least, greatest = 0.0, 1.0
     elif error <= _ROUNDING * max(abs(least), abs(greatest), reach or 0.0):
-        # The clusters all agree. Yet as many as a run with no win could have won may differ, and by anything in reach.
+        # The clusters all agree, but unseen ones may not. Allow for as large a share of those as Wilson's interval
+        # allows wins after a run with none, and let them differ as far as is possible.
         low, high = (least, greatest) if reach is None else (-reach, reach)
         unseen = _wilson(0.0, count, _Z)[1]
         if high - low <= _ROUNDING * abs(mean):
@@ -100,7 +110,7 @@ def _wilson(rate: float, size: float, quantile: float) -> tuple[float, float]:
 
 
 def t_quantile(degrees: int) -> float:
-    """Student's 97.5% point, within 0.001, from its expansion around the normal one."""
+    """Return the 97.5% point of Student's t, within 0.001, from its expansion around the normal one."""
     if degrees <= len(_T_FOR_FEW):
         return _T_FOR_FEW[degrees - 1]
     terms = (
@@ -170,7 +180,7 @@ def mean_gain(pairs: Sequence[tuple[Scores, Scores]], *, share: bool = False) ->
 
 
 def _between_shares(found: Estimate, gains: list[float]) -> Estimate:
-    """Fit an interval to gains from -1 to 1. Near those ends t covers too rarely, so Wilson's interval joins it."""
+    """Adjust an interval for gains from -1 to 1. Near those ends t is too narrow, so it is widened to hold Wilson's."""
     halved = estimate([[(gain + 1) / 2] for gain in gains], share=True)
     if found.low is None or halved is None or halved.low is None or halved.high is None:
         return found
@@ -181,5 +191,6 @@ def _between_shares(found: Estimate, gains: list[float]) -> Estimate:
 def _allowing_for_unknown(
     with_unknown_as: Callable[[float | None], Estimate | None], scores: list[Scores], bounds: Bounds
 ) -> Estimate | None:
+    """Estimate from the known scores, and widen the interval to cover the worst and the best for the unknown ones."""
     found, left_out = with_unknown_as(None), sum(some.count(None) for some in scores)
     return widened(found, [with_unknown_as(bound) for bound in bounds], left_out) if found and left_out else found

@@ -1,4 +1,4 @@
-"""The episodes that a `tokengym train` folder keeps of each step."""
+"""Finds the files in which a `tokengym train` folder keeps the episodes of each step."""
 
 import re
 from collections.abc import Iterable

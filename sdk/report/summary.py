@@ -1,4 +1,4 @@
-"""What a trajectory file says about a model, and how two files differ on the tasks that they share.
+"""Reports on a trajectory file, and compares two files on the tasks that they share.
 
 An episode that ended in `error` enters no mean, but widens its interval. Intervals treat tasks as the independent unit.
 """
@@ -40,59 +40,79 @@ class Tokens(Struct):
 
 
 class Seconds(Struct):
-    """Summed over episodes, which overlap in time."""
+    """The time that episodes waited. It is summed over episodes, so it can exceed the length of the run."""
 
     engine: float
     environment: float
 
 
 class Report(Struct, kw_only=True):
-    """Means are over the scored episodes, and intervals allow the others any score. What is not known is None."""
+    """What a set of episodes says about a model.
+
+    Means are over the scored episodes. An `Estimate` has a `mean`, and a 95% interval from `low` to `high` that allows
+    the episodes with no score to have had any. A value that is not known is None.
+    """
 
     format: int = FORMAT
+    """The version of this report's layout, for programs that read it as JSON."""
     envs: list[str]
+    """The names of the environments that were played."""
     models: list[str]
+    """The names of the models that played."""
     episodes: int
+    """How many episodes there are."""
     scored: int
+    """How many of them have a reward."""
     errors: int
+    """How many ended in an error, and so have no reward."""
     error_causes: dict[str, int]
-    """The five commonest messages."""
+    """The five commonest error messages, with their counts."""
     groups: int
+    """How many groups there are."""
     tasks: int
+    """How many different tasks were played."""
     reward: Estimate | None
-    """The mean over scored episodes, with its 95% interval."""
+    """The mean reward."""
     win_metric: str | None
-    """Unless one is named, the first of `won`, `success`, `exact` and `correct` that the file has."""
+    """The metric that marks a win. Unless you name one, it is the first of `won`, `success`, `exact` and `correct` that
+    the episodes have."""
     win_rate: Estimate | None
     """The share of episodes whose `win_metric` is at least 1."""
     pass_at_k: dict[int, Estimate]
-    """The chance that k episodes drawn from a group hold a win, over groups with at least k scored. k is each power of
-    two, and the group size."""
+    """For each k, the chance that k episodes drawn from a group include a win. It uses the groups with at least k
+    scored episodes. k is each power of two, and the group size."""
     guesses: dict[str, int]
     """Wordle's wins by number of guesses, and `lost`."""
     stop_reasons: dict[str, int]
+    """How many episodes ended for each reason."""
     metrics: dict[str, float]
+    """The mean of each metric."""
     turns_per_episode: float | None
+    """The mean number of model turns."""
     calls: int
+    """How many tool calls were parsed, in the scored episodes."""
     malformed_calls: int
+    """How many attempts at a call could not be parsed, in the scored episodes."""
     malformed_call_rate: float | None
-    """`malformed_calls` out of those plus `calls`. Example turns in the opening do not count."""
+    """The share of attempted calls that were malformed. Example turns in the opening do not count."""
     no_gradient_share: float | None
     """The share of scored groups whose rewards are all equal, so that every advantage is 0."""
     tokens: Tokens
+    """Token counts: `total`, `sampled`, `sampled_per_episode`, `cached` and `cache_hit_rate`."""
     seconds: Seconds
+    """The time spent waiting for the `engine` and for the `environment`, summed over the episodes."""
     call_share: float | None = None
-    """Of turns, those with a call that was read."""
+    """The share of turns that made at least one tool call."""
     prefixes_lost: int = 0
-    """Turns whose agent had rewritten its history, so that they could not go on from the tokens before."""
+    """How many turns could not continue from the earlier tokens, because the agent had edited its history."""
     prefixes_lost_at: dict[int, int] = {}
-    """How many, by the index of the first message that had changed. Only the commonest are listed."""
+    """The same count, by the index of the first edited message. Only the five commonest are listed."""
     seats: "dict[str, Report]" = {}
-    """The other seats' reports. All else here is of the main seat."""
+    """A report for each other seat. All the other fields are about the main seat."""
 
 
 class Difference(Struct):
-    """Means over the shared tasks, each of which counts once. `difference` is the second less the first."""
+    """Two means over the shared tasks, each of which counts once. `difference` is the second minus the first."""
 
     first: float
     second: float
@@ -111,35 +131,48 @@ class TaskChange(Struct):
 
 
 class Comparison(Struct, kw_only=True):
+    """How two sets of episodes differ. Rewards and wins are compared task by task."""
+
     format: int = FORMAT
+    """The version of this comparison's layout, for programs that read it as JSON."""
     first: Report
+    """The report on all the episodes of the first set."""
     second: Report
+    """The report on all the episodes of the second set."""
     shared_tasks: int
+    """How many tasks both played."""
     reward: Difference | None
-    """None if the two share no scored task, as two training steps may not."""
+    """The `first` and `second` mean rewards on the shared tasks, their `difference` with its interval, and a `verdict`
+    in words. None if the two share no scored task."""
     win_rate: Difference | None
+    """The same for the win rate. None if there is no metric that marks a win."""
     better: int
+    """On how many shared tasks the second set has the higher mean reward."""
     worse: int
+    """On how many it has the lower one."""
     tied: int
+    """On how many the means are equal."""
     undecided: int = 0
-    """These four count the shared tasks. One is undecided if its errors could have made it better or worse."""
+    """On how many the result depends on what the episodes that failed would have scored."""
     largest_gains: list[TaskChange]
+    """Every task that got better, with the largest gain first. Each has `task_id`, `task`, `first` and `second`."""
     largest_losses: list[TaskChange]
-    """These two list every task that got better or worse, with the largest change first."""
+    """Every task that got worse, with the largest loss first."""
     behaviour: Behaviour = msgspec.field(default_factory=Behaviour)
     """The tools, arguments and phrases whose share of episodes moved most."""
 
 
 def report(path: Source, *, win_metric: str | None = None) -> Report:
-    """Report on a trajectory file, or on a batch.
+    """Return the rewards, win rates, faults and costs of a trajectory file or a batch.
 
-    An episode is won if its `win_metric` is at least 1. By default that is the first of WIN_METRICS that they have.
+    An episode is won if its `win_metric` is at least 1. By default that is the first of `won`, `success`, `exact` and
+    `correct` that the episodes have.
     """
     return summarize(_read(path), win_metric)
 
 
 def compare(first: Source, second: Source, *, win_metric: str | None = None) -> Comparison:
-    """Compare two files or batches. Rewards are paired by task, so that one task's being harder adds no noise."""
+    """Compare two files or batches. Rewards are paired by task, so differences in difficulty add no noise."""
     before, after = _read(first), _read(second)
     behaviour = compare_behaviour(_sample(first, before), _sample(second, after))
     return compare_episodes(before, after, win_metric, behaviour)
@@ -275,7 +308,10 @@ def _sample(source: Source, episodes: list[Digest]) -> Iterator[Trajectory]:
 
 
 def _by_task(episodes: Iterable[Digest]) -> list[list[list[Digest]]]:
-    """Groups that played one task are not independent either, unless it is the only task that there is."""
+    """Return the groups of each task, which is the independent unit.
+
+    If there is only one task, each group is a unit.
+    """
     groups = grouped(episodes, lambda episode: (episode.run_id, episode.group)).values()
     tasks = grouped(groups, lambda group: group[0].task_id)
     return list(tasks.values()) if len(tasks) > 1 else [[group] for group in groups]
@@ -301,7 +337,7 @@ def _ratio(part: float, whole: float) -> float | None:
 
 
 def _guesses(scored: list[Digest]) -> dict[str, int]:
-    """Wins by the number of guesses that they took, and then the losses."""
+    """Count Wordle's wins by the number of guesses that they took, and then the losses."""
     counts = Counter(int(turns) for episode in scored if (turns := episode.metrics.get("turns_if_won")) is not None)
     if not counts:
         return {}
@@ -319,7 +355,7 @@ def _sign(first: float, second: float) -> int:
 
 
 def _is_decided(first: Scores, second: Scores, bounds: Bounds) -> bool:
-    """Whether a task is better, worse or tied whatever its errors would have scored."""
+    """Tell whether a task is better, worse or tied no matter what its failed episodes would have scored."""
     signs = {_sign(fmean(filled(first, one)), fmean(filled(second, other))) for one, other in (bounds, bounds[::-1])}
     return len(signs) == 1 and bool(filled(first) and filled(second))
 

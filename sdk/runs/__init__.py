@@ -1,1 +1,1 @@
-"""One rollout call: its checks and its tasks, the scheduler, and the executors that play its episodes."""
+"""Carries out one call of `rollout` or `stream`. Start with run.py, which puts the other files together."""

@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster. Ray restarts one that dies, and they are kept until a module is reloaded."""
+"""Runs workers on a Ray cluster. Ray restarts one that dies. They are kept between calls until a module is reloaded."""
 
 import asyncio
 import math
@@ -23,8 +23,10 @@ def _kept_workers(job: str, version: int) -> list["_RayWorker"]:
 
 
 class _RayWorker:
+    """A `Remote` that is a Ray actor."""
+
     replays = 3
-    """A lost node can take a restarted worker with it again."""
+    """This is more than for a local worker, since a restarted actor may land on the dying node again."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
@@ -47,7 +49,7 @@ class _RayWorker:
         return result
 
     async def recover(self) -> None:
-        """Ray's own retries are all spent while it is still finding out that a node is gone, so this waits instead."""
+        """Wait until the actor answers again. Ray's own retries would run out before it learns that a node is gone."""
         backoff = Backoff(1.0, 1.0, retries=_RESTART_SECONDS)
         while True:
             try:

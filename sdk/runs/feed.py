@@ -1,8 +1,9 @@
 """Decides when a stream starts a group, and which finished group it hands out next.
 
-Under `max_staleness` each group has a last step at which it may be handed out. A group starts only if the trainer will
-have room for it by then, and a younger one is handed out first only if that leaves room for all the older ones. So
-while the trainer keeps its pace no episode is wasted. A group that does go stale is dropped, and its task played again.
+Under `max_staleness`, each group has a last weight step at which it may be handed out. A group starts only if the
+trainer will have room for it by then. A younger group is handed out first only if that leaves room for all the older
+ones. So no episode is wasted while the trainer keeps its pace. A group that does go stale is dropped, and its task is
+played again.
 """
 
 import asyncio
@@ -27,15 +28,17 @@ _GROUPS_BEFORE_ASKING = 32
 
 @dataclass(eq=False)
 class _Outstanding:
+    """A group that has started, and has not yet been handed out or dropped."""
+
     group: Group
     oldest: int
-    """The step at which it started, and once it has ended that of its oldest token."""
+    """The weight step of its oldest token. Until the group ends, it is the step at which the group started."""
     tries: int = 1
     records: list[Trajectory] = field(default_factory=list)
 
 
 class Pace:
-    """How many groups the trainer takes before it updates, and how many updates it then makes."""
+    """Learns how many groups the trainer takes before it updates the weights, and how many updates it then makes."""
 
     def __init__(self, weights: WeightStatus, given: int | None) -> None:
         self._weights, self._given = weights, given
@@ -43,7 +46,10 @@ class Pace:
         self.step, self.taken = weights.step, 0
 
     def look(self) -> int:
-        """Return the weight step. Call it only while the trainer asks for a group, when all its updates are made."""
+        """Note any new updates, and return the weight step.
+
+        Call this only while the trainer asks for a group, since only then has it made all its updates.
+        """
         if (step := self._weights.step) != self.step:
             if self.taken:
                 self._groups, self._updates = self._given or self.taken, step - self.step
@@ -51,11 +57,15 @@ class Pace:
         return step
 
     def room_through(self, step: int, asked: bool) -> int:
-        """Count the groups that the trainer will still take by the end of `step`. With `asked`, it waits for one."""
+        """Count the groups that the trainer will still take by the end of `step`.
+
+        `asked` says that it awaits one now.
+        """
         groups = self._groups or self.taken + asked
         return max(groups - self.taken, asked) + (step - self.step) // self._updates * groups
 
     def check(self, max_staleness: int) -> None:
+        """Warn or raise if the trainer keeps taking groups and never reports a weight update."""
         cause = (
             f"This stream has handed out {self.taken} groups with no weight update, so it cannot tell their age. "
             "Call policy.update_weights(), or change the weights inside `with policy.paused()`."
@@ -67,8 +77,10 @@ class Pace:
 
 
 class Feed:
+    """Stands between a run and the trainer. The run draws groups from `paced`, and the trainer calls `take`."""
+
     def __init__(self, options: StreamOptions, weights: WeightStatus, settled: Callable[[Group, Batch], None]) -> None:
-        """`settled` hears of each group that is handed out, or that `keep` refuses."""
+        """`settled` is called with each group that is handed out, or that `keep` refuses."""
         self._bound, self._keep, self._settled = options.max_staleness, options.keep, settled
         self._look_ahead = options.look_ahead or 2 * math.ceil(options.concurrency / options.group_size)
         self._pace = Pace(weights, options.groups_per_update)
@@ -85,7 +97,11 @@ class Feed:
         self.dropped: Counter[str] = Counter()
 
     async def paced(self, groups: AsyncIterator[Group]) -> AsyncIterator[Group]:
-        """Takes a task only when its group may start. With a bound, it lasts until none can have to be played again."""
+        """Yield each group when it may start, and yield again a group that went stale.
+
+        A task is drawn only when its group may start. Under `max_staleness`, this does not end while any group could
+        still go stale.
+        """
         drawing: asyncio.Future[Group | None] | None = None  # apart, since a curriculum may wait for a replayed group
         try:
             while True:
@@ -112,6 +128,7 @@ class Feed:
                 drawing.cancel()
 
     def collect(self, record: Trajectory) -> None:
+        """Take a record from the run, and note when its group is complete."""
         entry = self._outstanding[record.group]
         entry.records.append(record)
         if record.seat is None and sum(other.seat is None for other in entry.records) == len(entry.group.samples):
@@ -119,7 +136,7 @@ class Feed:
             self._wake_both()
 
     def stop(self) -> None:
-        """Nothing more will end."""
+        """Note that the run has ended, so no more groups will come."""
         self._over = True
         self._wake_taker.set()
 
@@ -130,6 +147,7 @@ class Feed:
         await asyncio.gather(*self._judging, return_exceptions=True)
 
     async def take(self) -> Batch | None:
+        """Wait for the next group to hand out. Return None when there are no more."""
         self._asked = True
         try:
             while True:
@@ -148,6 +166,7 @@ class Feed:
             self._asked = False
 
     def check_end(self) -> None:
+        """Raise if `keep` refused every group of a stream that has ended."""
         if self._refused_in_a_row and not self._handed_out:
             raise UsageError(self._refusal(f"all {self._refused_in_a_row} groups of this stream"))
 
@@ -195,6 +214,7 @@ class Feed:
             raise UsageError(self._refusal(f"{_MOST_DROPS_IN_A_ROW} groups in a row, so the stream stops"))
 
     def _choose(self) -> _Outstanding | None:
+        """Drop the stale groups, and return the one to hand out now. None means that the trainer must wait."""
         step, bound = self._pace.look(), self._bound
         if bound is None:
             return next(iter(self._ready), None)

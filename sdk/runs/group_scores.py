@@ -1,4 +1,4 @@
-"""Gives a group the rewards that depend on all its episodes: those of cut-off ones, and those of `score_group`."""
+"""Gives a group the rewards that depend on all its episodes: those of cut-off episodes, and those of `score_group`."""
 
 import asyncio
 import inspect
@@ -20,7 +20,10 @@ from tokengym.sdk.records.unscored import rank_unscored_last
 async def finish_group(
     group: list[Played], score_group: GroupScorer | None, earlier: Sequence[Trajectory] = ()
 ) -> list[Played]:
-    """Give the episodes their final rewards. If `score_group` fails, none keeps one. `earlier` are already saved."""
+    """Give a group's episodes their final rewards. If `score_group` fails, they all become errors.
+
+    `earlier` are the group's records that a resumed file already has.
+    """
     rank_unscored_last([*earlier, *(record for played in group for record in played.records)])
     if score_group is None:
         return group

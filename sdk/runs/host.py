@@ -1,7 +1,9 @@
-"""The caller's side of worker processes, which rollouts and the gateway share.
+"""Runs a job in worker processes, for rollouts and for the gateway.
 
-A host ships some policies to each worker, with a function that opens a service there. It passes calls to that service,
-tells the workers of every weight update, and sets a worker up again after it has restarted.
+`WorkerHost` is the caller's side. It sends each worker some policies, and a function that opens a service there. It
+passes calls to that service, tells the workers of every weight update, and sets a worker up again after a restart.
+
+`JobRunner` is the worker's side. It keeps only state that can be rebuilt, so a worker can restart safely.
 """
 
 import asyncio
@@ -45,7 +47,8 @@ class PackedJob(NamedTuple):
     service: bytes
     """The `OpenService`, and the tool formats that the policies use."""
     players: dict[str | None, tuple[str, bytes, RunSettings]]
-    """Each completer has a key, by which a worker knows that it has loaded it before."""
+    """For each seat: a key by which a worker knows a policy that it has already, the pickled policy, and its
+    settings."""
     modules: dict[str, ModuleState]
 
 
@@ -66,7 +69,7 @@ class Remote(Protocol):
 
 
 class WorkerHost:
-    """Runs one job on some workers. In each, `open_service(players)` gives the object that `call` reaches."""
+    """Runs one job on some workers. Each worker calls `open_service(players)`, and `call` reaches the result."""
 
     def __init__(self, remotes: Sequence[Remote], players: Players, open_service: OpenService) -> None:
         self._remotes, self._job_id, self._job = remotes, secrets.token_hex(8), _packed(players, open_service)
@@ -156,6 +159,7 @@ class JobRunner:
         self._modules = ModuleFollower()
 
     async def begin(self, job_id: str, job: PackedJob) -> None:
+        """Load a job's policies and open its service, unless that has been done."""
         if job_id not in self._jobs:
             ready = asyncio.get_running_loop().create_future()
             self._jobs[job_id] = _OpenJob(ready, asyncio.create_task(self._hold(job_id, job, ready)), set())
@@ -172,7 +176,7 @@ class JobRunner:
             job.calls.discard(task)
 
     async def follow(self, key: str, state: copies.WeightState) -> None:
-        """Apply a policy's weight state, unless a later one has overtaken it."""
+        """Apply a policy's weight state, unless a newer one has arrived first."""
         if state.serial >= self._weights.setdefault(key, state).serial:
             self._weights[key] = state
             if isinstance(completer := self._completers.get(key), TokenCompleter):

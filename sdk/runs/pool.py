@@ -1,7 +1,7 @@
-"""Plays episodes in other processes, ours or Ray's. A group goes to one worker, and an episode comes back whole.
+"""Plays episodes in worker processes, on this machine or on Ray. All the episodes of a group go to one worker.
 
-Seeds belong to episodes, not to workers, so the results are those of one process. The episodes of a worker that dies
-are played again, half as many at a time, until the one that kills it fails alone.
+Seeds belong to episodes and not to workers, so the results are the same as in one process. If a worker dies, its
+episodes are played again, half as many at a time, until the one that kills it fails alone.
 """
 
 import asyncio
@@ -51,7 +51,10 @@ async def _in_worker(job: Job, players: Players) -> AsyncIterator[Executor]:
 
 
 async def _end_process_if_stuck(env_timeout: float | None) -> None:
-    """Keep putting off a timer that ends the process. Code that is stuck in C stops every timer but faulthandler's."""
+    """End the process if its event loop stops running for too long.
+
+    This keeps putting off faulthandler's timer, which is the only kind that fires while code is stuck in C.
+    """
     try:
         while env_timeout:
             faulthandler.dump_traceback_later(env_timeout + _GRACE_SECONDS, exit=True, file=2)
@@ -61,7 +64,7 @@ async def _end_process_if_stuck(env_timeout: float | None) -> None:
 
 
 class _Admission:
-    """Lets episodes into one worker in the order that they come. Each sets a limit on how many play there with it."""
+    """Lets episodes into one worker in the order that they come. Each may limit how many play there at once."""
 
     def __init__(self) -> None:
         self._playing: Counter[float] = Counter()
@@ -101,7 +104,8 @@ class _Pool:
         self._load: Counter[Remote] = Counter()
         self._admissions = {remote: _Admission() for remote in remotes}
         self._deaths_left = float(max(_DEATHS_BEFORE_GIVING_UP, 2 * group_size))
-        """Finding each deadly episode takes a restart, so a run stops if many are found before any ends well."""
+        """How many more episodes may kill their worker before the run stops. There is no limit once any has ended
+        well."""
         self._latest = -1, remotes[0]
         """The last group to start, and its worker."""
 
@@ -115,7 +119,10 @@ class _Pool:
             self._load[remote] -= 1
 
     async def _play_until_alone(self, remote: Remote, blank: Trajectory, env: str) -> Played:
-        """Play an episode. After each death of its worker it plays with half as many others, and fails only alone."""
+        """Play an episode. Each time that its worker dies, play it again beside half as many others.
+
+        It becomes an error only if the worker also dies when it plays alone.
+        """
         admission, limit, losses = self._admissions[remote], math.inf, 0
         while True:
             async with admission.admitted(limit):

@@ -1,4 +1,4 @@
-"""Fits the process to thousands of episodes at once: its open-file limit, and how often it collects garbage."""
+"""Prepares the process for thousands of episodes at once: it may open more files, and collects garbage less often."""
 
 import contextlib
 import gc

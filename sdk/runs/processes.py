@@ -1,7 +1,7 @@
-"""Worker processes on this machine. They are kept between calls until a module is reloaded, and end with the caller.
+"""Runs workers as child processes. They are kept between calls until a module is reloaded, and end with the caller.
 
-A worker runs none of the caller's script, so that needs no main guard. Calls and answers that are ready together
-travel together, in order, since waking a thread or a process costs more than pickling an episode.
+A worker runs none of the caller's script, so the script needs no main guard. Calls and answers that are ready together
+are sent together, since waking a thread or a process costs more than pickling an episode.
 """
 
 import asyncio
@@ -109,7 +109,7 @@ class ChildProcess:
         return unsent is not None
 
     def kill(self) -> None:
-        """End it now, with the processes that it started, and wait until that is known."""
+        """Kill the process and all that it started, and wait until its calls have failed."""
         if self.is_running:
             _kill_group(self._process)
             self._listener.join()
@@ -132,6 +132,7 @@ class ChildProcess:
         return result
 
     def _listen(self, connection: Connection, lifeline: socket.socket) -> None:
+        """Pass each answer to its caller until the process ends, and then fail the calls that still wait."""
         process = self._process
         with contextlib.suppress(EOFError, OSError):
             while True:

@@ -27,7 +27,7 @@ _AGENTS_PART_UNKNOWN = (
 
 
 class Rescorer:
-    """Has an executor score saved episodes again, so many at once."""
+    """Scores saved episodes again on an executor, with at most `concurrency` at once."""
 
     def __init__(self, executor: Executor, score_group: GroupScorer | None, concurrency: int) -> None:
         self._executor, self._score_group = executor, score_group
@@ -40,7 +40,10 @@ class Rescorer:
         return await finish_group([task.result() for task in tasks], self._score_group)
 
     async def episode(self, records: Sequence[Trajectory], env: str) -> Played:
-        """Return new records for one episode's seats, the main one's last. One whose play failed stays an error."""
+        """Score one episode again, and return new records for its seats, with the main seat's last.
+
+        An episode that failed while it was being played stays an error.
+        """
         *others, main = copies = [replace(record) for record in records]
         if main.seat is not None or not (replay := replay_of(main)):
             return Played(copies, UsageError(main.error or "The main seat's record is missing."))
@@ -78,7 +81,7 @@ def by_episode(records: Iterable[Trajectory]) -> list[list[Trajectory]]:
 
 
 def _restore(other: Trajectory, replay: Replay) -> None:
-    """Give another seat the agent's reward again, and its turns the environment's new ones."""
+    """Update the record of a seat other than the main one: it keeps the agent's reward, and gets new turn rewards."""
     if other.replay:
         other.stop_reason, other.error, other.replay = other.replay.ending.stop_reason, None, None
     if other.agent_reward is not None or other.reward is None or other.unscored_by:
@@ -87,7 +90,7 @@ def _restore(other: Trajectory, replay: Replay) -> None:
 
 
 async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, options: RolloutOptions) -> list[Trajectory]:
-    """Return new records in the same order."""
+    """Score records of any number of runs again, and return new records in the same order."""
     runs = grouped(range(len(records)), lambda index: main_run_id(records[index].run_id, records[index].seat))
     score_group = named_function(options.score_group, "score_group")
     results = list(records)
@@ -122,7 +125,7 @@ async def rescore_all(records: Sequence[Trajectory], env: EnvLike | None, option
 async def _sources_for(
     record: Trajectory, env: EnvLike | None, options: RolloutOptions
 ) -> AsyncIterator[tuple[Sources, RolloutOptions]]:
-    """Set up the environment with the options that the run had, and those given now over them."""
+    """Set up the environment with the options that the run had. Those that are given now replace them."""
     if (env is None) != (record.env == NO_ENVIRONMENT):
         had = "no environment, so give None" if env else f"the environment {record.env!r}, so name one"
         raise UsageError(f"These episodes were played with {had}.")

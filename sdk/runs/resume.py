@@ -1,7 +1,8 @@
-"""Continues a file's run, so that it ends with each episode exactly once. A changed run is refused, untouched.
+"""Continues the run in a file, so that the file ends with each episode exactly once.
 
-The saved episodes of a group that lacks rewards are scored again. So one whose judge was down is not sampled again,
-and the group's rewards all come from one reward function.
+If the run's settings, tasks or reward have changed, it is refused and the file is not touched. In a group that lacks
+some rewards, the saved episodes are scored again. So an episode whose judge was down is not sampled again, and all of a
+group's rewards come from one reward function.
 """
 
 import asyncio
@@ -33,7 +34,7 @@ _REPEATS = 3
 class SavedTask(NamedTuple):
     task_id: str
     env: str | None
-    """Its environment's key in `Sources`. None if that cannot be replayed."""
+    """Its environment's key in `Sources`. None if that environment's episodes cannot be scored again."""
 
 
 class Resumed(NamedTuple):
@@ -67,13 +68,14 @@ async def resume(
 
 
 _Seats = list[tuple[range, EpisodeHeader]]
-"""An episode's lines with their places. The main seat's is the last."""
+"""The range of bytes and the header of each seat's line of one episode. The main seat's is the last."""
 
 
 def _whole_episodes(
     output: Output, run_id: str, players: Players, tasks: Sequence[SavedTask]
 ) -> Mapping[tuple[int, int], _Seats]:
-    # As a file would hold them.
+    """Return the file's complete episodes by (group, sample). Refuse a file whose run differs from this one."""
+    # They are encoded and decoded, so that they compare equal with those that were read from the file.
     runs = {seat: msgspec.json.decode(encode(player.settings), type=RunSettings) for seat, player in players.items()}
     episodes: dict[tuple[int, int], dict[str | None, tuple[range, EpisodeHeader]]] = {}
     for place, line in output.episodes():
@@ -94,7 +96,7 @@ def _whole_episodes(
 
 
 async def _mended(records: list[Trajectory], env: str | None, rescorer: Rescorer) -> list[Trajectory]:
-    """Return what to keep of a group that lacks rewards: the episodes that were played to their end, scored again."""
+    """Score again the saved episodes of a group that lacks rewards, and return the records that can be kept."""
     run, episodes = records[-1].run, [episode for episode in by_episode(records) if replay_of(episode[-1])]
     if env is None:
         group = [Played(episode) for episode in episodes if episode[-1].reward is not None]
@@ -119,7 +121,10 @@ async def _scored_again(episode: list[Trajectory], env: str, rescorer: Rescorer)
 
 
 def _to_compare(scored: Mapping[tuple[int, int], _Seats], sizes: Counter[int], run: RunSettings) -> list[list[range]]:
-    """Choose saved episodes with as many different rewards as can be. Under `score_group`, choose whole groups."""
+    """Choose the saved episodes on which to test the reward, with as many different rewards as possible.
+
+    Under `score_group`, whole groups are chosen.
+    """
     if run.score_group:
         whole = [group for group, size in sizes.items() if size == run.group_size]
         chosen = whole[: max(_EPISODES_COMPARED // (run.group_size or 1), 1)]
@@ -163,6 +168,7 @@ def _differ(one: float | None, other: float | None) -> bool:
 
 
 def _changes(old: RunSettings, new: RunSettings) -> str:
+    """Describe the settings that differ between two runs. The text is empty if none does."""
     old = replace(old, env_options=Credentials(old.env_options).options)  # older files hold them
     # An agent's own sampling values may show the engine's mode in one episode and not in the next.
     if new.agent or not (new.sampling and new.sampling.changes_logprobs):

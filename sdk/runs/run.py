@@ -1,4 +1,4 @@
-"""One rollout call from its checks to its last episode.
+"""Carries out one rollout call, from its checks to its last episode.
 
 The cheap checks come first: options, output file, environment and tasks, and only then the engine and its model.
 """
@@ -35,6 +35,8 @@ _Pace = Callable[[AsyncIterator[Group]], AsyncIterator[Group]]
 
 
 class Run:
+    """One call of `rollout` or `stream`. Making it checks the arguments, and `play` does the rest."""
+
     def __init__(self, env: EnvLike | None, policy: Policy, tasks: TasksLike, options: RolloutOptions) -> None:
         self._policies = _policies(policy, options.seats or {})
         self._agent = named_function(options.agent, "agent")
@@ -60,7 +62,13 @@ class Run:
     async def play(
         self, on_record: Callable[[Trajectory], None], pace: _Pace | None = None, writes: bool = True
     ) -> None:
-        """Hand over each record as it is made. A stream sets the `pace`, and may call `write` itself."""
+        """Play all the episodes.
+
+        Args:
+            on_record: It is called with each record as that is made.
+            pace: A stream's filter, which decides when each group starts.
+            writes: Whether each record goes to `out` at once. If not, the caller uses `write`.
+        """
         options = self._options
         output = self._checked(Output(options.out)) if options.out else None
         resumes = options.resume and self.handed_out is None
@@ -136,6 +144,7 @@ class Run:
         return self._options.resume or (self.handed_out is not None and not self._options.overwrite)
 
     def _checked(self, output: Output) -> Output:
+        """Refuse a file that has content, unless the run is to continue it or to replace it."""
         if output.has_content and not (self._continues_file or self._options.overwrite):
             if isinstance(self._options, StreamOptions):
                 raise UsageError(f"{output.path} exists. Continue it with `state`, or replace it with `overwrite`.")
@@ -143,6 +152,7 @@ class Run:
         return output
 
     def _describe(self, settings: RunSettings, seed: int, task_count: int | None) -> RunSettings:
+        """Add this run's options to a policy's settings, as its records will hold them."""
         options = self._options
         return msgspec.structs.replace(
             settings,
@@ -165,6 +175,7 @@ class Run:
         )
 
     async def _groups(self, tasks: TaskList) -> AsyncIterator[Group]:
+        """Yield a group for each task, without the samples that a resumed file already has."""
         number = -1
         async for assignment in tasks:
             number += 1

@@ -1,4 +1,4 @@
-"""Where a run's environments come from: this process, a server, or nowhere. Each is set up once for the run."""
+"""Finds a run's environments, in this process or on a server, and sets each up once for the run."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,8 @@ NO_ENVIRONMENT = "agent"
 
 
 class EnvSource(Protocol):
+    """What a run needs of an environment, wherever that lives: its tasks, and a session for each episode."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -56,7 +58,7 @@ class _InProcess:
 
 
 class WithOwnAgent(_InProcess):
-    """A scheme that brings an agent. Its episodes have no session, since that agent drives the environment."""
+    """An environment of another library that has a loop of its own. An agent drives it, so `open` gives no session."""
 
     def __init__(self, spec: EnvSpec, agent: str, timeout: float | None) -> None:
         super().__init__(spec)
@@ -75,7 +77,7 @@ class WithOwnAgent(_InProcess):
 
 
 class _NoEnvironment:
-    """An agent's tasks are taken as they are. A plain value, such as a line of a text file, is a `prompt`."""
+    """Stands in where an agent plays with no environment. A task that is not a dict becomes a `prompt`."""
 
     name = NO_ENVIRONMENT
     task_fields: tuple[str, ...] = ()
@@ -107,7 +109,10 @@ class _ClassKey(str):
 
 
 class Sources:
-    """A run's environments: the one that was named, under the key "", and those that tasks name in `env`."""
+    """Holds a run's environments by key.
+
+    The main one has the key "", and one that a task names in `env` has that name.
+    """
 
     def __init__(self, env: EnvLike | None, options: RolloutOptions) -> None:
         self._env, self._options = env, options
@@ -119,7 +124,7 @@ class Sources:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Spans the play in this process. Each environment is set up before its first episode, and closed after."""
+        """Keep the environments set up for the length of a block. One that is first used inside it is set up then."""
         async with contextlib.AsyncExitStack() as self._running:
             self._running.callback(setattr, self, "_running", None)
             for source in list(self._by_key.values()):
@@ -127,6 +132,7 @@ class Sources:
             yield
 
     async def get(self, key: str = "") -> EnvSource:
+        """Return the environment with this key, and connect to it if this is its first use."""
         if key not in self._by_key:
             async with self._connecting:
                 if key not in self._by_key:
@@ -175,11 +181,14 @@ class Sources:
         return key
 
     def assignment(self, key: str, task: Task) -> Assignment:
-        """Pair a task with its environment. A task for another one than the run's names it, as it would in a file."""
+        """Pair a task with its environment. If that is not the main one, the task names it in `env`, as in a file."""
         return Assignment(key, {"env": str(key)} | task if key and "env" not in self._by_key[key].task_fields else task)
 
     async def assign(self, rows: list[TaskRow], key: str = "") -> list[Assignment]:
-        """Turn rows into tasks. Each is checked by its environment: that of `key`, or else the one that it names."""
+        """Check rows, and turn them into tasks.
+
+        Each belongs to the environment of `key`, or else to the one it names.
+        """
         keys = [key or await self._key_of(row) for row in rows]
         checked = {}
         for each in dict.fromkeys(keys):

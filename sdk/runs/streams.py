@@ -1,4 +1,4 @@
-"""What `stream()` and `astream()` give: a generator of groups that also counts what it dropped, and knows its state."""
+"""Defines the generators that `stream()` and `astream()` return. They can save their state, and continue from it."""
 
 import asyncio
 import contextlib
@@ -22,19 +22,24 @@ from tokengym.sdk.runs.scheduler import Group
 
 
 class _StreamState(msgspec.Struct, kw_only=True):
+    """How far a stream has come. `state_dict()` has these fields, and checkpoints store them."""
+
     seed: int
     run_id: str = ""
     drawn: int = 0
     """How many tasks have been taken."""
     last_task: str = ""
+    """The ID of the last of them, which shows whether a restored stream has the same tasks."""
     pending: frozenset[int] = frozenset()
-    """Those among them that were not yet handed out."""
+    """The numbers of the groups that were drawn, and not yet handed out."""
     weight_step: int = 0
     dropped: dict[str, int] = {}
     curriculum: dict[str, Any] = {}
 
 
 class AsyncStream(AsyncGenerator[Batch, None]):
+    """What `astream` returns. Use it with `async for`, which gives a `Batch` for each group as that ends."""
+
     def __init__(self, run: Run, options: StreamOptions, weights: WeightStatus, engine: Engine | None) -> None:
         try:
             state = msgspec.convert({"seed": run.seed} if options.state is None else options.state, _StreamState)
@@ -58,11 +63,11 @@ class AsyncStream(AsyncGenerator[Batch, None]):
 
     @property
     def dropped(self) -> Mapping[str, int]:
-        """How many groups `keep` refused, and how many went `stale` and were played again."""
+        """How many groups `keep` refused, and how many went `stale` and were played again, under those two keys."""
         return {why: self._feed.dropped[why] for why in ("keep", "stale")}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Pass it as `state=` to play the groups not yet yielded."""
         state = self._progress.state
         return msgspec.structs.asdict(state) | {
             "pending": sorted(state.pending),
@@ -78,21 +83,26 @@ class AsyncStream(AsyncGenerator[Batch, None]):
         return await self._groups.athrow(*error)
 
     async def aclose(self) -> None:
-        """Cancel what is in play."""
+        """End the stream, and cancel the episodes in play."""
         await self._groups.aclose()  # the inherited one raises if the stream has already ended
 
 
 class Stream(Generator[Batch, None, None]):
+    """What `stream` returns. It is a generator that gives a `Batch` for each group as that ends.
+
+    Call `close()` to end it early, which cancels the episodes in play.
+    """
+
     def __init__(self, inner: AsyncStream) -> None:
         self._inner, self._groups = inner, _waiting_for(inner)
 
     @property
     def dropped(self) -> Mapping[str, int]:
-        """How many groups `keep` refused, and how many went `stale` and were played again."""
+        """How many groups `keep` refused, and how many went `stale` and were played again, under those two keys."""
         return self._inner.dropped
 
     def state_dict(self) -> dict[str, Any]:
-        """Return plain data to save with a checkpoint. Given as `state=`, it plays the groups not yet handed out."""
+        """Return plain data to save with a checkpoint. Pass it as `state=` to play the groups not yet yielded."""
         return self._inner.state_dict()
 
     def send(self, value: None) -> Batch:
@@ -103,6 +113,8 @@ class Stream(Generator[Batch, None, None]):
 
 
 class _StreamProgress:
+    """Keeps a stream's state up to date as groups are drawn and handed out."""
+
     def __init__(self, state: _StreamState, run: Run, curriculum: Curriculum | None, write_late: bool) -> None:
         """With `write_late`, a group goes to the file only once it cannot go stale, so the file has each group once."""
         self._run, self._curriculum, self.write_late = run, curriculum, write_late
@@ -110,6 +122,7 @@ class _StreamProgress:
         """It is only ever replaced whole, since another thread may read it."""
 
     async def remaining(self, groups: AsyncIterator[Group]) -> AsyncIterator[Group]:
+        """Yield the groups to play: those that a restored state had pending, and then the ones after its last."""
         restored, again, count = self.state, [], 0
         changed = UsageError("`state` is of a stream with other tasks. Give the same tasks, from their beginning.")
         while count < restored.drawn:
@@ -131,6 +144,7 @@ class _StreamProgress:
                 yield group
 
     def settled(self, group: Group, records: Batch) -> None:
+        """Note that a group has been handed out, or refused by `keep`."""
         if self.write_late:
             self._run.write(sorted(records, key=lambda record: (record.sample, record.seat is None)))
         if self._curriculum:
@@ -141,6 +155,7 @@ class _StreamProgress:
 async def _play(
     run: Run, feed: Feed, progress: _StreamProgress, weights: WeightStatus, engine: Engine | None
 ) -> AsyncGenerator[Batch, None]:
+    """Play the run in a background task, and yield the groups that the feed hands out."""
     updates, changes = weights.updates, engine and engine.weight_changes
     playing = asyncio.create_task(
         run.play(feed.collect, lambda groups: feed.paced(progress.remaining(groups)), writes=not progress.write_late)

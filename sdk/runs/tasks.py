@@ -1,6 +1,7 @@
-"""Which tasks a run plays, and in what order. Every task is checked, with its place named, before it is played.
+"""Decides which tasks a run plays, and in what order. Each is checked before it is played, and an error names its row.
 
-A list or a text file is checked whole before any episode. Of a large set only the beginning is, and the rest in play.
+A list or a text file is checked whole before any episode starts. Of a large data set only the beginning is, and the
+rest is checked as it is read.
 """
 
 import asyncio
@@ -29,7 +30,9 @@ _MADE_AT_ONCE = 4096
 
 
 class Tasks:
-    """A choice among tasks, for `tasks=`. Each method gives a new one, and nothing is read until a run begins.
+    """Describes which tasks to play, to be passed as `tasks=`. It can shuffle, limit and mix them.
+
+    Each method returns a new `Tasks`, and nothing is read until a run begins.
 
     Args:
         source: Anything that `tasks=` takes. None is the environment's own tasks, without end.
@@ -68,11 +71,11 @@ class Tasks:
         return self._then("shuffle", None if seed is None else _whole(seed, "A seed", -math.inf))
 
     def limit(self, count: int) -> Self:
-        """Keep at most the first `count`."""
+        """Keep only the first `count` tasks."""
         return self._then("limit", _whole(count, "A limit", 1))
 
     def sample(self, count: int, seed: int | None = None) -> Self:
-        """Draw at most `count` at random, and none twice."""
+        """Draw at most `count` tasks at random, and none twice."""
         return self.shuffle(seed).limit(count)
 
     def _then(self, step: str, value: int | None) -> Self:
@@ -89,13 +92,15 @@ TasksLike: TypeAlias = int | Source | Tasks
 
 
 class _OpenedTasks(NamedTuple):
+    """Tasks that have been opened. Each call of `assignments` goes through them from the start."""
+
     size: int | None
     """None where it is not known, or there is no end."""
     assignments: Callable[[], AsyncIterator[Assignment]]
 
 
 class TaskList:
-    """A run's tasks in order. All but an iterator's can be gone through again."""
+    """A run's tasks in order. They can be gone through more than once, unless they come from an iterator."""
 
     def __init__(self, sources: Sources, split: str, seed: int) -> None:
         if split not in SPLITS:
@@ -119,7 +124,7 @@ class TaskList:
         return self._assignments()
 
     async def _open(self, tasks: Tasks, needed: int | None, seed: int) -> _OpenedTasks:
-        """Open one choice of tasks. `needed` is the most that a mix around these will take."""
+        """Open one `Tasks`. If it is part of a mix, `needed` is the most that the mix will take."""
         key = await self._sources.key_for(tasks.env)
         if not isinstance(tasks.source, int | None):
             found = await asyncio.to_thread(open_tasks, tasks.source, (await self._sources.get(key)).task_fields)
@@ -158,6 +163,7 @@ class TaskList:
         return size
 
     async def _made(self, key: str, count: int | None, at_once: int, seed: int) -> _OpenedTasks:
+        """Open the tasks that an environment makes: `count` of them, or else `at_once` at a time without end."""
         source = await self._sources.get(key)
 
         async def assignments() -> AsyncIterator[Assignment]:
@@ -171,6 +177,7 @@ class TaskList:
         return _OpenedTasks(count, assignments)
 
     async def _rows(self, found: TaskSet, key: str) -> _OpenedTasks:
+        """Open the rows of a file, a list or a data set. A small set is checked now, and a large one as it is read."""
         is_small = found.kind == "held" or (found.count is not None and found.count <= CHECKED_WHOLE)
         if not self._lazily if found.kind == "once" else is_small:
             checked = await self._sources.assign(await asyncio.to_thread(all_rows, found.label, found.scan()), key)

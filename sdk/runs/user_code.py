@@ -1,7 +1,9 @@
-"""Gives a worker the values that the caller's own modules hold now, such as after `scoring.WEIGHT = 5`.
+"""Makes a worker run the same code as its caller, with the same values.
 
-A worker imports those modules afresh, so it would otherwise play with the values that their source gives. Installed
-packages are left alone. A value that cannot be copied, such as a lock or a model, stays the worker's own.
+The code of a script, of a notebook, or of a file that was loaded by its path is pickled whole. A worker imports all
+other modules afresh, and would so miss a change such as `scoring.WEIGHT = 5`. So the values in the user's own modules
+are copied over too. Installed packages are left alone. A value that cannot be copied, such as a lock or a model, stays
+the worker's own.
 """
 
 import contextlib
@@ -50,6 +52,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object) -> bytes:
+    """Pickle a value for a worker, together with any code of it that the worker could not import."""
     with _lock, contextlib.ExitStack() as stack, io.BytesIO() as file:
         for module in [module for name, module in sys.modules.copy().items() if name.startswith("_tokengym_env_")]:
             cloudpickle.register_pickle_by_value(module)
@@ -79,6 +82,8 @@ def _edited(module: ModuleType) -> float | None:
 
 
 class Value(NamedTuple):
+    """One value of a module, as it is sent to a worker."""
+
     pickled: bytes | None
     """None if it cannot be copied."""
     kind: str
@@ -90,18 +95,19 @@ class ModuleState(NamedTuple):
 
 
 def capture_modules() -> dict[str, ModuleState]:
-    """Return what the caller's own modules hold, by their names."""
+    """Return the values in the user's own modules, by module name."""
     modules = {name: module for name, module in sys.modules.copy().items() if _is_users(name, module)}
     return {name: ModuleState(module.__file__ or "", _values(module)) for name, module in modules.items()}
 
 
 class ModuleFollower(importlib.abc.MetaPathFinder):
-    """Sets a worker's modules to the caller's state: those that it has now, and the others once it imports them."""
+    """Gives a worker's modules the caller's values: at once if they are imported, and otherwise when they are."""
 
     def __init__(self) -> None:
         self._wanted: dict[str, ModuleState] = {}
         self._held: dict[str, dict[Path, Value]] = {}
-        """What each module was last set to. What episodes changed since then, such as a cache, is kept."""
+        """The values that each module was last given. Only what differs is set again, so a worker's own caches
+        survive."""
         self._has_changed = False
         self._replaced: dict[tuple[str, Path, Value], object] = {}
         """The functions and classes that were replaced. They are pickled by name, so no pickle can bring one back."""
@@ -173,7 +179,7 @@ class ModuleFollower(importlib.abc.MetaPathFinder):
 
 
 def _names_own_place(own: Value, module: ModuleType, callers_file: str) -> bool:
-    """Tell whether a value was made from `__file__`, on a node that keeps the code in another folder."""
+    """Tell whether a worker's value holds its own folder, as one made from `__file__` does. Such a value must stay."""
     if module.__file__ == callers_file or own.pickled is None:
         return False
     own_folders = set((module.__file__ or "").split(os.sep)) - set(callers_file.split(os.sep))
@@ -181,6 +187,7 @@ def _names_own_place(own: Value, module: ModuleType, callers_file: str) -> bool:
 
 
 def _is_users(name: str, module: object) -> bool:
+    """Tell whether a module is the user's own, and not part of Python, of tokengym or of an installed package."""
     if type(module) is not ModuleType or name.startswith(("__", "_tokengym_env_", "tokengym.")) or name == "tokengym":
         return False
     file = vars(module).get("__file__")
@@ -192,7 +199,10 @@ def _values(module: ModuleType) -> dict[Path, Value]:
 
 
 def _walk(path: Path, owner: object, module: str) -> Iterator[tuple[Path, Value]]:
-    """Yield the values in `owner`, and look inside those that a copy does not carry whole."""
+    """Yield the values in `owner`.
+
+    Go inside a class or function of this module, and an object that cannot be copied.
+    """
     for name, value in _members(owner).items():
         pickled = _pickled(value)
         size = f" of {len(value)}" if isinstance(value, list | tuple | set | frozenset | dict) else ""

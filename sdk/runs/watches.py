@@ -1,4 +1,4 @@
-"""Says early when a run can teach nothing: none of the model's calls is ever read, or the agent samples no turn."""
+"""Warns when a run can teach nothing: none of the model's tool calls is ever parsed, or the agent trains no turn."""
 
 import logging
 

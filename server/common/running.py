@@ -1,4 +1,7 @@
-"""Runs any of our apps under uvicorn: a taken port is a plain error, and beyond loopback there is a token."""
+"""Runs any of our apps under uvicorn.
+
+It reports a taken port plainly, and makes a token for a server beyond loopback.
+"""
 
 import contextlib
 import gc

@@ -39,7 +39,7 @@ _FIRST_TURN = re.compile(rb'"generation_log_probs"[^]]{,200}')
 
 
 class Gateway(ChatApp):
-    """An ASGI application that serves the chat APIs before `policy`, and records each session as an episode."""
+    """An ASGI application that serves the chat APIs from `policy`, and records each session as an episode."""
 
     def __init__(self, policy: Policy, settings: GatewaySettings | None = None) -> None:
         if not isinstance(completer := completer_of(policy), TokenCompleter):
@@ -56,7 +56,11 @@ class Gateway(ChatApp):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Hold the output file and the engine, or fail quickly if either is amiss. An ASGI server enters this."""
+        """Open the output file and connect to the engine, for the length of an `async with` block.
+
+        An ASGI server does this itself, through the lifespan. Call it only if you run the app without one, as in a
+        test.
+        """
         settings = self._settings
         file = Output(settings.out) if settings.out else None
         async with contextlib.AsyncExitStack() as stack:
@@ -111,7 +115,11 @@ class Gateway(ChatApp):
             self._metrics.replies.labels(response.prefix).inc()
 
     def _shard_for(self, session_id: str, body: bytes) -> Shard:
-        """Pick a session's shard. With no session any will do, but one that knows the token fields saves a check."""
+        """Pick the shard that holds a session.
+
+        Any shard can answer a request with no session. Those of one conversation go to the same shard all the same,
+        since one that remembers its token fields need not check them.
+        """
         if len(self._shards) == 1:
             return self._shards[0]
         if key := session_id or ((first_turn := _FIRST_TURN.search(body)) and first_turn[0]):
@@ -171,7 +179,7 @@ class _RecordSaver:
 
 
 class _GatewayMetrics:
-    """The Prometheus metrics. They all live in this process, which asks the shards for their counts."""
+    """Holds the Prometheus metrics. They all live in this process, which asks the shards for their counts."""
 
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()

@@ -22,27 +22,34 @@ _Name = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
 class Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The body of a request to `finish`."""
+    """The JSON body of `POST /sessions/ID/finish`, which ends a session and gives its reward."""
 
     reward: float | UnsetType | None = UNSET
-    """Required unless there is an `error`. Null is for an episode that could not be scored."""
+    """The episode's reward. It is required unless there is an `error`. Send null if it could not be scored."""
     error: str | None = None
-    """Why there is no reward. A sample that crashed before its first request keeps its place in its group this way."""
+    """Why there is no reward. Send it even if the agent crashed before its first request, so that its group is
+    complete."""
     stop_reason: StopReason | None = None
-    """By default, that of the final turn."""
+    """Why the episode ended. By default it follows from the final turn."""
     metrics: dict[str, float | bool] = {}
+    """Numbers to record, such as `{"won": true}`. They are not part of the reward."""
     group: _Number | _Name | None = None
-    """A number or a label. By default the episode is alone in its group, so its advantage is 0."""
+    """A number or a label that the episodes of one group share. By default the episode is alone in its group, so its
+    advantage is 0."""
     sample: _Number | None = None
-    """The episode's number in its group; by default they are counted."""
+    """The episode's number in its group. By default, episodes are numbered as they finish."""
     task: Task | None = None
-    """With `env`, it gives the `task_id`. With no task, the opening messages do."""
+    """The task that was played. The `task_id` is a hash of it and `env`, or with no task, of the opening messages."""
     env: _Name = "gateway"
+    """The name to record as the episode's environment."""
     run_id: _Name | None = None
-    """By default new at each start of the gateway. Set it where one group spans several gateways."""
+    """The run to record it in. By default each start of the gateway is a new run. Set it if one group spans several
+    gateways."""
     final: _Name | None = None
-    """The ID of the reply, or of the choice, that the agent submitted."""
+    """The ID of the reply, or of the choice, that the agent submitted. By default it is the last of the main
+    conversation."""
     notes: dict[str, str] = {}
+    """Text to record, such as a judge's reasons."""
 
     def check(self) -> None:
         """Refuse a reward that is missing, that is out of range, or that comes with an error."""

@@ -1,7 +1,7 @@
-"""Continues a conversation from the token fields that an agent sends back, where no session holds its turns.
+"""Continues a conversation from the token fields that an agent sends back, when no session holds its turns.
 
-The tokens are used only if they are that conversation's own: the gateway either remembers sending them, or checks them.
-A call's ID proves nothing here, so its arguments must be the ones that were sampled.
+The tokens are used only if they really belong to that conversation: the gateway either remembers sending them, or
+checks them. A call's ID proves nothing here, so its arguments must be the ones that were sampled.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from tokengym.sdk.templates.renderer import cut_reply, stop_at
 
 _REMEMBERED_MESSAGES = 200_000
 _MOST_MISSES = 32
-"""How many renderings that do not fit the tokens one check may cost."""
+"""A check gives up after this many renderings that do not fit the tokens."""
 
 
 class SentTokens:
@@ -113,7 +113,8 @@ class _TokenCheck:
         self._replies = [index for index in history.replies if index <= last]
         self._misses = 0
         self._places: dict[int, range] = {}
-        """Where each reply's own fields put its generation, unless they are missing or from before an edit."""
+        """Where each reply's token fields say that it is. A reply is left out if they are missing or predate an
+        edit."""
         for index in self._replies:
             prompt, generation = fields(index)
             if generation and self._begins_with(prompt + generation):

@@ -31,7 +31,7 @@ from tokengym.server.gateway.settings import GatewaySettings
 
 MOST_LISTED = 1000
 IDLE_SECONDS = 10.0
-"""In a full gateway, another session may go on once the one that went on has been idle for this long."""
+"""In a full gateway only one session goes on. Another takes its place once it has been idle for this long."""
 _POLL_SECONDS = 0.1
 
 # Shares of `max_memory`. New sessions are refused first, so that the open ones have room to reach their end.
@@ -56,17 +56,19 @@ class OpenSession:
     lost_turns: bool = False
     """Whether the episode began before the gateway was restarted."""
     was_held_up: bool = False
-    """Whether its latest request found the gateway full, and never got to go on."""
+    """Whether its latest request found the gateway full, and was never answered."""
 
     @property
     def fault(self) -> str | None:
-        """What the gateway did to spoil the episode, if anything."""
+        """Why the episode cannot be scored fairly, if the gateway itself is to blame."""
         if self.lost_turns:
             return "The gateway was restarted during this episode, so its earlier turns are lost."
         return "The gateway was too full to answer the agent's last request." if self.was_held_up else None
 
 
 class EndedSession(NamedTuple):
+    """What is remembered of a session that has ended, to answer late or repeated requests."""
+
     openings: list[list[MessageHash]]
     """The first turn of each conversation. It tells a late request of this episode from a new episode with its ID."""
     finish: bytes | None = None

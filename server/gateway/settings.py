@@ -1,4 +1,4 @@
-"""The gateway's settings. Each is also a flag of `tokengym gateway`."""
+"""Declares the gateway's settings."""
 
 import os
 from typing import Literal
@@ -9,6 +9,8 @@ from tokengym.errors import UsageError, unknown_name
 
 
 class GatewaySettings(Struct, kw_only=True, frozen=True):
+    """The settings of a `Gateway`. Each is also a flag of `tokengym gateway`."""
+
     out: str | os.PathLike[str] | None = None
     """A trajectory file, to which each finished episode is appended."""
 
@@ -18,24 +20,27 @@ class GatewaySettings(Struct, kw_only=True, frozen=True):
     """Whether a gateway that has no token answers beyond loopback too."""
 
     on_edit: Literal["segment", "error"] = "segment"
-    """For an edited history: `segment` starts a new segment, and `error` answers 400 and changes nothing."""
+    """What to do if an agent edits its history: `segment` starts a new segment, and `error` answers 400."""
     on_repeat: Literal["replay", "resample"] = "resample"
-    """For a repeated request that is not a retry: `resample` gives a new reply, and `replay` the first one."""
+    """What to do with a repeated request that is not a retry: `resample` gives a new reply, and `replay` the first
+    one."""
 
     token_fields: bool = True
-    """Whether a session's chat completions carry their token IDs. An agent that sends them back grows quadratically."""
+    """Whether a session's chat completions carry their token IDs. If an agent sends them back, its requests grow
+    quadratically."""
 
     session_ttl: float = 3600.0
-    """Seconds that a session may lie idle. It then expires with no record."""
+    """How many seconds a session may be idle. It then expires with no record."""
 
     max_memory: int = 2**31
-    """Bytes for all sessions. Above 60% of it new ones get 429, and above 80% the open ones go on one at a time."""
+    """The most bytes that all sessions may take. Above 60% of it, new sessions get 429. Above 80%, the open ones go on
+    one at a time."""
 
     max_body: int = 2**26
-    """Bytes in a request."""
+    """The most bytes in a request."""
 
     workers: int = 1
-    """With more than one, that many processes hold the sessions, and share `max_memory` equally."""
+    """How many processes hold the sessions. They share `max_memory` equally."""
 
     def __post_init__(self) -> None:
         for name, valid in ("on_edit", ("segment", "error")), ("on_repeat", ("replay", "resample")):

@@ -1,4 +1,7 @@
-"""The part of the gateway that holds sessions. There is one shard in each worker process, or one in all."""
+"""Defines a shard, which holds some of the gateway's sessions.
+
+Each worker process has one, or else there is only one.
+"""
 
 import asyncio
 import contextlib
@@ -37,7 +40,7 @@ _NOT_RECORDED = (
 
 @contextlib.asynccontextmanager
 async def open_shard(completer: TokenCompleter, run: RunSettings, settings: GatewaySettings) -> AsyncIterator["Shard"]:
-    """Hold a shard, and expire its idle sessions meanwhile. `completer` must be running."""
+    """Give a shard for the length of a block, and expire its idle sessions meanwhile. `completer` must be running."""
     sessions = SessionTable(completer, run, settings)
 
     async def expire() -> None:
@@ -67,6 +70,7 @@ class Shard:
         )
 
     async def answer(self, route: str, body: bytes, session_id: str, headers: Headers) -> HttpResponse:
+        """Answer a chat request, in the session that it names or else in one that lasts only for this request."""
         sessions = self._sessions
         session = sessions.get(session_id) if session_id else None
         request = session.chat.reader.request(APIS[route], body) if session else APIS[route](body)

@@ -1,4 +1,4 @@
-"""Shards in worker processes. A worker that dies is started again, and its sessions are lost as in any restart."""
+"""Runs shards in worker processes. A worker that dies is started again, and its sessions are lost as in any restart."""
 
 import asyncio
 import contextlib

@@ -1,1 +1,1 @@
-"""The resource server: environments over HTTP, in each dialect and on each store."""
+"""The resource server plays environments over HTTP. Start with routing.py, which passes each request to a protocol."""

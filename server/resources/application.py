@@ -32,9 +32,9 @@ _STARTUP_FAILURE = 3  # the exit code on which uvicorn stops, and does not start
 
 
 def create_app(settings: Settings | None = None) -> "FastAPI":
-    """Make a resource server. Routes and middleware that you add to it work as on any FastAPI app.
+    """Make a resource server as a FastAPI app, to which you can add routes and middleware of your own.
 
-    A route of yours gives way only to a tool of the same name, in a NeMo Gym session that offers it.
+    If one of your routes has the name of a tool, the tool wins only in a NeMo Gym session that offers it.
     """
     settings = settings or Settings()
     store = open_store(settings, load_environments(settings))
@@ -82,12 +82,14 @@ def app_from_environ() -> "FastAPI":
 
 
 def app_for_worker() -> ASGIApp:
+    """Make the app in a worker process of `tokengym serve`, from the variables that the command has set."""
     settings = Settings.from_environ()
     running.show_logs(settings.log_level)
     return lean_app(settings)
 
 
 def _documentation(store: Store) -> "FastAPI":
+    """Make the FastAPI app that serves the API's documentation, and any routes that a user adds."""
     from fastapi import FastAPI
 
     class ResourceServer(FastAPI):
@@ -112,7 +114,10 @@ async def _lifespan(store: Store) -> AsyncIterator[None]:
 
 
 def _check_launcher(settings: Settings) -> None:
-    """ASGI does not tell an app how it is served, but a worker inherits its launcher's arguments."""
+    """Refuse unsafe flags of uvicorn or gunicorn.
+
+    ASGI does not tell an app of them, so they are read from `sys.argv`.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     workers = os.environ.get("UVICORN_WORKERS") or os.environ.get("WEB_CONCURRENCY") or "1"
     parser.add_argument("--workers", "-w", type=int, default=workers)

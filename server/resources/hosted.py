@@ -1,4 +1,4 @@
-"""The environments that a server hosts, each with the options that its clients ask for."""
+"""Defines the environments that a server hosts, and one session of such an environment."""
 
 import collections
 import functools
@@ -24,6 +24,8 @@ _MAX_VARIANTS = 64
 
 
 class HostedEnv:
+    """One environment on the server. Each client may ask for it with options of its own."""
+
     def __init__(self, spec: EnvSpec) -> None:
         self.name = spec.name
         self.spec = spec
@@ -34,13 +36,14 @@ class HostedEnv:
         self._set_up: dict[bytes, EnvSpec] = {}
 
     def with_options(self, options: dict[str, Any]) -> EnvSpec:
+        """Return the environment as it is with a client's options."""
         if not options:
             return self.spec
         key = msgspec.json.encode(options)
         return self._set_up.get(key) or self._variant(key)
 
     async def ready(self, options: dict[str, Any]) -> EnvSpec:
-        """Return the spec with its `set_up_run` done. For each set of options, that lasts until the server stops."""
+        """Return the environment with these options, once its `set_up_run` has run. It stays set up until shutdown."""
         spec = self.with_options(options)
         if options and spec.set_up.is_needed and spec not in self._set_up.values():
             if len(self._set_up) >= _MAX_VARIANTS:
@@ -54,7 +57,7 @@ class HostedEnv:
             await spec.set_up.end()
 
     def make_tasks(self, asked: MakeTasks) -> list[Task]:
-        """Make as many tasks as a moment allows. Asking for the rest goes on from there, and repeats no work."""
+        """Make as many of the tasks as a second allows. A request for the rest continues where this one stopped."""
         key = msgspec.json.encode([asked.split, asked.seed, asked.options])
         made, run = self._paused.pop(key, (0, None))
         if run is None or made > asked.skip:
@@ -74,6 +77,7 @@ class HostedEnv:
 
 
 def load_environments(settings: Settings) -> dict[str, HostedEnv]:
+    """Load the environments that the settings name, each with its options, and return them by name."""
     by_env: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for key, value in settings.env_options.items():
         name, _, option = key.rpartition(".")
@@ -92,23 +96,26 @@ def load_environments(settings: Settings) -> dict[str, HostedEnv]:
 
 
 class SessionRecord(msgspec.Struct, omit_defaults=True):
-    """All of a session but the environment itself. Shared stores keep it, so fields may only be added."""
+    """All that is known of a session besides its environment's state.
+
+    Shared stores keep it, so fields may only be added.
+    """
 
     env: str
     task: Task = {}
     options: dict[str, Any] = {}
     answers: dict[str, msgspec.Raw] = {}
-    """Replies already given, by what identifies their request."""
+    """The replies already given, by what identifies their request. A repeated request gets the same one."""
     transcript: list[Message] = []
-    """Kept for a client that sends none."""
+    """The conversation so far. It is kept only for protocols whose clients do not send it at the end."""
     tools: list[str] = []
     calls: list[ToolCall] = []
-    """Those that came one at a time, by a route for each tool."""
+    """The calls that came one at a time, through NeMo Gym's route for each tool."""
     follows_another: bool = False
     """Whether it was begun by a request that carried an earlier session's cookie."""
     steps_on_cut_off: bool = False
     sampled_tokens: int | None = None
-    """Over all turns so far, for a client that reports each turn's alone."""
+    """How many tokens the model has sampled so far, for a client that reports each turn's count."""
     outcome: FinalScore | None = None
     failure: Failure | None = None
     ended: bool = False
@@ -138,6 +145,7 @@ class HostedSession:
             raise Refusal("conflict", "This session has ended.")
 
     def live(self) -> LocalSession:
+        """Return the environment's session, or refuse the request if the episode has ended."""
         self.check_open()
         assert self.session is not None
         return self.session
@@ -150,11 +158,12 @@ class HostedSession:
         return self.record.outcome
 
     def end(self, outcome: FinalScore | None = None, failure: Failure | None = None) -> None:
-        """Keep only how it ended. The store then closes the environment."""
+        """End the episode, and keep only its score or its failure. The store then closes the environment."""
         if not self.record.ended:
             self.record = SessionRecord(self.record.env, outcome=outcome, failure=failure, ended=True)
 
 
 async def close(episode: HostedSession) -> bytes:
+    """End an episode unscored. This is an action to pass to `Store.apply`."""
     episode.end()
     return b"{}"

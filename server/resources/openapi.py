@@ -1,4 +1,4 @@
-"""Describes the front's routes in OpenAPI, from the types that check their bodies, and each environment's tools."""
+"""Describes our routes and each environment's tools in OpenAPI, from the types that check their bodies."""
 
 import inspect
 from typing import Any

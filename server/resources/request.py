@@ -1,4 +1,4 @@
-"""What a route's handler is given, and how a route describes itself."""
+"""Defines a route, and the request that its handler is given."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -39,6 +39,7 @@ class RouteRequest:
         return f"{self.host.name}/{kind}/{session}"
 
     def cookie_key(self, kind: str) -> str | None:
+        """Return the store's key for the session that a cookie names, or None if there is no such cookie."""
         session = self.cookies.get(cookie_name(kind, self.host.name)) if self.cookies else None
         return session and self.key(kind, session)
 
@@ -58,7 +59,10 @@ def cookie_name(kind: str, env: str) -> str:
 
 
 class Route(NamedTuple):
-    """The handler's docstring, `takes` and `gives` are its OpenAPI description."""
+    """One route.
+
+    Its OpenAPI description comes from the handler's docstring, and from the types that it `takes` and `gives`.
+    """
 
     method: str
     path: str

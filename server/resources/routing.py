@@ -1,4 +1,4 @@
-"""Serves the environments' routes as plain ASGI, in front of FastAPI, which costs three times as much a call.
+"""Routes requests to the environments as plain ASGI, in front of FastAPI, which costs three times as much a call.
 
 Every reply renews the session cookies that its request carried, and none holds a traceback.
 """
@@ -46,6 +46,8 @@ _QUIET_SECONDS = 10.0
 
 
 class EnvRouter:
+    """ASGI middleware that serves the environments' routes, and passes all other requests on to `app`."""
+
     def __init__(self, app: ASGIApp, store: Store, router: Router | None = None) -> None:
         """`router` has the routes that a user adds to the app."""
         self._app, self._router = app, router
@@ -121,6 +123,7 @@ class EnvRouter:
         return record is not None and path in record.tools
 
     def _is_users(self, scope: Scope) -> bool:
+        """Tell whether a request is for a route that the user has added."""
         return bool(self._router and any(route.matches(scope)[0] is Match.FULL for route in self._router.routes))
 
     def _locate(self, scope: Scope) -> tuple[HostedEnv, str]:
@@ -138,6 +141,8 @@ class EnvRouter:
     async def _serve_other(
         self, scope: Scope, receive: Receive, send: Send, host: HostedEnv, path: str, cookies: dict[str, str]
     ) -> None:
+        """Serve a request that is not in the table of routes: MCP, OpenEnv's schema, the metrics, or the app's own."""
+
         async def send_with_cookies(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_headers(200, cookies)]
@@ -166,6 +171,7 @@ class EnvRouter:
         return await self._app(scope, receive, send_with_cookies)
 
     def _refuse(self, error: Exception, host: HostedEnv, route: str) -> tuple[int, bytes]:
+        """Log an error, and return the status and the body that the client gets for it."""
         if isinstance(error, UsageError):
             refusal = Refusal("usage", str(error))
         elif isinstance(error, Refusal):
@@ -176,7 +182,7 @@ class EnvRouter:
         else:
             log.error("%s of %s failed.", route, host.name, exc_info=error)
             refusal = Refusal("internal", f"The server failed with {type(error).__name__}. Its log has the cause.")
-        # One line a kind every few seconds, so that an outage cannot flood the log.
+        # Each kind of refusal is logged at most once in a few seconds, so that an outage cannot flood the log.
         if refusal.code not in ("episode_failed", "internal") and monotonic() > self._logged.get(refusal.code, 0.0):
             self._logged[refusal.code] = monotonic() + _QUIET_SECONDS
             cause = f" ({refusal.__cause__!r})" if refusal.__cause__ else ""
@@ -186,6 +192,7 @@ class EnvRouter:
 
 
 def _without_rollout(path: str) -> str:
+    """Remove the prefix with which NeMo Gym marks the requests of one rollout."""
     return _ROLLOUT_PREFIX.sub("", path) if path.startswith("/ng-rollout/") else path
 
 

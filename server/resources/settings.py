@@ -1,4 +1,4 @@
-"""The resource server's settings. Each is also the variable `TOKENGYM_<NAME>` and a flag of `tokengym serve`."""
+"""Declares the resource server's settings."""
 
 import os
 from collections.abc import Mapping
@@ -12,11 +12,17 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class Settings(msgspec.Struct, kw_only=True, frozen=True):
+    """The settings of a resource server.
+
+    Each is also the variable `TOKENGYM_<NAME>`, and a flag of `tokengym serve`.
+    """
+
     envs: list[Any] = msgspec.field(default_factory=lambda: ["wordle"])
-    """Names, `module:Class` or classes. The first also lives at the root."""
+    """The environments to serve, as names, `module:Class` or classes. Each is at `/envs/NAME`, and the first is also at
+    the root."""
 
     env_options: dict[str, Any] = {}
-    """`KEY` is an option of the first environment, and `NAME.KEY` one of any."""
+    """The environments' options. `KEY` is for the first environment, and `NAME.KEY` for the one of that name."""
 
     store: str = "memory"
     """Where sessions are kept: `memory`, `sqlite:///FILE` or `redis://HOST:PORT`."""
@@ -31,10 +37,10 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
     """The most sessions that may be live at once."""
 
     session_ttl: float = 3600.0
-    """Seconds that a session may lie idle."""
+    """How many seconds a session may be idle before it expires."""
 
     tool_timeout: float = 120.0
-    """Seconds that an environment may take over one request."""
+    """How many seconds an environment may take over one request."""
 
     max_body: int = 64 * 2**20
     """The most bytes in a request. The one that finishes an episode holds all its images."""
@@ -60,6 +66,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        """Read the settings from `TOKENGYM_*` variables. Those that are not set keep their defaults."""
         values: dict[str, Any] = {}
         for field in msgspec.structs.fields(cls):
             if not (text := environ.get(variable(field.name), "").strip()):
@@ -76,7 +83,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True):
         return cls(**values)
 
     def to_environ(self) -> dict[str, str]:
-        """Return the variables that give a worker process these settings."""
+        """Return these settings as `TOKENGYM_*` variables, to give them to a server in another process."""
         values = msgspec.structs.asdict(self)
         values |= {"envs": ",".join(self.envs), "env_options": msgspec.json.encode(self.env_options).decode()}
         return {variable(name): str(value or "") for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""The viewer's routes. They serve only the page and the runs found under the path that was given."""
+"""Defines the viewer's routes. They serve only the page, and the runs found under the path that was given."""
 
 import base64
 import hashlib
@@ -29,7 +29,7 @@ from tokengym.server.viewer.training import describe_step, describe_training, sa
 
 SIDE_BY_SIDE = 64
 _MARGIN = 30
-"""The rows that the list keeps below the reader's, which is more than a window shows."""
+"""How many rows the list keeps below the selected one. It is more than a window shows."""
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
@@ -39,14 +39,17 @@ _HEADERS = {
 
 
 class _ListedEpisode(NamedTuple):
+    """An episode, by its file and its number there."""
+
     file: Index
     number: int
 
     def standing(self) -> dict[str, Any]:
-        """What is known of it without reading its line."""
+        """Return its row in the list and its advantage, which are known without decoding its line."""
         return {"row": self.file.row(self.number), "advantage": self.file.advantage(self.number)}
 
     def whole(self, turn: int | None = None, search: Search | None = None) -> dict[str, Any]:
+        """Return all that the page needs to draw it."""
         return {"file": self.file.name} | self.standing() | describe(self.file.trajectory(self.number), turn, search)
 
 
@@ -124,7 +127,7 @@ def create_app(
 
     @app.get("/api/compare/task")
     def compare_task(file: str, against: str, task: str, part: int = 0) -> Response:
-        """Put one task's episodes of the two runs next to each other, by turns."""
+        """Return one task's episodes from the two runs, alternating between them."""
         sides = [
             [
                 _ListedEpisode(index, number)
@@ -154,7 +157,7 @@ def create_app(
         descending: bool = False,
         start: Annotated[int, fastapi.Query(ge=0)] = 0,
     ) -> Response:
-        """List a page of episodes from `start`, or from wherever keeps the episode at `kept` well inside the page."""
+        """List a page of episodes from `start`. The page is moved if the episode at `kept` would be near its edge."""
         index = library.open(file)
         numbers = index.matching(Selection(stop_reason, only, order, descending))
         if matches := index.search(search) if search else None:
@@ -172,7 +175,7 @@ def create_app(
 
     @app.get("/api/standing")
     def standing(at: Addressed, file: str = "") -> Response:
-        """All that later lines of the file can change about an episode, or why it is not there."""
+        """Return what can still change about an episode as the file grows, or say that it is not there."""
         index = library.open(file)
         loading = index.loading
         if (number := index.find(at)) is None:

@@ -1,4 +1,4 @@
-"""An episode as the page draws it: its tree of turns, and one branch's conversation and Wordle board."""
+"""Describes an episode for the page to draw: its tree of turns, and one branch's conversation and Wordle board."""
 
 import re
 from collections.abc import Iterator
@@ -79,7 +79,7 @@ def _why_untrained(episode: Trajectory) -> str | None:
 
 
 def _branch(episode: Trajectory, through: int) -> list[int]:
-    """It goes on past that turn by the first child of each."""
+    """Return the branch that leads to turn `through`, and then follows the first child of each turn."""
     if not (branch := branch_to(episode, through)):
         raise UsageError(f"This episode has no turn {through + 1}.")
     for number in range(through + 1, len(episode.turns)):

@@ -1,4 +1,4 @@
-"""A file that a run may still be writing. Each whole line is given once, and the file is open only while it is read."""
+"""Reads a file that a run may still be writing. Each whole line is given once, and the file is not kept open."""
 
 import gzip
 import io
@@ -19,10 +19,12 @@ _MARK_LENGTH = 512
 
 
 class Rewritten(Exception):
-    """What was read no longer stands, as after a resume that dropped some episodes."""
+    """The lines that were read have changed, as after a resume that dropped some episodes."""
 
 
 class Version(NamedTuple):
+    """Tells whether a file has changed, without reading it."""
+
     inode: int
     size: int
     modified: int
@@ -44,7 +46,10 @@ class GrowingFile:
         self._lock = threading.Lock()
 
     def added(self) -> Generator[bytes, None, None] | None:
-        """The lines not taken yet, or None if nothing has changed. A line is taken once the next is asked for."""
+        """Return the lines not yet taken, or None if the file is unchanged.
+
+        A line is taken once the next is asked for.
+        """
         with self._opened() as file:
             old, new = self.version, Version.of(os.fstat(file.fileno()))
             if new == old:
@@ -62,7 +67,10 @@ class GrowingFile:
             return _read(file, place.start, len(place))
 
     def _goes_on(self, file: IO[bytes], old: Version, new: Version) -> bool:
-        """A resume swaps the file for another, or cuts off its end and may then write past the old length."""
+        """Tell whether the file has only been appended to.
+
+        A resume may replace the file, or cut off its end and then write past the old length, so the size cannot tell.
+        """
         first, last = self._first_bytes, self._last_bytes
         return (
             not self._unzipped

@@ -1,6 +1,6 @@
-"""One trajectory file's episodes, listed while it is read and written. Only one that is opened is decoded in full.
+"""Lists one trajectory file's episodes, even while it is being written. An episode is decoded only when it is opened.
 
-An episode's number holds until the file is rewritten. Its address holds for good.
+An episode has a number, which is valid until the file is rewritten, and an `Address`, which always is.
 """
 
 import math
@@ -34,6 +34,8 @@ _ROW = ("group", "group_label", "sample", "seat", "reward", "stop_reason", "turn
 
 
 class Address(Struct, frozen=True):
+    """Identifies an episode in a link."""
+
     run: str
     """The main seat's run ID."""
     group: int
@@ -44,6 +46,8 @@ class Address(Struct, frozen=True):
 
 
 class Index:
+    """The episodes of one file, which a background thread reads."""
+
     def __init__(self, path: Path, name: str) -> None:
         self.name, self.file = name, GrowingFile(path, name)
         self.episodes: list[Digest] = []
@@ -55,11 +59,12 @@ class Index:
         self._id = secrets.token_hex(4)
         self._runs: dict[str, int] = {}
         self._order: list[tuple[int, int, int, str, int]] = []
-        """Run, group, sample, seat and number. A file holds episodes as they finished, and this keeps them together."""
+        """Each episode's run, group, sample, seat and number, sorted. The file itself has them in the order they
+        ended."""
         self._images = StoredImages(path)
         self._searches: cachetools.LRUCache[str, Matches] = cachetools.LRUCache(4)
         self._last_opened: tuple[int, Trajectory] | None = None
-        """The page asks for each of an episode's images apart."""
+        """The episode that was decoded last. It is kept because the page asks for each of its images separately."""
         self._last_match: tuple[tuple[Selection, int], list[int]] | None = None
         self._report: Report | None = None
         self._reported, self._report_due = 0, 0.0
@@ -71,7 +76,10 @@ class Index:
         return f"{self._id}-{len(self.episodes)}"
 
     def follow(self) -> None:
-        """Reads what was added: a page of it before this returns, and the rest behind. It may raise `Rewritten`."""
+        """Read what has been added to the file. This returns after one page, and the rest is read in the background.
+
+        It raises `Rewritten` if the earlier lines have changed.
+        """
         with self._lock:
             if not self.loading and (lines := self.file.added()):
                 self.loading, self._has_page = True, threading.Event()
@@ -80,7 +88,7 @@ class Index:
         has_page.wait()
 
     def report(self) -> Report | None:
-        """A large file's may lag, so that making it again takes at most a tenth of the time."""
+        """Return the file's report. That of a large file may lag, so that at most a tenth of the time goes into it."""
         count, started = len(self.episodes), time.monotonic()
         if count != self._reported and self.is_caught_up and started >= self._report_due:
             self._report_due = math.inf
@@ -92,7 +100,7 @@ class Index:
         return self._report
 
     def matching(self, query: Selection) -> list[int]:
-        """The numbers of the episodes that `query` keeps, in its order."""
+        """Return the numbers of the episodes that `query` keeps, in its order."""
         key = query, len(self._order)
         if not (last := self._last_match) or last[0] != key:
             last = self._last_match = key, query.of(self.episodes, self._numbers())
@@ -128,12 +136,12 @@ class Index:
         }
 
     def seats_of(self, number: int) -> list[int]:
-        """The episode's lines, the main seat's first. There are none where that is the only seat."""
+        """Return the numbers of all the seats' records of an episode, or none if it has only the main seat."""
         lines = self._numbers(*self._place(number)[:3])
         return lines if any(self.episodes[line].seat for line in lines) else []
 
     def group_of(self, number: int) -> list[int]:
-        """Those that share its baseline, which another seat never does."""
+        """Return the numbers of the records that share a baseline with this one: the same seat in the same group."""
         seat = self.episodes[number].seat
         return [other for other in self._numbers(*self._place(number)[:2]) if self.episodes[other].seat == seat]
 
@@ -190,7 +198,7 @@ class Index:
         return self._runs[main_run_id(episode.run_id, episode.seat)], episode.group, episode.sample, episode.seat or ""
 
     def _numbers(self, *prefix: int | str) -> list[int]:
-        """Of the episodes whose place begins so, in order."""
+        """Return the numbers of the episodes whose run, group, sample and seat begin with `prefix`, in order."""
         with self._lock:
             start = bisect_left(self._order, prefix)
             end = bisect_left(self._order, True, start, key=lambda place: place[: len(prefix)] != prefix)

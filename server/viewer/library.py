@@ -1,4 +1,4 @@
-"""The runs at a path, as they come and go. A file is opened by a name from this list, never by a path from a page.
+"""Lists the runs at a path as they come and go. A page can open a file only by its name in this list, never by a path.
 
 A run that cannot be read is listed with the reason. Only JSON Lines of another kind, such as tasks, are left out.
 """
@@ -34,11 +34,11 @@ class ListedRun(Struct, frozen=True, omit_defaults=True):
     name: str
     problem: str | None = None
     run_id: str | None = None
-    """Of a file's first episode, by which a link finds a file that was renamed."""
+    """The run ID of the file's first episode. With it, a link still finds a file that was renamed."""
     training: str | None = None
+    """If a training run saved this file, that run's name. `step` and `phase` are then set too."""
     step: int | None = None
     phase: Phase | None = None
-    """These three place a file that a training run saved."""
 
     @property
     def is_training(self) -> bool:
@@ -62,7 +62,7 @@ class Library:
             self._found[name] = self._root, Version(0, 0, 0), replace(run, name=name)
 
     def runs(self) -> list[ListedRun]:
-        """Newest first."""
+        """Look for runs again, and return them with the newest first."""
         if self._is_folder:
             found = sorted(self._look(), key=lambda each: each[1].modified, reverse=True)
             self._found = {run.name: (path, version, run) for path, version, run in found}
@@ -88,7 +88,7 @@ class Library:
         return {name: file for file, name in sorted(saved)}
 
     def open(self, name: str) -> Index:
-        """The file as it is now. An empty `name` means the newest."""
+        """Return the index of a file, brought up to date. An empty `name` means the newest file."""
         path = self.path(name := name or next(iter(self.names()), ""))
         with self._lock:
             index = self._open.pop(name) if name in self._open else self._new_index(path, name)
@@ -101,6 +101,7 @@ class Library:
         return index
 
     def _new_index(self, path: Path, name: str) -> Index:
+        """Make an index, after dropping the least recently used ones if too much is open."""
         while sum(len(index.episodes) for index in self._open.values()) > _EPISODES_KEPT:
             self._open.pop(next(iter(self._open))).abandoned = True
         steps = [each for each in self._open if each not in self._found or self._found[each][2].phase == "train"]
@@ -109,11 +110,12 @@ class Library:
         return Index(path, name)
 
     def _with_later_damage(self, run: ListedRun, version: Version) -> ListedRun:
-        """Damage past the first line is known only of a file that was opened."""
+        """Add to a run any problem that was found past its first line, which is known only once it has been opened."""
         index = self._open.get(run.name)
         return replace(run, problem=index.problem) if index and index.problem and index.file.version == version else run
 
     def _look(self) -> Iterator[tuple[Path, Version, ListedRun]]:
+        """Yield each training folder and each trajectory file under the root."""
         trainings: dict[Path, str] = {}
         for folder, names in _walk(self._root):
             if "run.json" in names and (run := _training(folder, self._name(folder) + "/")):
@@ -132,7 +134,10 @@ class Library:
                     yield path, version, run
 
     def _file(self, path: Path, version: Version) -> ListedRun | None:
-        """A file's first line is read again only if it may have changed."""
+        """Describe a file, or return None if it holds no episodes.
+
+        Its first line is read only if that may have changed.
+        """
         name = self._name(path)
         if known := self._found.get(name):
             _, old, run = known
@@ -148,7 +153,7 @@ class Library:
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder with the names of its files. Links are followed, but for one that leads back up."""
+    """Yield each folder with the names of its files. Links are followed, unless they would lead in a circle."""
     for place, inner, names in os.walk(root, followlinks=True):
         folder = Path(place)
         inner[:] = [name for name in inner if not name.startswith(".")]  # a training run keeps its drafts in one
@@ -161,6 +166,7 @@ def _leads_back(path: Path) -> bool:
 
 
 def _by_first_line(path: Path, name: str) -> ListedRun | None:
+    """Describe a file from its first line. Return None for JSON Lines that are not episodes."""
     line = b""
     try:
         lines = GrowingFile(path, name).added()
@@ -178,7 +184,7 @@ def _by_first_line(path: Path, name: str) -> ListedRun | None:
 
 
 def _training(folder: Path, name: str) -> ListedRun | None:
-    """Other programs write a `run.json` too."""
+    """Describe a training folder, or return None if its `run.json` is another program's."""
     try:
         manifest = msgspec.json.decode((folder / "run.json").read_bytes(), type=dict[str, Any])
     except (OSError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Which episodes the list shows, in what order, and under what label."""
+"""Decides which episodes the list shows, in what order, and under what label."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -14,13 +14,15 @@ _CHAT_WORDS = {
     "role": ("system", "developer", "user", "assistant", "tool"),
     "type": ("text", "input_text", "image", "image_url", "input_image"),
 }
-"""Every task in chat form has these values, so they count as field names do."""
+"""Every task in chat form has these values, so a search ignores them, as it does the names of fields."""
 
 Only = Literal["", "won", "lost", "malformed", "gradient", "no_gradient"]
 Order = Literal["episode", "reward", "turns", "sampled_tokens"]
 
 
 class Selection(Struct, frozen=True):
+    """The filters and the order that the reader has chosen for the list."""
+
     stop_reason: str = ""
     only: Only = ""
     order: Order = "episode"
@@ -56,13 +58,13 @@ def won(episode: Digest) -> bool | None:
 
 
 def label(task: dict[str, Any]) -> str:
-    """The task's question and plain values, which tell it from others better than its field names do."""
+    """Return a short label for a task, made of its question and its plain values."""
     values = [readable(value) for value in task.values() if isinstance(value, str | int | float)]
     return " · ".join(filter(None, [_question(task), *values]))[:_LABEL_LENGTH]
 
 
 def _question(task: dict[str, Any]) -> str:
-    """The last user message of a task in chat form, whose other fields are often the same in every row."""
+    """Return the last user message of a task in chat form, whose other fields are often the same in every row."""
     parameters = task.get("responses_create_params")
     for field in [*task.values(), parameters.get("input") if isinstance(parameters, dict) else None]:
         for message in reversed(field) if isinstance(field, list) else ():

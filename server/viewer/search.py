@@ -1,4 +1,4 @@
-"""Searches that go on a little with each request, so the first results show at once and nothing need stop them."""
+"""Runs the viewer's searches a little with each request, so results show at once and none needs cancelling."""
 
 import threading
 import time
@@ -19,14 +19,15 @@ from tokengym.server.viewer.growing import GrowingFile, Version
 from tokengym.server.viewer.query import label, task_text
 
 Scope = Within | Literal["task"]
-"""`all` is the messages, and what the list shows of an episode. A task's fields, with its answer, are apart."""
+"""Where to search. `all` is the messages and what the list shows. A task's fields, with its answer, are only in
+`task`."""
 
 _SECONDS_A_REQUEST = 0.25
 _BYTES_A_READ = 1 << 20
 
 
 class Matches:
-    """Where each episode of one file holds some text. The file may grow."""
+    """Finds where each episode of one file holds some text. The file may grow meanwhile."""
 
     def __init__(self, text: str, file: GrowingFile, episodes: Sequence[Digest]) -> None:
         self._text, self._search, self._file, self._episodes = text, Search(text), file, episodes
@@ -55,7 +56,7 @@ class Matches:
                 self.searched = last + 1
 
     def excerpt(self, number: int, scope: Scope) -> Match | None:
-        """Return an episode's first match, and rather one in what the model wrote than in what it was shown."""
+        """Return an episode's first match. One in the prompt is returned only if there is no other."""
         if (number, scope) not in self._excerpts:
             within = [] if scope == "task" else self._matches(self._file.read(self._episodes[number].place), scope)
             self._excerpts[number, scope] = min(within, key=lambda match: match.place == "prompt", default=None)
@@ -79,7 +80,7 @@ class Matches:
 
 
 class Shares:
-    """The share of each step's episodes that a search finds."""
+    """Counts, for each step of a training run, the episodes that a search finds."""
 
     def __init__(self) -> None:
         self._counts: cachetools.LRUCache[tuple[Path, Version, str, Within], tuple[int, int] | str]
@@ -87,7 +88,10 @@ class Shares:
         self._lock = threading.Lock()
 
     def describe(self, files: dict[str, StepFile], text: str, within: Within) -> dict[str, Any]:
-        """Search some more files, and return the counts so far. It takes the last step, and then halves the gaps."""
+        """Search some more files, and return the counts so far.
+
+        It takes the last step first, and then halves the gaps, so that the curve's shape shows early.
+        """
         search, deadline = Search(text, within), time.monotonic() + _SECONDS_A_REQUEST
         latest_first = list(files.items())[::-1]
         steps, problem, waiting = [], None, 0
@@ -115,6 +119,7 @@ def _count(path: Path, search: Search) -> tuple[int, int] | str:
 
 
 def _is_named(episode: Digest, text: str) -> bool:
+    """Tell whether the text is in an episode's IDs, environment, error, group label or seat."""
     return (
         episode.task_id.casefold().startswith(text)
         or text in (episode.run_id.casefold(), episode.env.casefold())
@@ -124,4 +129,5 @@ def _is_named(episode: Digest, text: str) -> bool:
 
 @lru_cache
 def _one_copy(scopes: frozenset[str]) -> frozenset[str]:
+    """Return one shared object for all equal sets, which saves memory in a large file."""
     return scopes

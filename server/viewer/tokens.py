@@ -1,4 +1,4 @@
-"""The text of each recorded token. Where no tokenizer can be had, the page shows IDs and says why."""
+"""Gives the page the text of each recorded token. If no tokenizer can be loaded, the page shows IDs and says why."""
 
 import codecs
 import re
@@ -24,7 +24,7 @@ class _Vocabulary:
         self.codec = Codec(self._tokenizer)
 
     def texts(self, ids: Sequence[int]) -> list[str]:
-        """A character that takes several tokens is shown on the last of them."""
+        """Return each token's text. A character that takes several tokens is shown on the last of them."""
         spelt = {id_: self._bytes(id_) for id_ in set(ids)}
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         return [

@@ -1,4 +1,4 @@
-"""A `tokengym train` folder as a whole: curves by step, and how each task fared in the episodes that were saved."""
+"""Describes a `tokengym train` folder: its curves by step, and how each task fared in the episodes that were saved."""
 
 import json
 from collections import Counter
@@ -45,7 +45,7 @@ class _MetricsLine(Struct):
 
     @property
     def unfinished(self) -> float | None:
-        """`truncated` is a share of the scored episodes alone."""
+        """The share of all episodes that a limit or an error stopped. `truncated` counts only the scored ones."""
         if self.truncated is None or not self.episodes:
             return None
         return (self.truncated * self.episodes + self.errors) / (self.episodes + self.errors)
@@ -56,11 +56,11 @@ class Curve(Struct):
     is_share: bool
     series: dict[str, list[tuple[int, float]]]
     is_warm_start: bool = False
-    """The warm start numbers its own steps, and saves no episodes."""
+    """Whether it is of the warm start, which numbers its own steps and saves no episodes."""
 
 
 def describe_training(folder: Path, saved: dict[int, Index]) -> dict[str, Any]:
-    """`saved` are the episodes that each validation kept."""
+    """Describe a training run for the page. `saved` has the episodes of each validation, by step."""
     lines, problem = _metrics(folder / "metrics.jsonl")
 
     def points(phase: str, field: str) -> list[tuple[int, float]]:
@@ -111,7 +111,7 @@ def describe_step(path: Path) -> dict[str, Any] | None:
 
 
 def same_task(episode: Digest, saved: Iterable[Index]) -> Iterator[tuple[Index, int]]:
-    """From each step that saved this task, the episode that is most like this one."""
+    """Yield the episode that is most like this one from each step that saved its task."""
     for index in saved:
         alike = [
             ((other.group != episode.group, other.sample != episode.sample), number)
@@ -157,7 +157,7 @@ def _stop_reasons(saved: dict[int, Index]) -> Curve:
 
 
 def _tasks(saved: dict[int, Index]) -> list[dict[str, Any]]:
-    """For each task and step, the first episode's address, the mean reward and the number of errors."""
+    """Return a table of tasks by step. Each cell has the first episode's address, the mean reward and the errors."""
     played: dict[str, dict[int, list[int]]] = {}
     labels = {}
     for step, index in saved.items():

@@ -1,1 +1,1 @@
-"""What every listener of ours needs, the SDK's endpoint as well as the servers: guards, HTTP, and tools over MCP."""
+"""Holds what the SDK's endpoint and the servers share: checks of a request, the HTTP protocol, and tools over MCP."""

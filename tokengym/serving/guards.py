@@ -1,4 +1,4 @@
-"""What every server of ours checks before it reads a request: the token, the body's size and its nesting.
+"""Checks a request before any server of ours reads it: its token, the size of its body, and how deeply that nests.
 
 Each check raises a Refusal, in time that is at most linear in what was sent.
 """
@@ -7,7 +7,7 @@ import functools
 import hmac
 import ipaddress
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -43,8 +43,12 @@ _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as si
 _NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
+decoder_of: Callable[[Any], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
+
 
 class Refusal(Exception):
+    """A request is refused. `code` decides the HTTP status, and `message` goes to the client."""
+
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code, self.status, self.message = code, STATUS[code], message
@@ -60,6 +64,7 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 
 def check_bearer(scope: Scope, token: str | None, or_header: bytes = b"") -> None:
+    """Refuse a request that lacks the token, both as a bearer token and in the header `or_header`."""
     if token and not hmac.compare_digest(header(scope, or_header), token.encode()):
         scheme, _, given = header(scope, b"authorization").partition(b" ")
         if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token.encode()):
@@ -106,11 +111,6 @@ def check_nesting(body: bytes) -> None:
         raise Refusal("bad_request", f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
 
 
-@functools.cache
-def decoder_of(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind)
-
-
 def decode(body: bytes, kind: type[T]) -> T:
     """Read a JSON body as `kind`, or refuse it."""
     check_nesting(body)
@@ -121,6 +121,7 @@ def decode(body: bytes, kind: type[T]) -> T:
 
 
 def _is_too_deep(body: bytes) -> bool:
+    """Measure the nesting without parsing: keep only the brackets outside strings, and sum them as +1 and -1."""
     if len(body.translate(None, _NOT_OPENING)) <= MAX_NESTING:
         return False
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_CHANGE, _NOT_STRUCTURE)

@@ -1,7 +1,7 @@
-"""uvicorn's HTTP protocol, with limits on how a request may arrive, and each reply sent in one write.
+"""Extends uvicorn's HTTP protocol with limits on how a request may arrive, and sends each reply in one write.
 
-uvicorn takes a head of any size and waits for a request without end. It also writes a reply's head and its body apart,
-which costs two system calls and wakes the client twice.
+uvicorn takes headers of any size, and waits for a request without end. It also writes a reply's headers and its body
+separately, which costs two system calls and wakes the client twice.
 """
 
 import asyncio
@@ -12,7 +12,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 MAX_HEAD = 64 * 2**10
 REQUEST_SECONDS = 30.0
-"""For a request to arrive. Each `_BYTES_A_SECOND` of its body adds a second, so that a slow link still works."""
+"""How long a request may take to arrive. Each `_BYTES_A_SECOND` of its body adds a second, so a slow link still
+works."""
 
 _BYTES_A_SECOND = 16 * 2**10
 _GRACE_SECONDS = 1.0
@@ -85,6 +86,7 @@ class OneWriteProtocol(HttpToolsProtocol):
             self._timer = None
 
     def _on_late(self, last: bool) -> None:
+        """Decide what to do when the timer runs out: wait longer, refuse the request, or close the connection."""
         earned, self._body_size = self._body_size / _BYTES_A_SECOND, 0
         if self._refused or self._stopping:
             self.transport.close()
@@ -98,7 +100,10 @@ class OneWriteProtocol(HttpToolsProtocol):
             self.transport.close()
 
     def _refuse(self, status: int, message: str) -> None:
-        """Closes a moment later, since closing on unread data resets the connection, and the reply would be lost."""
+        """Send an error, and close a moment later.
+
+        Closing on unread data resets the connection, which loses the reply.
+        """
         self._refused = True
         if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
             body = json.dumps({"error": message, "code": "too_large" if status == 431 else "bad_request"}).encode()
@@ -111,7 +116,7 @@ class OneWriteProtocol(HttpToolsProtocol):
 
 
 class _Gathering:
-    """Holds what is written until the loop's next pass, or until it is closed."""
+    """Wraps a transport, and joins all that is written in one pass of the event loop into one write."""
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self._transport, self._loop = transport, loop

@@ -1,1 +1,1 @@
-"""One file for each protocol that the resource server speaks. Each lists its `ROUTES`."""
+"""Holds the protocols that the resource server speaks: our own, NeMo Gym's, OpenEnv's and MCP."""

@@ -1,4 +1,4 @@
-"""NeMo Gym's `/aggregate_metrics`: statistics of the top-level numbers of finished rollouts, masked ones left out."""
+"""Serves NeMo Gym's `/aggregate_metrics`, which gives statistics of the numbers in rollouts that are not masked."""
 
 import asyncio
 import collections

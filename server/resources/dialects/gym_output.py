@@ -1,4 +1,4 @@
-"""The model's output, as NeMo Gym's agents send it in either dialect."""
+"""Reads the model's output as NeMo Gym's agents send it, and writes what both of Gym's protocols send back."""
 
 from typing import Any, TypedDict
 
@@ -45,7 +45,7 @@ class ModelResponse(Struct):
         return (self.incomplete_details or {}).get("reason") == "max_output_tokens"
 
     def ending(self, turns: int, done: bool) -> Ending:
-        """Work out how the episode stopped, where this response holds all of it."""
+        """Work out how the episode stopped. This response must hold all its turns."""
         sampled = self.usage.output_tokens if self.usage else None
         return Ending("length" if self.is_cut_off else "done" if done else "max_steps", turns, sampled)
 

@@ -1,4 +1,4 @@
-"""NeMo Gym's reset-and-step dialect, which `gymnasium_agent` speaks. A step with a known ID is never played twice."""
+"""Serves the reset-and-step protocol of NeMo Gym's `gymnasium_agent`. A step with a known ID is never played twice."""
 
 import contextlib
 import secrets
@@ -87,6 +87,7 @@ async def close_episode(request: RouteRequest) -> bytes:
 async def _play(
     episode: HostedSession, message: Message, response: ModelResponse, max_steps: int | None
 ) -> GymStepResult:
+    """Give the environment one turn, and score the episode if Gym's agent will take no further step."""
     session, record = episode.live(), episode.record
     transcript, turns = record.transcript, session.progress.turns + 1
     calls = message.get("tool_calls", ())
@@ -126,7 +127,7 @@ async def _play(
 
 
 async def _metrics_so_far(session: LocalSession) -> dict[str, float]:
-    """Gym's agent reports the last step's `info` when it cuts an episode short. Asked only where that is quick."""
+    """Return the metrics so far, if that is quick. Gym's agent reports the last step's if it cuts an episode short."""
     if not session.env.blocking:
         with contextlib.suppress(Exception):  # they are only owed at the end
             return {name: float(value) for name, value in (await call_hook(session.env, session.env.metrics)).items()}

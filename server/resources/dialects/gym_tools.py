@@ -1,7 +1,11 @@
-"""NeMo Gym's dialects with a route for each tool: `simple_agent`'s, and typed sessions.
+"""Serves NeMo Gym's protocols that have a route for each tool: that of `simple_agent`, and typed sessions.
 
-Gym's agents use whatever name the model wrote as the path. So a live session's cookie never begins another session,
-`/verify` ends the game and repeats only what it was sent, and a model that reached either route scores nothing.
+Gym's agents use whatever name the model wrote as the path, so a model could call `/seed_session` or `/verify` itself.
+Therefore a live session's cookie never begins another session, `/verify` ends the episode and repeats only what it was
+sent, and a model that reached either route earns nothing.
+
+These routes bring one call at a time and no text, while an environment expects whole turns. So `/verify` may play the
+turns again on a copy, but only of an environment that is deterministic and declares its state.
 """
 
 import contextlib
@@ -208,7 +212,10 @@ async def _score_turns(episode: HostedSession, opening: list[Message], response:
 
 
 async def _answer_late_call(episode: HostedSession, call: ToolCall) -> str | None:
-    """Gym's agent is never told that an episode is over. Answer as if the call were part of the last turn."""
+    """Answer a call that came after the episode was over, as if it were part of the last turn.
+
+    Gym's agent is never told that an episode is over, so it still sends the rest of that turn's calls.
+    """
     if not _can_replay(episode):
         return None
     turns = [Reply(calls=[ToolCall(made.name, made.arguments)]) for made in episode.record.calls]

@@ -1,4 +1,7 @@
-"""A session's tools over MCP, at `mcp/SESSION`. Starting and scoring stay in our protocol, out of the model's reach."""
+"""Serves a session's tools over MCP, at `mcp/SESSION`.
+
+Starting and scoring stay in our protocol, away from the model.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Our own protocol, which `sdk.rollout()` speaks. A repeated request gets the same answer, and changes nothing."""
+"""Serves our own protocol, which `sdk.rollout()` speaks, and the health routes, which need no token.
+
+A repeated request gets the same answer, and changes nothing.
+"""
 
 import asyncio
 import hashlib

@@ -1,4 +1,7 @@
-"""OpenEnv's WebSocket. A connection plays one session at a time, which ends with it. An action is one whole reply."""
+"""Serves OpenEnv's WebSocket protocol, in which an action is one whole reply.
+
+A connection plays one session at a time, and closing the connection ends that session.
+"""
 
 import asyncio
 import contextlib
@@ -32,7 +35,7 @@ class TurnAction(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class TurnObservation(msgspec.Struct, omit_defaults=True):
-    """The new chat messages. The first also has the tools, and the last the metrics and notes."""
+    """The new chat messages. An episode's first observation also has the tools, and its last the metrics and notes."""
 
     messages: list[Message]
     tools: list[Tool] = []
@@ -99,6 +102,8 @@ async def serve(
 
 
 class _Player:
+    """Answers the messages of one connection."""
+
     def __init__(self, request: RouteRequest) -> None:
         self._request, self._key, self._state = request, "", TurnState()
 

@@ -1,4 +1,4 @@
-"""Where sessions live: `memory`, `sqlite:///file` or `redis://host`."""
+"""Opens the store in which sessions are kept: `memory`, `sqlite:///file` or `redis://host`."""
 
 from pathlib import Path
 

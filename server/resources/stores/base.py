@@ -1,7 +1,7 @@
-"""What every store promises: requests on one session take effect one at a time, each whole or not at all.
+"""Defines what every store does. Requests on one session take effect one at a time, each whole or not at all.
 
-An environment that raises or runs out of time fails its own episode and no other. Its `close` runs once the episode
-has ended, failed or expired.
+An environment that raises or runs out of time fails its own episode and no other. Its `close` runs once the episode has
+ended, failed or expired.
 """
 
 import asyncio
@@ -37,10 +37,14 @@ class Store(ABC):
 
     @abstractmethod
     async def apply(self, key: str, action: Action, new: SessionRecord | None = None) -> bytes:
-        """Run `action` on a session, made from `new` if there is none, and give its reply once it has taken effect."""
+        """Run `action` on the session with this key, and return its reply once the change is stored.
+
+        If there is no such session, it is made from `new`. Without `new`, the request is refused.
+        """
 
     @abstractmethod
-    async def peek(self, key: str) -> SessionRecord | None: ...
+    async def peek(self, key: str) -> SessionRecord | None:
+        """Return a session's record without changing it, or None if there is none."""
 
     @abstractmethod
     async def count(self) -> int:
@@ -87,6 +91,7 @@ class Store(ABC):
         return Refusal(failure.code, failure.error)
 
     async def _retire(self, episode: HostedSession) -> None:
+        """Count an episode that has just ended, and close its environment."""
         record = episode.record
         ending = "failed" if record.failure else "finished" if record.outcome else "closed"
         self.metrics.count_ending(record.env, ending)

@@ -1,4 +1,4 @@
-"""Keeps each session as live objects in this process: the fastest store, and the only one for live resources."""
+"""Keeps each session as live objects in this process. It is the fastest store, and needs no state to be declared."""
 
 import asyncio
 import math

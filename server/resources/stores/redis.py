@@ -1,4 +1,4 @@
-"""Sessions in Redis or Valkey, shared by workers anywhere. Each change is one script, timed by the database's clock."""
+"""Keeps sessions in Redis or Valkey, for workers on any machine. Each change is one script, on the database's clock."""
 
 from collections.abc import Awaitable
 from typing import Any

@@ -1,7 +1,8 @@
-"""Keeps each session as versioned JSON in a database, so that any worker serves any session.
+"""Keeps each session as versioned JSON in a database, so that any worker can serve any session.
 
-A request loads the session, runs on its own copy, and is acknowledged only once that copy has replaced the very
-revision that it loaded. The loser of a race runs again on the winner's state. No lock outlives a killed worker.
+A request loads the session and runs on its own copy. It is answered only once that copy has replaced the revision that
+it loaded. If another request got there first, it runs again on the new state. There are no locks in the database, so a
+killed worker blocks nobody.
 """
 
 import asyncio
@@ -29,7 +30,10 @@ _MAX_RACES = 50
 
 
 class Database(Protocol):
-    """Each method raises a `store_down` Refusal, within seconds, when the database cannot be reached."""
+    """What a shared store needs of a database.
+
+    Each method raises a `store_down` Refusal soon if it cannot be reached.
+    """
 
     async def load(self, key: str) -> tuple[int, bytes] | None:
         """Return a session's revision and data, unless it has expired."""
@@ -37,12 +41,15 @@ class Database(Protocol):
     async def save(
         self, key: str, revision: int, data: bytes, live: bool, seconds: float, capacity: int
     ) -> bool | None:
-        """Replace `revision` (0 for none) with the next. False if it is no longer the latest; None if full."""
+        """Store the next revision of a session, if `revision` is still its latest. A new session has the revision 0.
+
+        Return True if it was stored, False if another request got there first, and None if the store is full.
+        """
 
     async def count(self) -> int: ...
 
     async def take_expired(self, limit: int) -> list[bytes]:
-        """Remove expired sessions, and give the live ones among them to this caller alone."""
+        """Remove expired sessions, and return the data of those that had not ended. No other caller gets them too."""
 
     async def close(self) -> None: ...
 
@@ -55,7 +62,7 @@ class _Stored(_Format):
     record: SessionRecord
     progress: Progress | None = None
     state: str = ""
-    """Written by `json`, which keeps infinities, as a state may hold."""
+    """The environment's state. The standard `json` module writes it, since that keeps any infinities."""
 
 
 class SharedStore(Store):
@@ -99,6 +106,7 @@ class SharedStore(Store):
         await self._database.close()
 
     async def _attempt(self, key: str, action: Action, new: SessionRecord | None) -> bytes | None:
+        """Load a session, run the action, and save. Return None if another request changed the session meanwhile."""
         revision, data = await self._database.load(key) or (0, b"")
         if revision:
             episode = await self._restore(data)

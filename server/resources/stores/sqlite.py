@@ -1,4 +1,4 @@
-"""Sessions in a SQLite file, shared by the workers of one machine. A commit survives the death of any of them."""
+"""Keeps sessions in a SQLite file, for the workers of one machine. A commit survives the death of any of them."""
 
 import asyncio
 import os
@@ -122,7 +122,7 @@ class SqliteDatabase:
 
 
 def _use_write_ahead_log(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for a lock here, and workers start together."""
+    """Turn the write-ahead log on. Workers start together, and SQLite does not wait for this lock, so it is retried."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
