@@ -25,7 +25,7 @@ nav:
       - guide/training-loop.md
       - guide/servers.md
       - vocabulary.md
-  - How to: [repositories.md, images.md, sampling.md, objectives.md, reward-hacks.md]
+  - How to: [evaluate.md, check-a-reward.md, repositories.md, images.md, objectives.md, reward-hacks.md, cluster.md]
   - Playing: [rollouts.md, agents.md, harnesses.md, sandbox.md, gateway.md, records.md, reports.md]
   - Environments:
       - environments.md
@@ -35,9 +35,10 @@ nav:
       - code.md
       - other-environments.md
       - task-files.md
+      - image-inputs.md
       - server.md
       - nemo-gym.md
-  - Models: [exact-tokens.md, tool-formats.md, engines.md, local-engine.md, routers.md]
-  - Training: [training.md, recipes.md, trainers.md]
+  - Models: [exact-tokens.md, tool-formats.md, sampling.md, engines.md, weight-updates.md, local-engine.md, routers.md]
+  - Training: [training.md, training-runs.md, recipes.md, own-loop.md, trainers.md]
   - The project: [evidence.md, templates.md, performance.md, architecture.md]
   - Reference: [reference/sdk.md, reference/environments.md, reference/servers.md, reference/train-config.md, reference/commands.md]
