@@ -18,6 +18,9 @@ NOTICE = "<!-- `make reference` writes this page from the code. Change the code,
 NEVER_CONSTRUCTED = ("AsyncStream", "Stream", "Context", "Episode", "EpisodeEnv", "SampledTurn", "Seat")
 """The classes that tokengym hands to users, who do not make them."""
 
+ONLY_DOCUMENTED_METHODS = ("AsyncStream", "Stream", "ScriptedEngine")
+"""The classes whose other methods only implement a base class, such as a generator's `send`."""
+
 PAGES = {
     "sdk.md": (
         "SDK",
@@ -161,8 +164,9 @@ def _describe_class(path: str, definition: griffe.Class) -> Iterator[str]:
     if name not in (_module(module).exports or ()):  # a class of options, whose methods are not for users
         public = [member for member in public if member.is_attribute and "property" not in member.labels]
     yield "\n".join(_field(member) for member in public if member.is_attribute and _is_declared(member))
-    # A method with no docstring only implements a protocol or a base class, such as a generator's `send`.
-    for method in (member for member in public if member.is_function and member.has_docstring):
+    if definition.name in ONLY_DOCUMENTED_METHODS:
+        public = [member for member in public if member.has_docstring]
+    for method in (member for member in public if member.is_function):
         yield f'<a id="{path}.{method.name}"></a>\n\n### {definition.name}.{method.name}'
         yield _signature(method.name, method)
         yield from _docstring(method)
