@@ -14,12 +14,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from cachetools import LRUCache
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from tokengym.errors import ContextOverflow, EngineError, EngineUnavailable, Unsupported
 from tokengym.sdk import http
-from tokengym.sdk.cache import Cache
 from tokengym.sdk.engines.base import EngineInfo, Feature
 from tokengym.sdk.engines.http_engine import NULL, ModelCard, Usage, with_echo_marked, with_placeholders
 from tokengym.sdk.engines.vllm_sampler import Candidate, ServerAnswer, VllmSampler, top_logprobs_of
@@ -39,7 +39,7 @@ _GENERATE = "/inference/v1/generate"
 _NO_IMAGES = re.compile(rb"not a multimodal model|At most 0 image")
 _CHAT_TOP_LOGPROBS = 20
 """The most that SMG lets through."""
-_IMAGES_REMEMBERED = 500_000
+_SESSIONS_REMEMBERED = 50_000
 
 
 class _TokenLogprob(Struct, gc=False):
@@ -89,7 +89,7 @@ class VllmEngine(VllmSampler, FleetEngine):
 
     def __init__(self, url: str, **options: Any) -> None:
         super().__init__(url, **options)
-        self._images_sent: Cache[str, set[str]] = Cache(_IMAGES_REMEMBERED)
+        self._images_sent: LRUCache[str, set[str]] = LRUCache(_SESSIONS_REMEMBERED)
         """For each session, the digests of the images that its worker has read."""
 
     @asynccontextmanager
@@ -182,7 +182,7 @@ class VllmEngine(VllmSampler, FleetEngine):
             if reply and reply.prompt_token_ids != NULL:  # before 0.35 the route gives no echo
                 if request.images and request.session:
                     digests = {image.image.digest for image in request.images}
-                    self._images_sent.keep(request.session, known | digests, len(digests - known))
+                    self._images_sent[request.session] = known | digests
                 return reply
             if known and request.images and status in (400, 500) and not _OVERFLOW.search(body):
                 self._images_sent.pop(request.session, None)  # the server may have dropped one from its cache

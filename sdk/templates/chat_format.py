@@ -9,12 +9,11 @@ import msgspec
 
 from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import TemplateError, UsageError, unknown_name
-from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers import ToolFormat
 from tokengym.sdk.parsers.core import adapted
 from tokengym.sdk.records.trajectory import History
 from tokengym.sdk.templates import probes as p
-from tokengym.sdk.templates.codec import Codec
+from tokengym.sdk.templates.codec import Cache, Codec
 from tokengym.sdk.templates.conventions import TemplateWarning
 from tokengym.sdk.templates.inspection.message_style import find_style
 from tokengym.sdk.templates.inspection.thinking import closing_text, find_switch, find_tags, set_thinking

@@ -15,7 +15,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import fastokens
 import numpy as np
@@ -35,6 +35,9 @@ FENCE = _OPEN + _CLOSE
 
 _MANY_TOKENS = 256
 """From this many on, NumPy looks up their texts faster than a dictionary does."""
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 _Run = tuple[str, bool]
 """A stretch of text between control tokens, and whether it begins its prompt."""
@@ -345,3 +348,23 @@ def _decodes_token_by_token(decoder: Any) -> bool:
     return set(kinds) <= {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"} and all(
         step["type"] == "Strip" and not step["stop"] for step in fused
     )
+
+
+class Cache(dict[Key, Value]):
+    """A cache of bounded size for rendered and encoded text, in which a hit costs one dictionary look-up.
+
+    It forgets everything when it is full. What is still in use comes back after one miss, so hits need no bookkeeping.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._used = 0
+
+    def keep(self, key: Key, value: Value, size: int = 1) -> Value:
+        if size <= self._capacity:
+            if self._used + size > self._capacity:
+                self.clear()
+                self._used = 0
+            self._used += size
+            self[key] = value
+        return value

@@ -17,11 +17,10 @@ from msgspec.structs import replace
 from tokengym.environments.core.images import Image, check_image_count
 from tokengym.environments.core.messages import DecodedReply, Message, Reply, Tool, ToolCall, images_in, text_of
 from tokengym.errors import HistoryError, UsageError
-from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers.core import function_of, read_reply
 from tokengym.sdk.templates import probes as p
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
-from tokengym.sdk.templates.codec import Runs
+from tokengym.sdk.templates.codec import Cache, Runs
 from tokengym.sdk.templates.template import Conversation
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander
 from tokengym.sdk.types import Completion, Prompt, PromptImage

@@ -1,7 +1,7 @@
 """Renders a chat template to markup, in which only the template's own control tokens count as such.
 
 Conversations that differ only in their texts have one *shape*. The template is traced once for a shape, and that trace
-is replayed for the rest: see `tracing/trace.py`. A trace is used only if it gives the same text as a plain run.
+is replayed for the rest: see `tracing.py`. A trace is used only if it gives the same text as a plain run.
 """
 
 import re
@@ -17,13 +17,10 @@ from jinja2 import meta, nodes
 
 from tokengym.environments.core.messages import Message, Tool
 from tokengym.errors import TemplateError
-from tokengym.sdk.cache import Cache
 from tokengym.sdk.parsers.markup import Splitter
 from tokengym.sdk.templates import probes
-from tokengym.sdk.templates.codec import Controls, Markup, encodable, unshield
-from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox, to_json
-from tokengym.sdk.templates.tracing.trace import Trace, TracedRendering, Values, hole
-from tokengym.sdk.templates.tracing.tracing_sandbox import TracingSandbox
+from tokengym.sdk.templates.codec import Cache, Controls, Markup, encodable, unshield
+from tokengym.sdk.templates.tracing import JinjaSandbox, Trace, TracedRendering, TracingSandbox, Values, hole, to_json
 
 MARKER = f"TurnBoundary{secrets.token_hex(8)}"
 """Marks a place in a rendering. It is random so that no other text holds it."""
@@ -115,7 +112,8 @@ class Template:
 
     def render_after_marker(self, context: Conversation, messages: list[Message]) -> str:
         """Return what follows MARKER in the prompt for `context` and `messages`. It is empty if that is not shown."""
-        return probes.after(self._render(context, messages, prompt=True, start_near=MARKER), MARKER)
+        _, marker, rest = self._render(context, messages, prompt=True, start_near=MARKER).rpartition(MARKER)
+        return rest if marker else ""
 
     def render_plainly(
         self,

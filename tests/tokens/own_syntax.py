@@ -16,7 +16,7 @@ from tokengym import sdk
 from tokengym.environments import Opening, Reply, ToolCall
 from tokengym.sdk.templates import ChatFormat
 from tokengym.sdk.templates.codec import unshield
-from tokengym.sdk.templates.tracing.sandbox import JinjaSandbox
+from tokengym.sdk.templates.tracing import JinjaSandbox
 
 TEXT = {"type": "string"}
 TEXTS = {"type": "array", "items": TEXT}

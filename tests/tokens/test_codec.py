@@ -11,8 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from tests.support.programs import SMALL_MODEL
 from tests.support.tokenizers import hazard_tokenizer, small_backend, wrap
 from tests.tokens.families import tokenizer_for
-from tokengym.sdk.cache import Cache
-from tokengym.sdk.templates.codec import Codec
+from tokengym.sdk.templates.codec import Cache, Codec
 from tokengym.sdk.templates.tokenizer.loading import load_tokenizer
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from tokengym.environments.core.images import Image
 from tokengym.errors import TemplateError, Unsupported, UsageError, require_extra, unknown_name
-from tokengym.sdk.cache import Cache
+from tokengym.sdk.templates.codec import Cache
 from tokengym.sdk.templates.tokenizer.loading import load_config
 from tokengym.sdk.types import PromptImage, Vision
 

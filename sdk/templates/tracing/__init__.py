@@ -1,1 +1,0 @@
-"""Runs a chat template once with holes for the texts, and replays that run on other texts."""
