@@ -55,7 +55,7 @@ class Query(Struct, frozen=True, eq=False):
     judged_tools: frozenset[str] = frozenset()
     """The environment's own tools. It judges their calls, so those are never mended, even if the tool is `strict`."""
     needs_kept: bool = True
-    """False for a reply that is never trained, such as a judge's, so that nothing is spent on its kept sets."""
+    """Whether to find the reply's `KeptSets`. One that is never trained, such as a judge's, needs none."""
     rendered: Any = None
     """A `RenderState` that already holds the messages, where a client brought its own tokens."""
 
@@ -101,7 +101,7 @@ class Prompt(Struct, frozen=True, eq=False):
 
     parent: "Prompt | None" = None
     chunks: tuple[bytes, ...] = ()
-    """Each holds some token IDs, in 32 bits each. A prompt with a parent has one."""
+    """The token IDs that it adds, packed at 32 bits an ID. A prompt with a parent has exactly one chunk."""
     length: int = 0
     images: tuple[PromptImage, ...] = ()
     """All its images in order, those of its ancestors included."""
@@ -127,7 +127,7 @@ class Prompt(Struct, frozen=True, eq=False):
         return prompt is other
 
     def first(self, length: int) -> "Prompt":
-        """Return the prompt of its first `length` tokens. Those must include its earliest ancestor, and its images."""
+        """Return the prompt of its first `length` tokens. The cut may not fall in its root or before an image."""
         prompt = self
         while prompt.parent and prompt.length > length:
             prompt = prompt.parent
@@ -220,6 +220,7 @@ class Request(Struct, kw_only=True):
     sampling: Sampling = Sampling()
     seed: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    """Sampling ends after any of these. The generation includes the one that was sampled."""
     session: str = ""
     """The same for every turn of an episode, for routing and cache reuse."""
     adapter: str | None = None
@@ -273,6 +274,7 @@ class Generation(Struct):
     token_ids: list[int]
     """All that was sampled, the stop token included."""
     logprobs: list[float]
+    """One for each token. Each is finite, and at most 0."""
     finish_reason: Literal["stop", "length", "abort"] = "stop"
     """After an `abort` during a weight update, the turn goes on from these tokens. After any other it starts again."""
     cached_tokens: int | None = None
@@ -378,7 +380,7 @@ class Completion(Struct, frozen=True, eq=False):
     missing_stop_token: bool = False
     routed_experts: Routing | None = None
     kept: KeptSets | None = None
-    """Where sampling left tokens out, and the engine said which it kept."""
+    """None unless sampling left tokens out, and the engine said which it kept."""
     untrained: Sequence[Span] = ()
     """The tokens that were sampled under a schema by an engine that gave no kept sets. They are not in `spans`."""
     vision: Vision | None = None

@@ -124,7 +124,7 @@ class Seat:
         metrics: Mapping[str, float] | None = None,
         notes: Mapping[str, object] | None = None,
     ) -> None:
-        """Set what is given. `final` is the turn that the seat submitted, whose line is the record's `messages`.
+        """Set what is given. `final` is the turn that the seat submitted, whose branch is the record's `messages`.
 
         By default that is the last turn. If the environment or a limit ended the episode, it is the last that was sent
         to the environment, whose reward code sees the replies that it was sent, and the final one.

@@ -65,7 +65,7 @@ class ScoreRequest(Struct, kw_only=True):
     adapter: str | None = None
     images: tuple[PromptImage, ...] = ()
     vision: Vision | None = None
-    """These four are as in `Request`."""
+    """This, `images`, `adapter` and `session` are as in `Request`."""
 
 
 class NoAdapters(EngineError):
@@ -106,6 +106,8 @@ class Worker:
 
 
 class Engine:
+    """Samples token IDs for a policy. A subclass must write `generate`, and all the rest is optional."""
+
     name = "custom"
     """What records call this kind of engine."""
     reports_versions = False
@@ -125,7 +127,11 @@ class Engine:
     """How often it has seen its weights change under it, as those of a live module can."""
 
     async def generate(self, request: Request) -> Generation:
-        """Sample once. Raise EngineUnavailable where another try may help, and ContextOverflow for a long prompt."""
+        """Sample from 1 to `request.max_tokens` tokens, and end after any of `request.stop_token_ids`.
+
+        Return them with that stop token, and a logprob for each. Raise EngineUnavailable where another try may help,
+        and ContextOverflow for a prompt that is too long.
+        """
         raise NotImplementedError
 
     async def require(self, feature: Feature) -> None:
@@ -137,7 +143,10 @@ class Engine:
         raise NotImplementedError
 
     async def check_health(self) -> EngineInfo:
-        """What it serves now, found cheaply. Raise EngineUnavailable if it cannot serve."""
+        """Say cheaply what it serves now, or raise EngineUnavailable if it cannot serve.
+
+        A policy that was given no `tokenizer` loads the one that this names.
+        """
         return EngineInfo()
 
     @asynccontextmanager

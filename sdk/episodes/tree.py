@@ -1,8 +1,8 @@
 """One seat's turns in one episode. `Tree.grow` adds a turn after an earlier one, and `fill` writes all to a record.
 
-There each trained turn is trained in exactly one segment, after exactly the tokens that the engine was given. A turn
-joins the segment that ends where its prompt begins. Any other starts a segment, in which the shared trunk is masked
-out.
+In the record, each trained turn is in exactly one segment, after exactly the tokens that the engine was given. A turn
+joins a segment if its prompt begins with that whole segment. Otherwise it starts a new one, in which the tokens that it
+shares with earlier turns are masked out.
 """
 
 import asyncio
@@ -117,7 +117,7 @@ class Tree:
         self.is_over = False
         self.calls = self._in_flight = 0
         self._trunk: list[int] = []
-        """The seeds of the line of turns that the agent's own task began with."""
+        """The seeds of the branch of turns that the agent's own task began with."""
         self._times_asked: dict[int, int] = {}
         self._order: dict[int, tuple[int, ...]] = {}
         """Where each turn goes in the record, by its seed."""
@@ -286,7 +286,7 @@ def _rows(nodes: list[Node]) -> list[_Row]:
     """Group the trained turns into segments."""
     rows: list[_Row] = []
     row_after: dict[Node | None, _Row] = {}
-    """For each turn, the row that holds the latest trained turn of its line."""
+    """For each turn, the row that holds the latest trained turn of its branch."""
     for node in nodes:
         if (tokens := node.completion.tokens) is None:
             continue

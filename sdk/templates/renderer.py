@@ -111,9 +111,10 @@ class Renderer:
     def bridge(
         self, context: Conversation, calls: list[ToolCall], messages: list[Message], reused: bool
     ) -> tuple[str, list[int]]:
-        """Return what the template writes after a turn with these calls, as text and as IDs that must not be changed.
+        """Return the seam: what the template writes from the end of a turn with these calls to the start of the next.
 
-        Episodes that open alike often get the same answer too, so it is kept where `context` will be `reused`.
+        It comes as text, and as IDs that the caller must not change. Episodes that open alike often get the same
+        `messages` too, so the seam is cached if `context` will be `reused`.
         """
         try:
             key = reused and (context, msgspec.msgpack.encode([[(call.id, call.name) for call in calls], messages]))
