@@ -124,6 +124,35 @@ def test_a_greeting_and_a_message_of_weight_0_are_context():
     assert "HELLO" in tokenizer.decode(segment.token_ids) and messages[2]["weight"] == 0
 
 
+def test_the_work_grows_in_line_with_the_turns(monkeypatch):
+    chat_format, characters = format_for("qwen3"), []
+    encode, render = chat_format.codec.encode, chat_format.template._variables
+    monkeypatch.setattr(chat_format.codec, "encode", lambda text: characters.append(len(text)) or encode(text))
+    monkeypatch.setattr(
+        chat_format.template, "_variables", lambda *given: characters.append(len(str(given[0]))) or render(*given)
+    )
+
+    def work(turns):
+        characters.clear()
+        sdk.flatten(record(MESSAGES[:1] + MESSAGES[1:3] * turns), chat_format)
+        return sum(characters)
+
+    assert work(40) < 4.5 * work(10)
+
+
+def test_a_switch_in_an_earlier_message_still_decides_where_a_turn_starts():
+    template = (
+        "{% set ns = namespace(quiet=false) %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' and ns.quiet %}Hush. {% endif %}{{ m.content }}<|im_end|>\n"
+        "{% if '/quiet' in m.content %}{% set ns.quiet = true %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% if ns.quiet %}Hush.{% endif %}{% endif %}"
+    )
+    said = [("Go.", "A"), ("Be /quiet", "B"), ("More.", "C"), ("", "D")]
+    messages = [each for asked, text in said for each in (user(asked), {"role": "assistant", "content": text})]
+    (segment,) = sdk.flatten(messages, tokenizer := tokenizer_for("smollm2"), chat_template=template).segments
+    assert trained(segment, tokenizer) == "A<|im_end|> B<|im_end|> C<|im_end|> D<|im_end|>"
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
