@@ -1,8 +1,9 @@
-"""A whole step of `tokengym train` beside one of TRL's `GRPOTrainer`, and the memory of a very long row."""
+"""Measures a step of `tokengym train` beside one of TRL's `GRPOTrainer`, and the memory of a very long row."""
 
 import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks import stage
@@ -23,8 +24,17 @@ def _ask(*arguments: object) -> Any:
 def measure() -> Iterator[Row]:
     if not ((models := CACHE / "bench-trainer") / "Warehouse").exists():
         _ask("make_models", models)
-    for env, work in ("Talk", "a training step of one turn"), ("Warehouse", "a training step of four tool calls"):
-        ours, theirs = _ask("ours", models, env), _ask("trl", models, env)
+    with ThreadPoolExecutor(2) as pool:  # TRL's run with tools takes longer than the other three together
+        runs = {
+            (side, env): pool.submit(_ask, side, models, env)
+            for env in ("Warehouse", "Talk")
+            for side in ("trl", "ours")
+        }
+    for env, work in (
+        ("Talk", "a training step of one turn"),
+        ("Warehouse", "a training step of four turns with a tool"),
+    ):
+        ours, theirs = runs["ours", env].result(), runs["trl", env].result()
         if abs(ours["tokens"] / theirs["tokens"] - 1) > _MOST_DIFFERENCE:
             raise RuntimeError(f"The trainers did different work in {work}: {ours} beside TRL's {theirs}.")
         work += f", with {ours['tokens']:,.0f} sampled tokens and {theirs['tokens']:,.0f} in TRL"
