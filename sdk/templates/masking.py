@@ -13,7 +13,7 @@ from tokengym.errors import TemplateError
 from tokengym.sdk.records.trajectory import Segment
 from tokengym.sdk.templates import probes
 from tokengym.sdk.templates.chat_format import ChatFormat, split_turns
-from tokengym.sdk.templates.controls import FENCE
+from tokengym.sdk.templates.codec import FENCE
 from tokengym.sdk.templates.template import MARKER, Conversation
 
 _NUMBERED_MARKER = re.compile(rf"{MARKER}(\d+)x")
