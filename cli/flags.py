@@ -24,7 +24,7 @@ EnvOption: TypeAlias = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KEY=VALUE",
-        help="An option of the environment, such as hard_mode=true. Repeatable. With several, write ENV.KEY=VALUE.",
+        help="An option of the environment, such as hard_mode=true. Repeatable.",
     ),
 ]
 Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")]

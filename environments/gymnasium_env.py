@@ -70,6 +70,7 @@ class GymnasiumEnv(gymnasium.Env[list[Message], Any]):
         return self._runner.run(self._step(self._session, _as_reply(action)))
 
     def close(self) -> None:
+        """Close the current episode, and whatever the environment's `set_up_run` made."""
         try:
             self._close_episode()
         finally:

@@ -54,25 +54,31 @@ class TokenKeywords(HostedKeywords, total=False):
 
 
 class HostedOptions(SamplingOptions, kw_only=True):
+    """The keyword arguments of `Policy.openai`. Every other policy with a model takes them too."""
+
     timeout: Seconds | None = 600.0
     """The most seconds to wait for one generation."""
     retries: Annotated[int, Meta(ge=0)] = 4
-    """Further tries after a timeout, an abort, an overload or a lost connection."""
+    """How many times to try again after a timeout, an abort, an overload or a lost connection."""
 
 
 class TokenOptions(HostedOptions, kw_only=True):
+    """The keyword arguments of the policies that record tokens, such as `Policy.vllm` and `Policy.local`."""
+
     tokenizer: Any = None
-    """A name, a folder, a tokenizer or a processor; by default the model's."""
+    """The tokenizer's name or folder, or a loaded tokenizer or processor. By default it is the model's."""
     chat_template: str | None = None
-    """A file, or the template's text; by default the tokenizer's."""
+    """The chat template, as a file or as its text. By default it is the tokenizer's."""
     tool_format: str | None = None
     """How tool calls are written: a format's name, or `teach:NAME`. By default it is found from the template."""
     history: History = "append"
-    """How a turn's prompt follows from the earlier turns: `append`, `template` or `strict`."""
+    """How earlier turns enter a prompt. `append` keeps their exact tokens, and `template` renders them again. `strict`
+    appends, but raises if the template would have given other text."""
     thinking: bool | None = None
     """Switches reasoning on or off. By default the template decides."""
     thinking_budget: Count | None = None
-    """After this many tokens of a turn, open reasoning is closed with untrained tokens."""
+    """After this many tokens of a turn, open reasoning is closed with untrained tokens. By default there is no
+    limit."""
     routed_experts: bool = False
     """Record which experts a mixture-of-experts model ran for each token."""
     processor_options: dict[str, Any] | None = None
@@ -80,11 +86,13 @@ class TokenOptions(HostedOptions, kw_only=True):
 
 
 class Policy:
+    """The model that plays, with its sampling settings. Most are made by a method such as `vllm` or `local`."""
+
     _completer: Completer
     _defaults: RunSettings
 
     def __init__(self, engine: Any, *, model: str | None = None, **keywords: Unpack[TokenKeywords]) -> None:
-        """Play through anyone's engine: an object with `async def generate(request) -> Generation`."""
+        """Make a policy from your own engine, which is any object with `async def generate(request) -> Generation`."""
         options = read_options(TokenOptions, keywords)
         named_format(options.tool_format)
         completer = TokenCompleter(
@@ -112,7 +120,11 @@ class Policy:
         workers: Sequence[str] | None = None,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
-        """A stock vLLM server, or a router. Weight updates go to `workers`: by default, those that it lists."""
+        """Make a policy that samples from a vLLM server, or from a router in front of several.
+
+        `model` defaults to the server's only one. `api_key` and `headers` go with each request. Weight updates go to
+        the URLs in `workers`, which by default are the server itself, or those that the router lists.
+        """
         return cls(VllmEngine(url, model=model, api_key=api_key, headers=headers, workers=workers), **keywords)
 
     @classmethod
@@ -127,9 +139,10 @@ class Policy:
         admin_api_key: str | None = None,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
-        """A stock SGLang server, or a router. Weight updates go to `workers`: by default, those that it lists.
+        """Make a policy that samples from an SGLang server, or from a router in front of several.
 
-        They need the servers' `admin_api_key`, which defaults to SGLANG_ADMIN_API_KEY.
+        The arguments are those of `vllm`. Weight updates also need the servers' `admin_api_key`, which defaults to
+        SGLANG_ADMIN_API_KEY.
         """
         engine = SglangEngine(
             url,
@@ -154,7 +167,11 @@ class Policy:
         allow_missing_stop_token: bool = False,
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
-        """A Dynamo frontend. Weight updates and versions need `discovery_url`, its address at DYN_RL_PORT."""
+        """Make a policy that samples from a Dynamo frontend.
+
+        Weight updates and versions need `discovery_url`, the frontend's address at DYN_RL_PORT.
+        `allow_missing_stop_token` trusts a reply that says `stop` but has no stop token, which may have been cancelled.
+        """
         engine = DynamoEngine(
             url,
             model=model,
@@ -175,7 +192,10 @@ class Policy:
         headers: Mapping[str, str] | None = None,
         **keywords: Unpack[HostedKeywords],
     ) -> Self:
-        """A hosted chat model, to evaluate. Its records hold messages, and no tokens."""
+        """Make a policy that asks an OpenAI-compatible chat API.
+
+        Its records have no tokens, so it is for evaluation.
+        """
         options = read_options(HostedOptions, keywords)
         from tokengym.sdk.policies.hosted import HostedCompleter
 
@@ -196,7 +216,13 @@ class Policy:
         logprob_mode: Literal["raw", "processed"] = "processed",
         **keywords: Unpack[TokenKeywords],
     ) -> Self:
-        """A transformers model in this process: a name, a folder, or the live module that you are training."""
+        """Make a policy that runs a transformers model in this process.
+
+        `model` is a name, a folder, or the live module that you are training. `device` and `dtype` say how to load a
+        name or a folder. At most `max_batch` requests run at once. The KV cache holds `cache_tokens` tokens, which by
+        default is what fits in 4 GiB on a CPU, or in half of a GPU's free memory. `logprob_mode` says whether logprobs
+        are taken before (`raw`) or after (`processed`) temperature, top-p and top-k.
+        """
         require_extra("local", "torch")
         from tokengym.sdk.engines.local import LocalEngine
 
@@ -208,7 +234,7 @@ class Policy:
 
     @classmethod
     def solver(cls) -> Self:
-        """The environment's reference player. Its records hold messages, and no tokens."""
+        """Make a policy that plays the environment's own `solve` method. Its records have messages, and no tokens."""
         return cls._of(SolverCompleter(), SamplingOptions())
 
     @property
@@ -302,7 +328,10 @@ class Policy:
     def paused(
         self, *, version: str | int | None = None, timeout: float | None = 600.0
     ) -> AbstractContextManager[None]:
-        """Wrap your own transfer of weights. If the block raises, the workers stay paused, and the error says so."""
+        """Pause the workers for a `with` block, in which you change their weights yourself.
+
+        The caches are then cleared, `version` is set and the workers resume. If the block raises, they stay paused.
+        """
         return Update(sampler_of(self), version, timeout).paused()
 
     def apaused(

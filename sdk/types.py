@@ -177,9 +177,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are drawn. The defaults use the model's own distribution, as a policy gradient assumes."""
 
     temperature: float = 1.0
+    """The logits are divided by this. 0 always takes the likeliest token."""
     top_p: float = 1.0
+    """Draws only from the likeliest tokens that have this much probability together. 1 keeps every token."""
     top_k: int = 0
-    """0 keeps every token."""
+    """Draws only from this many of the likeliest tokens. 0 keeps every token."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < float("inf"):
@@ -212,23 +214,24 @@ class Request(Struct, kw_only=True):
     """What an engine is asked to sample."""
 
     prompt_ids: list[int]
-    """Lent to the engine until `generate` returns: never change it, and copy it to keep it.
-
-    It always reads as a list. For an engine with `sends_json`, that list is made only when it is first read.
-    """
+    """The prompt's token IDs. Never change this list, and copy it if you keep it after `generate` returns. For an
+    engine with `sends_json`, the list is made only when it is first read."""
     max_tokens: int
+    """The most tokens to sample."""
     sampling: Sampling = Sampling()
+    """The temperature, top-p and top-k."""
     seed: int = 0
+    """The seed for this request's random draws."""
     stop_token_ids: tuple[int, ...] = ()
     """Sampling ends after any of these. The generation includes the one that was sampled."""
     session: str = ""
-    """The same for every turn of an episode, for routing and cache reuse."""
+    """An ID that all the turns of one episode share, for routing and cache reuse."""
     adapter: str | None = None
-    """The name under which the workers loaded the LoRA adapter that is to sample."""
+    """The name under which the workers loaded the LoRA adapter to sample from. None means the base model."""
     routed_experts_from: int | None = None
-    """Asks for the routed experts of this position in the prompt, and of all later ones."""
+    """The first position in the prompt for which to report the experts that ran. None asks for none."""
     images: tuple[PromptImage, ...] = ()
-    """All that the prompt holds. `prompt_ids` has each of them expanded already."""
+    """All the images in the prompt. `prompt_ids` already holds the full run of tokens for each."""
     vision: Vision | None = None
     """How to read the images, if there are any."""
     schema: dict[str, Any] | None = None
@@ -236,7 +239,7 @@ class Request(Struct, kw_only=True):
     tokenizer: Any = None
     """With a schema, the policy's `tokenizers.Tokenizer`, for an engine that builds the grammar itself."""
     needs_kept: bool = True
-    """If false, a server's engine gives the logprobs as the server reports them, and spends nothing on kept sets."""
+    """Whether the caller wants `Generation.kept`. If not, an engine may skip it, and give its server's own logprobs."""
 
     def prompt_json(self) -> bytes:
         """Return `prompt_ids` as JSON."""
@@ -258,29 +261,35 @@ Request.prompt_ids = property(_prompt_as_list, _held_prompt.__set__)  # type: ig
 
 
 class WeightSpan(Struct, frozen=True):
-    """`token_ids[start:end]` of a generation came from these weights."""
+    """Says which version of the weights sampled `token_ids[start:end]` of a generation."""
 
     version: str | None
-    """None where the engine keeps versions, and cannot tell this one."""
+    """The version's name. None if the engine keeps versions but cannot tell this one."""
     start: int
+    """The index of its first token."""
     end: int
+    """The index after its last token."""
     step: int | None = None
-    """The policy fills this in."""
+    """How many weight updates the policy had made by then. An engine leaves it None, and the policy fills it in."""
 
 
 class Generation(Struct):
     """What an engine sampled."""
 
     token_ids: list[int]
-    """All that was sampled, the stop token included."""
+    """The sampled tokens, including the stop token."""
     logprobs: list[float]
-    """One for each token. Each is finite, and at most 0."""
+    """The logprob of each token. Each is finite, and at most 0."""
     finish_reason: Literal["stop", "length", "abort"] = "stop"
-    """After an `abort` during a weight update, the turn goes on from these tokens. After any other it starts again."""
+    """Why sampling ended: a `stop` token, the `length` limit, or an `abort` by the engine. After an abort during a
+    weight update, the turn goes on from these tokens. After any other abort it starts again."""
     cached_tokens: int | None = None
+    """How many prompt tokens the engine found in its prefix cache. None if it does not say."""
     weight_versions: list[WeightSpan] = []
+    """Which version of the weights sampled which tokens. It is empty if the engine does not say."""
     routed_experts: Experts | None = None
-    """From `routed_experts_from` on. The last sampled token has none, since the model has not read it."""
+    """The experts that ran, as [token, layer, k], from `Request.routed_experts_from` on. The last sampled token has
+    none, since the model has not read it."""
     kept: list[TokenIds | None] | None = None
     """For each token, the IDs that top-p, top-k and the schema left to draw from, or None if they left out none.
 
@@ -290,14 +299,18 @@ class Generation(Struct):
 
 
 class Span(Struct, omit_defaults=True):
-    """`segments[segment].token_ids[start:end]` was sampled, by one version of the weights."""
+    """Points to `segments[segment].token_ids[start:end]`: tokens that one version of the weights sampled."""
 
     segment: int
+    """The segment's index in the record's `segments`."""
     start: int
+    """The index of its first token in that segment."""
     end: int
+    """The index after its last token."""
     weight_version: str | None = None
+    """The name of that version. None if it is not known."""
     weight_step: int | None = None
-    """How many updates its policy had made by then. Where an update may have crossed it, the older step."""
+    """How many weight updates the policy had made by then. If one may have come meanwhile, it is the older count."""
 
 
 class Routing(Struct):
@@ -397,6 +410,8 @@ class Scores(Struct, omit_defaults=True):
     """A model's own logprobs of some tokens, at temperature 1 and over the whole vocabulary."""
 
     logprobs: list[float]
+    """The logprob of each scored token."""
     top_ids: list[list[int]] = []
     """For each token, the `top_k` likeliest IDs in its place, the likeliest first. It is empty if `top_k` is 0."""
     top_logprobs: list[list[float]] = []
+    """The logprobs of those IDs, in the same order."""

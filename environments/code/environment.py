@@ -44,6 +44,7 @@ class CodeOptions(Struct):
         "image_memory_mb",
         "containers",
     )
+    """The options that only a server's owner may set. This is not itself an option."""
 
     level: Literal["easy", "medium", "hard", "mixed"] = "mixed"
     """How hard generated tasks are. `easy` is to fix one line, `medium` to write a function from its docstring, and
@@ -53,13 +54,14 @@ class CodeOptions(Struct):
     seconds: float = 30.0
     """The time limit of each command, and of each hidden test. Waiting for a free core does not count."""
     memory_mb: int = 1024
+    """The memory limit of each command, in megabytes."""
     mounts: list[Path] = []
     """Folders that commands may read. Python is the system's, unless one has a `bin/python3`. A virtual environment
     needs its base Python too."""
     unconfined: bool = False
     """Run the model's commands with no sandbox. Without it, a machine that cannot run bubblewrap refuses the run."""
     workspace_mb: int = WORKSPACE_MB
-    """The most that an episode's files may hold, those in its home folder and /tmp included."""
+    """The most megabytes that an episode's files may hold, those in its home folder and /tmp included."""
     network: bool = False
     """Let each row's `setup` use the network. The model and the tests never have it."""
     image_seconds: float = 600.0

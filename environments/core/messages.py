@@ -56,7 +56,9 @@ class Opening(Struct, omit_defaults=True):
     """The messages and tools that the model sees first. Do not change them, since episodes may share them."""
 
     messages: list[Message]
+    """The first messages, such as a system message and the user's prompt."""
     tools: list[Tool] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807 - so that it is always sent
+    """The tools that the model may call."""
     steps_on_cut_off: bool = False
     """Whether a reply that reaches `max_tokens` goes to `step`, with `cut_off` set, and does not end the episode."""
 
@@ -67,11 +69,14 @@ class Opening(Struct, omit_defaults=True):
 
 
 class ToolCall(Struct):
-    """The model's request to run one tool. Its `id` links it to the message that holds its result."""
+    """The model's request to run one tool."""
 
     name: str
+    """The tool's name."""
     arguments: dict[str, Any] = {}
+    """The arguments by name, decoded from JSON."""
     id: str = ""
+    """The call's ID, which the message with its result repeats as `tool_call_id`."""
 
     def result(self, value: object) -> Message:
         """Return the message that answers this call. Text stays text, a picture is shown, and all else becomes JSON."""
@@ -83,8 +88,11 @@ class Reply(Struct, omit_defaults=True):
     """Everything that the model wrote in one turn: its text, its tool calls and its reasoning."""
 
     content: str = ""
+    """The text, without the reasoning and the calls that were parsed."""
     calls: list[ToolCall] = []
+    """The tool calls that could be parsed, in order."""
     reasoning: str = ""
+    """The reasoning, without its tags. It is empty if there was none."""
     errors: list[str] = []
     """One explanation for each tool call that could not be parsed, written for the model to read."""
     cut_off: bool = False
@@ -141,11 +149,14 @@ class Reply(Struct, omit_defaults=True):
 
 
 class Step(Struct, omit_defaults=True):
-    """The environment's answer to one reply: new messages, this turn's reward, and whether the episode is over."""
+    """The environment's answer to one reply."""
 
     messages: list[Message] = []
+    """What the model sees next, such as the results of its calls."""
     reward: float = 0.0
+    """The reward for this turn."""
     done: bool = False
+    """Whether the episode is over."""
 
 
 class DecodedReply(TypedDict, total=False):

@@ -31,13 +31,15 @@ _UNITS = {"K": 1 / 1024, "M": 1, "G": 1024}
 
 
 class HarborOptions(Struct):
+    """The `env_options` of a `harbor:FOLDER` environment."""
+
     network: bool | None = None
     """True lets images be built with the network, and gives it to the tasks that ask. False plays every task without
     it. If you set neither, a task that needs it is refused."""
     variables: list[str] | str = []
     """The host's environment variables that tasks may read."""
     seconds: _Positive | None = None
-    """The limit of each of the model's commands. By default it is the task's `agent.timeout_sec`, or else 600."""
+    """The time limit of each of the model's commands. By default it is the task's `agent.timeout_sec`, or else 600."""
     containers: _Count | None = None
     """How many episodes may have a container at once on this machine. The others wait."""
     build: bool = False

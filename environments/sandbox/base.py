@@ -43,9 +43,11 @@ class SetUp(Struct, frozen=True):
     """
 
     script: str
+    """The script's text."""
     network: bool = False
     """Whether the script may use the network, even if later commands may not."""
     seconds: float = 600.0
+    """The script's time limit."""
     user: str | None = None
     """In a container, who runs the script. By default it is the user who runs the other commands."""
 
@@ -62,6 +64,7 @@ class Ran(Struct, frozen=True):
 
     @property
     def text(self) -> str:
+        """`output` decoded as UTF-8, with invalid bytes replaced."""
         return self.output.decode(errors="replace")
 
 

@@ -67,6 +67,7 @@ class Bubblewrap(LocalSandbox):
         super().__init__(files, limits=limits, mounts=mounts, workspace_mb=workspace_mb, set_up=set_up)
 
     async def stop_processes(self) -> None:
+        """Kill every process in the sandbox, and wait until all have ended. Its files stay."""
         pids = [*(channel.pid for channel in self._channels), *(process.pid for process in self._running)]
         # A namespace's first process, which is bwrap's child, ends only after all its others have.
         firsts = [first for pid in pids for first in watchdog.family_of(pid)[1:2]]

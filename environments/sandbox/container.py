@@ -128,6 +128,7 @@ class Container(ShellSandbox):
             return await self._run(words_of(command), stdin, limits or self.limits, env, user, workdir, keep_processes)
 
     async def stop_processes(self) -> None:
+        """Kill the processes that run in the container. Its files stay."""
         if self._instance.is_running:
             async with self._opening_or_stopping:
                 channels = list(self._channels)

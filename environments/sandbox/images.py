@@ -32,11 +32,13 @@ class Dockerfile(Struct, frozen=True):
     """An image to build from a folder. It is built again only when the folder's files or its base image change."""
 
     folder: str | os.PathLike[str]
+    """The build context: the folder that holds the Dockerfile and the files that it copies."""
     file: str = "Dockerfile"
-    """Its path in the folder."""
+    """The Dockerfile's path in that folder."""
     network: bool = False
     """Whether the build may use the network. A base image that is missing is pulled either way."""
     seconds: float = 600.0
+    """The build's time limit."""
 
 
 class ImageConfig(Struct, rename="pascal"):

@@ -93,6 +93,7 @@ class LocalSandbox(ShellSandbox):
         mounts: Sequence[str | os.PathLike[str]] = (),
         ports: Sequence[int] = (),
     ) -> Ran:
+        """Run a line of bash, or a program with its arguments, as `Sandbox.run` describes."""
         await self.start()
         request = RunRequest(
             words_of(command), limits or self.limits, self._mounts + existing(mounts), env or {}, ports
@@ -197,6 +198,7 @@ class Unconfined(LocalSandbox):
         self._groups: set[int] = set()
 
     async def stop_processes(self) -> None:
+        """Kill the process groups that commands have started. The files stay."""
         self._signal_groups(signal.SIGKILL)
         await super().stop_processes()
 

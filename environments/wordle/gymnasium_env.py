@@ -27,6 +27,7 @@ class WordleEnv(gymnasium.Env[NDArray[np.uint8], str]):
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012 - as gymnasium declares it
+    """Tells gymnasium that the board can be rendered as text (`ansi`) or as a picture (`rgb_array`)."""
 
     def __init__(self, render_mode: str | None = None, split: str = "train", **options: Any) -> None:
         if render_mode not in (None, "ansi", "rgb_array"):

@@ -49,6 +49,7 @@ class Context:
 
     @property
     def tools(self) -> list[Tool]:
+        """The tools that the model is offered in this conversation."""
         _, _, query = self._place
         return query.tools
 
@@ -63,6 +64,7 @@ class SampledTurn:
 
     @property
     def reply(self) -> Reply:
+        """What the model wrote: its text, its tool calls and its reasoning."""
         return self._node.reply
 
     @property
@@ -124,10 +126,11 @@ class Seat:
         metrics: Mapping[str, float] | None = None,
         notes: Mapping[str, object] | None = None,
     ) -> None:
-        """Set what is given. `final` is the turn that the seat submitted, whose branch is the record's `messages`.
+        """Record a reward, metrics or notes for this seat. An argument that is None changes nothing.
 
-        By default that is the last turn. If the environment or a limit ended the episode, it is the last that was sent
-        to the environment, whose reward code sees the replies that it was sent, and the final one.
+        `final` is the turn that the seat submitted, whose branch becomes the record's `messages`. By default that is
+        the last turn. If the environment or a limit ended the episode, it is the last turn that was sent to the
+        environment. The environment's reward code sees the replies that it was sent, and the final one.
         """
         self._tree.check_in_play()
         if final is not None:
@@ -173,7 +176,10 @@ class Seat:
 
 
 class EpisodeEnv:
-    """`episode.env`. Its reward is asked for after the agent returns, and it is always closed."""
+    """The environment as an agent sees it, in `episode.env`.
+
+    tokengym asks it for the reward after the agent returns, and always closes it.
+    """
 
     def __init__(self, driver: EnvDriver) -> None:
         self._driver = driver
@@ -190,7 +196,7 @@ class EpisodeEnv:
 
 
 class Episode(Seat):
-    """One play of one task. It is the main seat, so it has `open`, `sample` and `score`."""
+    """One play of one task, which an agent is given. As the main `Seat`, it has `open`, `sample` and `score`."""
 
     def __init__(self, state: EpisodeState) -> None:
         super().__init__(state.main, state.env)

@@ -33,10 +33,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """What an engine says of the model that it serves."""
 
     model: str | None = None
+    """The model's name or folder. None if the engine does not say."""
     tokenizer: str | None = None
     """Where the model's tokenizer can be loaded from, if that is not `model`."""
     max_context: int | None = None
+    """The most tokens that a prompt and its reply may have together. None if the engine does not say."""
     logprob_mode: LogprobMode = "unknown"
+    """Whether its logprobs are taken before (`raw`) or after (`processed`) temperature, top-p and top-k."""
     stop_token_ids: tuple[int, ...] = ()
     """Tokens at which the model stops, beyond those that the files at `tokenizer` name."""
     placeholder_ids: tuple[int, ...] = ()
@@ -49,23 +52,28 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     source: str | None = None
     """Its folder, or its name on the Hub."""
     revision: str | None = None
+    """Its branch, tag or commit on the Hub. None means the default one."""
     is_quantized: bool | None = None
-    """What the worker says, if it does. This counts only where `source` cannot be read."""
+    """Whether the worker says that its weights are quantized, or None. It is used only if `source` cannot be read."""
 
 
 class ScoreRequest(Struct, kw_only=True):
     """Tokens that another model sampled, which an engine is asked to score as a teacher."""
 
     token_ids: list[int]
+    """The whole sequence: the prompt, and the tokens to score."""
     start: int
     """The first position to score, which is at least 1. What comes before it may be read from the engine's cache."""
     top_k: int = 0
     """How many of the likeliest tokens to give for each position."""
     session: str = ""
+    """An ID that the requests of one episode share, for routing and cache reuse."""
     adapter: str | None = None
+    """The name of the LoRA adapter to score with. None means the base model."""
     images: tuple[PromptImage, ...] = ()
+    """All the images in `token_ids`."""
     vision: Vision | None = None
-    """This, `images`, `adapter` and `session` are as in `Request`."""
+    """How to read the images, if there are any."""
 
 
 class NoAdapters(EngineError):
@@ -73,9 +81,10 @@ class NoAdapters(EngineError):
 
 
 class Worker:
-    """One process that holds a copy of the weights. An update takes these steps in order, each on all workers.
+    """One process that holds a copy of an engine's weights.
 
-    A step returns only once it is done, and raises EngineError if it is not. Errors name a worker by its `str`.
+    A weight update calls `pause`, `load`, `clear_cache`, `set_version` and `resume` in that order, each on all workers.
+    A method returns only once its work is done, and raises EngineError if it fails. Errors name a worker by its `str`.
     """
 
     async def served_model(self) -> ServedModel | None:
@@ -83,26 +92,30 @@ class Worker:
         return None
 
     async def pause(self) -> None:
-        """Hold every request, whoever sent it, and refuse none."""
+        """Stop generating. Requests from every client must wait until `resume`, and none may be refused."""
 
     async def load(self, folder: str) -> None:
+        """Load the weights of the checkpoint in `folder`."""
         raise EngineError(f"{self} cannot load a folder. Change its weights inside `with policy.paused(...)`.")
 
     async def clear_cache(self) -> None:
-        """Forget all that the old weights computed."""
+        """Drop everything that the old weights computed, such as the prefix cache."""
 
     async def set_version(self, version: str) -> None:
-        """For an engine that puts `weight_versions` in its generations. Those of any other are labelled for it."""
+        """Set the version to report in `Generation.weight_versions`. An engine that reports none can ignore this."""
 
     async def resume(self) -> None:
         """Go on with the requests that were held."""
 
     async def load_adapter(self, name: str, folder: str) -> None:
-        """Serve a LoRA adapter beside the base model. This comes with no pause."""
+        """Load the LoRA adapter in `folder`, and serve it as `name` beside the base model.
+
+        There is no pause for this.
+        """
         raise NoAdapters(f"{self} cannot serve adapters.")
 
     async def unload_adapter(self, name: str) -> None:
-        """Free it. This policy's turns on it have ended."""
+        """Unload an adapter. The policy calls this once its turns on that adapter have ended."""
 
 
 class Engine:
@@ -115,16 +128,16 @@ class Engine:
     probe_logprob_mode = False
     """Whether to find an unknown `logprob_mode` with a request for one token."""
     truncates_logprobs = True
-    """False where logprobs may come after the temperature, and yet never after top-p and top-k."""
+    """Whether its processed logprobs come after top-p and top-k too. If False, they come after the temperature only."""
     needs_running = True
-    """False where `running` only checks health, so that `Policy.chat` need enter it just once."""
+    """Whether `Policy.chat` must enter `running` for every call. Set it to False if `running` only checks health."""
     sends_json = False
     """Whether it takes prompts from `Request.prompt_json`, so that no list of IDs need be made for it.
 
     Such an engine must not pass the whole request to msgspec, which would see a `Prompt` in `prompt_ids`.
     """
     weight_changes = 0
-    """How often it has seen its weights change under it, as those of a live module can."""
+    """How many times it has noticed that other code changed its weights, as a trainer does to a live model."""
 
     async def generate(self, request: Request) -> Generation:
         """Sample from 1 to `request.max_tokens` tokens, and end after any of `request.stop_token_ids`.
@@ -135,7 +148,10 @@ class Engine:
         raise NotImplementedError
 
     async def require(self, feature: Feature) -> None:
-        """Raise Unsupported, with the remedy, unless it has this feature. A policy asks before it first uses one."""
+        """Return if the engine has this feature, and raise Unsupported if not.
+
+        A policy asks before it first uses one.
+        """
         raise Unsupported(f"The {self.name} engine does not support {feature}. The local one, vLLM and SGLang do.")
 
     async def score(self, request: ScoreRequest) -> Scores:
@@ -143,7 +159,7 @@ class Engine:
         raise NotImplementedError
 
     async def check_health(self) -> EngineInfo:
-        """Say cheaply what it serves now, or raise EngineUnavailable if it cannot serve.
+        """Return what the engine serves now, or raise EngineUnavailable if it cannot serve. This should be cheap.
 
         A policy that was given no `tokenizer` loads the one that this names.
         """
@@ -151,18 +167,21 @@ class Engine:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[EngineInfo]:
-        """Spans one rollout call; calls may overlap. Entering fails quickly if the engine cannot serve."""
+        """Keep the engine ready for the length of one rollout call, as an async context manager.
+
+        Calls may overlap. Entering should fail quickly if the engine cannot serve.
+        """
         yield await self.check_health()
 
     def release(self, session: str) -> None:
-        """The episode is over, so what was kept for it can go."""
+        """Free whatever was kept for the episode with this `Request.session`, which has ended."""
 
     async def list_workers(self) -> Sequence[Worker]:
-        """All that a weight update must reach, as of now."""
+        """Return all the workers that a weight update must reach right now."""
         return ()
 
     async def is_paused(self) -> bool:
-        """Whether anyone, in any process, has a worker paused. A request that fails then is not counted as a try."""
+        """Tell whether any client has paused a worker. A request that fails meanwhile does not use up a retry."""
         return False
 
 

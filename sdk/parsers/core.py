@@ -40,11 +40,14 @@ _PROSE = re.compile(r"[`'\".,;)]|[ \t]++[^\W\d_]++[ ,.:;]")
 
 
 class Malformed(Exception):
-    """A block cannot be read. The message is for the model, and does not quote it."""
+    """Raise this if a block of tool calls cannot be read. The model sees the message, so do not quote its text."""
 
 
 class Cursor:
-    """A position in a reply, and the calls and errors found in the current block. Reads skip leading whitespace."""
+    """Reads one block of tool calls for a `ToolFormat`, and collects the calls and errors in it.
+
+    It holds a position in the reply's text. Every method that reads, except `match`, first skips whitespace.
+    """
 
     __slots__ = ("calls", "errors", "position", "read_until", "start", "text", "tools")
 
@@ -68,7 +71,7 @@ class Cursor:
         return character
 
     def take(self, literal: str) -> bool:
-        """Step over `literal` if it comes next."""
+        """Step over `literal` if it comes next, and tell whether it did."""
         text, position, literal = self.text, self.position, literal.lstrip()
         while text[position : position + 1].isspace():
             position += 1
@@ -77,16 +80,18 @@ class Cursor:
         return found
 
     def expect(self, literal: str) -> None:
+        """Step over `literal`, or raise Malformed if it does not come next."""
         if not self.take(literal):
             raise Malformed(f"Expected {literal} in the call.")
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        """Step over `pattern` if it matches right here."""
+        """Step over `pattern` and return the match, or return None if it does not match right here."""
         if found := pattern.match(self.text, self.position):
             self.position = found.end()
         return found
 
     def name(self) -> str:
+        """Read a tool's name, or raise Malformed if none comes next."""
         if found := self.match(NAME):
             return found[1]
         raise Malformed("The call has no tool name.")
@@ -112,7 +117,10 @@ class Cursor:
         raise Malformed("The JSON is incomplete: close every string and bracket.")
 
     def short_json(self, closer: str) -> Any:
-        """Read the usual block at once: a small JSON value, then `closer`. For any other, return None and stay."""
+        """Quickly read a small JSON value and the `closer` after it.
+
+        For any other text, return None and do not move.
+        """
         end = self.text.find(closer, self.position, self.position + 1024)
         body = self.text[self.position : max(end, 0)]
         if not body or (len(body) > 2 * MAX_DEPTH and body.count("[") + body.count("{") > MAX_DEPTH):
@@ -126,7 +134,10 @@ class Cursor:
         return value
 
     def add_call(self, name: object, arguments: object = None, call_id: str = "") -> None:
-        """Record a call, or why it is none. Missing arguments are `{}`, and a JSON string of them is decoded."""
+        """Record a call, or an error if it is invalid.
+
+        `arguments` is a dict, a JSON string of one, or None for `{}`.
+        """
         if isinstance(arguments, str):
             try:
                 arguments = decode_json(arguments) if arguments.strip() else None
@@ -141,7 +152,7 @@ class Cursor:
             self.calls.append(ToolCall(name, arguments or {}, call_id))
 
     def add_json_calls(self, value: object) -> None:
-        """Record `{"name", "arguments"}` objects: a list of them, or a bare one."""
+        """Record the calls in a `{"name": ..., "arguments": ...}` object, or in a list of such objects."""
         for entry in value if isinstance(value, list) and value else (value,):
             if not isinstance(entry, dict):
                 self.errors.append('Each call must be a JSON object with "name" and "arguments".')
@@ -174,7 +185,9 @@ def decode_json(text: str) -> Any:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """JSON calls between two tags. For another syntax, override `read_block` and `render_calls`.
+    """Describes how a model writes tool calls. By default, they are JSON between two tags.
+
+    For another syntax, override `read_block` and `render_calls`.
 
     Reasoning, text around the blocks, several blocks and error reports are handled for every format alike.
     A format that reads `<run>look {"at": "door"}</run>` has this `read_block`:
@@ -184,11 +197,14 @@ class ToolFormat:
     """
 
     name: str
+    """The name that selects it, as in `tool_format="hermes"`."""
     opener: str
+    """The text that begins a block of calls, such as `<tool_call>`."""
     closer: str = ""
+    """The text that ends a block, such as `</tool_call>`. It is empty if the format has none."""
 
     reasoning_tags: ClassVar[tuple[tuple[str, str], ...]] = (("<think>", "</think>"),)
-    """The pairs that enclose reasoning, the usual one first."""
+    """The pairs of tags that enclose reasoning, with the usual pair first."""
     opener_pattern: ClassVar[str] = ""
     """A regular expression to search for instead of `opener`, where a block has no fixed beginning."""
     framing: ClassVar[str] = ""
@@ -229,7 +245,7 @@ class ToolFormat:
 
     @cached_property
     def markers(self) -> re.Pattern[str]:
-        """Finds every place where something other than plain text may begin."""
+        """A pattern that finds this format's tags in a reply. It is built from the fields above."""
         tags = [re.escape(tag) for pair in self.reasoning_tags for tag in pair]
         opener = self.opener_pattern or re.escape(self.opener)
         # Without groups, `re` skips ahead to a possible first character instead of trying every position.
@@ -237,6 +253,7 @@ class ToolFormat:
 
     @cached_property
     def marker_kinds(self) -> dict[str, str]:
+        """What each tag means to the parser: `block`, `closer`, `think` or `end_think`."""
         kinds = {self.closer: "closer", self.opener: "block"}
         for opening, closing in self.reasoning_tags:
             kinds |= {opening: "think", closing: "end_think"}

@@ -45,22 +45,24 @@ _OWN_FLAGS = ("--host", "--port", "--policy", "--worker-urls")
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings of a router, which spreads episodes over several servers. `run_router` starts one."""
+
     enabled: bool = True
     """When false, no router starts, and traffic goes to the only worker."""
     backend: str = "vllm_router"
-    """`vllm_router` or `smg`."""
+    """Which router to run: `vllm_router` or `smg`."""
     policy: str = "consistent_hash"
-    """`consistent_hash` keeps an episode on one worker, as do vLLM Router's `sticky_least_loaded` and SMG's `manual`.
-    Both routers also have `random`, `round_robin`, `cache_aware` and `power_of_two`. vLLM Router adds `kv_aware`, and
-    SMG `least_load`, `prefix_hash` and `passthrough`."""
+    """How the router picks a worker. `consistent_hash` keeps an episode on one worker, as do vLLM Router's
+    `sticky_least_loaded` and SMG's `manual`. Both routers also have `random`, `round_robin`, `cache_aware` and
+    `power_of_two`. vLLM Router adds `kv_aware`, and SMG `least_load`, `prefix_hash` and `passthrough`."""
     worker_urls: list[str] = []
-    """vLLM servers or Dynamo frontends."""
+    """The addresses of the workers, which are vLLM servers or Dynamo frontends."""
     port: int = 0
-    """0 picks a free one."""
+    """The port that the router listens on. 0 picks a free one."""
     startup_timeout: Annotated[float, Meta(gt=0)] = 600.0
-    """The longest wait for every worker, and then the router, to be ready."""
+    """The most seconds to wait for every worker, and then the router, to be ready."""
     python: str | None = None
-    """The interpreter of the environment that has the router; by default this one."""
+    """The Python interpreter that has the router installed. By default it is this one."""
     extra_args: list[str] = []
     """More flags for the router."""
 
