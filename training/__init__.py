@@ -12,7 +12,7 @@ __all__ = ["logprobs"]
 
 
 def logprobs(model: "torch.nn.Module", data: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
-    """Return the model's side of `data["logprobs"]`, with gradients: the same shape, and the same distribution.
+    """Return the model's logprobs of the trained tokens, with gradients, to compare with `data["logprobs"]`.
 
     Each token's logits are divided by its temperature, and renormalised over its kept set. They are made in chunks, in
     the backward pass too, so memory never holds all the tokens times the vocabulary. The result is in float32 on the

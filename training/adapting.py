@@ -17,7 +17,10 @@ POLICY_OPTIONS = frozenset(TokenOptions.__struct_fields__) - set(SamplingOptions
 
 
 def check_names(options: Mapping[str, Any], trainer: str, instead: Mapping[str, str], *more: str) -> None:
-    """The options are a rollout's, a policy's and `more`, less those for which the trainer has something `instead`."""
+    """Refuse an unknown option, or one that the trainer sets in another way, which `instead` names.
+
+    The known options are those of a rollout, those of a policy, and `more`.
+    """
     valid = {*POLICY_OPTIONS, *RolloutOptions.__struct_fields__, *more} - instead.keys()
     for name in options:
         if name in instead:
@@ -27,7 +30,7 @@ def check_names(options: Mapping[str, Any], trainer: str, instead: Mapping[str, 
 
 
 def tasks_as_text(env: EnvLike | None, options: RolloutOptions, tasks: TasksLike, split: str, seed: int) -> list[str]:
-    """JSON, since a table's columns would change a task's keys and types."""
+    """Return each task as JSON text, since a table's columns would change its keys and types."""
 
     async def read() -> list[str]:
         listed = await TaskList(Sources(env, options), split, seed).read(tasks, lazily=False)
@@ -52,7 +55,10 @@ def thinking_of(template_options: Mapping[str, Any] | None, name: str) -> bool |
 
 
 def trained_segments(record: Trajectory) -> dict[int, Segment]:
-    """By number, with the final turn's last. Each ends on its last sampled token. An error has none."""
+    """Return the segments to train by their numbers, with the one that holds the final turn last.
+
+    Each is cut after its last trained token. A failed episode has none.
+    """
     if record.reward is None or record.seat in record.run.seats:
         return {}
     if not record.on_policy:

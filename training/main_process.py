@@ -1,4 +1,4 @@
-"""What a trainer's main process does for all its processes: above all, it sends the weights to the engine.
+"""Runs work on a trainer's main process for all of its processes, such as sending the weights to the engine.
 
 `tokengym train` and the TRL adapter both publish weights in this way. Every process must make the same calls.
 """

@@ -17,9 +17,11 @@ Item = dict[str, Any]
 
 
 def to_gym_rollout(episode: Trajectory, *, mask_errors: bool = False) -> dict[str, Any]:
-    """The rollout, ready for `json.dumps`. Its size is quadratic in the turns, since each holds its whole prompt.
+    """Return an episode as a NeMo Gym rollout, ready for `json.dumps`.
 
-    The form needs a number for a reward, so an episode that ended in an error is refused. With `mask_errors` it gets
+    Each turn holds its whole prompt, so the size grows quadratically with the turns.
+
+    This form needs a number for a reward, so an episode that ended in an error is refused. With `mask_errors` it gets
     reward 0 and `mask_sample`, for a consumer that keeps masked samples out of its baselines.
     """
     segment = _only_segment(episode, mask_errors)
@@ -89,7 +91,7 @@ def _name(episode: Trajectory) -> str:
 
 
 def _generations(segment: Segment, turn: Turn) -> list[Item]:
-    """One for the turn, or two where a thinking budget put untrained tokens in the middle of it."""
+    """Return the turn's generation, or two of them if a thinking budget put untrained tokens in the middle."""
     stretches: list[list[int]] = []
     for span in turn.spans:
         if stretches and stretches[-1][1] == span.start:
@@ -107,7 +109,10 @@ def _generations(segment: Segment, turn: Turn) -> list[Item]:
 
 
 def _items(message: Message, label: str, generations: list[Item]) -> list[Item]:
-    """The last generation goes on the message's last item, and one that a budget cut short on its reasoning."""
+    """Return a message as Responses items, with its generations attached.
+
+    The last generation goes on the last item. One that a thinking budget cut short goes on the reasoning item.
+    """
     items = response_items(message, label)
     if len(generations) > 1:
         if items[0]["type"] != "reasoning":

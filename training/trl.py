@@ -96,13 +96,16 @@ class TRLAdapter:
         """One watch is for training, and one for evaluation."""
 
     def dataset(self, tasks: TasksLike, *, split: str = "train", seed: int = 0) -> "Dataset":
-        """`tasks` is a count, a list or a file. TRL hands a rollout nothing but `prompt`, so that holds the task."""
+        """Return a data set for `GRPOTrainer`, from a count of tasks to make, a list of tasks or a task file.
+
+        Each row's `prompt` holds its task as JSON, because TRL passes no other column to a rollout.
+        """
         from datasets import Dataset
 
         return Dataset.from_dict({"prompt": tasks_as_text(self._env, self._checked_options, tasks, split, seed)})
 
     def rollout_func(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
-        """Plays one episode for each entry, in order. TRL has already repeated each task `num_generations` times."""
+        """Play one episode for each prompt, in order. TRL has already repeated each task `num_generations` times."""
         if trainer is not self._trainer:
             self._attach(trainer)
         self._update_engine()
@@ -142,7 +145,7 @@ class TRLAdapter:
     def reward_func(
         self, trajectory: list[Trajectory], log_metric: Callable[[str, float], None], **_: Any
     ) -> list[float | None]:
-        """The environment's reward. Its metrics go to TRL's log, under `env/`."""
+        """Return each episode's reward, or None if it failed, and log its metrics to TRL under `env/`."""
         for episode in trajectory:
             for name, value in {**episode.metrics, "error": episode.reward is None}.items():
                 log_metric(f"env/{name}", float(value))
@@ -161,7 +164,7 @@ class TRLAdapter:
         trainer.reward_funcs = [_blind_to_errors(function) for function in trainer.reward_funcs]
         defaults: dict[str, Any] = {"tokenizer": trainer.processing_class, "thinking": thinking}
         self._playing = policy = self._policy or Policy.local(trainer.model, **defaults | self._policy_options)
-        # A trainer has one, though it may have an adapter to train on and another to evaluate.
+        # A trainer may have one adapter for training and another for evaluation. They must share its rows.
         trainer._tokengym_rows = self._rows = getattr(trainer, "_tokengym_rows", None) or TrainerRows(trainer)  # noqa: SLF001
         if self._needs_weights(trainer):
             given = self._sync_weights
@@ -191,7 +194,10 @@ class TRLAdapter:
             raise
 
     def _report_errors(self, outcomes: list[str | None]) -> None:
-        """Take the errors of all processes' episodes, so that all of them stop together."""
+        """Warn of failed episodes, or raise if too many failed.
+
+        Each process gets all outcomes, so all stop together.
+        """
         errors = [error for error in outcomes if error is not None]
         self._failures[self._trainer.model.training].check(outcomes)
         all_failed = len(errors) == len(outcomes)
@@ -238,7 +244,7 @@ def _gather_scores(episodes: list[list[Trajectory]], group_size: int, process: i
 
 
 def _logprobs_are_comparable(batch: Batch, trainer: Any) -> bool:
-    """TRL compares the engine's logprobs with the trainer's, which are from the distribution that sampled."""
+    """Tell whether the engine's logprobs are from the distribution that sampled, so that TRL can use them."""
     args, mode = trainer.args, batch[0].run.logprob_mode
     is_truncated = args.top_p < 1 or (args.top_k or 0) > 0  # then there are kept sets, or the batch was refused
     trained = (record for record in batch if record.seat not in record.run.seats)
@@ -253,7 +259,10 @@ def _logprobs_are_comparable(batch: Batch, trainer: Any) -> bool:
 
 
 def _blind_to_errors(function: Any) -> Any:
-    """TRL leaves an episode out of the baseline only when every reward function gives None for it."""
+    """Wrap a reward function so that it gives None for a failed episode.
+
+    TRL leaves an episode out of the baseline only when every reward function does that.
+    """
     from trl.trainer.utils import is_async_callable
 
     if hasattr(function, "parameters"):  # a reward model, which TRL calls in another way

@@ -1,14 +1,14 @@
-"""Fits any episode into the one row that TRL has for it, and takes the row apart again where that matters.
+"""Packs each episode into the one row that TRL has for it, and unpacks it for the forward pass and the loss.
 
-A row holds all the episode's trained segments, end to end. The model only ever sees each segment as a sequence of its
-own, and the loss sees each seat as one completion, with an advantage from that seat's own baseline. A batch in which
-every episode is one sequence goes through TRL untouched.
+A row holds all the episode's trained segments, end to end. The model sees each segment as a sequence of its own, and
+the loss sees each seat as one completion, with an advantage from that seat's own baseline.
 
-TRL knows one temperature, and takes neither kept sets nor images from a rollout. So for a batch that has any of those,
-the logprobs are ours, from `sdk/records/forward.py`.
+TRL knows one temperature, and takes neither kept sets nor images from a rollout. So for a batch that needs any of
+those, `sdk/records/forward.py` computes the logprobs.
 
-Any other's rows begin with a negative token ID, the key to their layout, which stays with a row through TRL's
-shuffling. No model takes such an ID, so a TRL that went round these methods would fail, and not train on it.
+A batch of plain episodes, each one sequence, goes through TRL untouched. In any other batch, each row begins with a
+negative token ID. That is the key to the row's layout, and it stays with the row when TRL shuffles. No model accepts
+such an ID, so a version of TRL that bypassed these methods would fail, and not train on wrong rows.
 """
 
 import itertools
@@ -32,7 +32,7 @@ from tokengym.sdk.records.trajectory import Trajectory, held_segments
 from tokengym.training.adapting import trained_segments
 
 _STD_FLOOR = 1e-4
-"""TRL's own."""
+"""What TRL adds to a standard deviation before it divides by it."""
 _keys = itertools.count(-1, -1)
 
 
@@ -45,19 +45,20 @@ class _Piece(NamedTuple):
     first_trained: int
     end: int
     number: int
-    """That of the same segment among the layout's `rows`."""
+    """The segment's index in the layout's `rows`."""
 
 
 class _Layout(NamedTuple):
     pieces: list[_Piece]
     advantages: list[float]
-    """Of the other seats. It is equally long on all processes, since TRL gathers a value for each completion."""
+    """The advantage of each seat but the main one. It is padded to the same length on all processes, since TRL gathers
+    a value for each completion."""
     rows: Rows | None
     """The training rows of the whole batch, where TRL's own logprobs would be wrong for it."""
 
 
 class TrainerRows:
-    """Makes the rows for one `GRPOTrainer`, and stands before its forward pass and its loss."""
+    """Makes the rows for one `GRPOTrainer`, and wraps its forward pass and its loss so that they unpack them."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -67,7 +68,10 @@ class TrainerRows:
         trainer._get_per_token_logps_and_entropies, trainer._compute_loss = self._logprobs, self._loss  # noqa: SLF001
 
     def columns(self, episodes: Sequence[Sequence[Trajectory]], group_size: int) -> dict[str, Any]:
-        """Each episode is the records to train, the main seat's first. All processes call this together."""
+        """Return the columns that TRL expects of a rollout.
+
+        Each episode is a list of the records to train, with the main seat's first. All processes call this together.
+        """
         advantages = _other_seats_advantages(episodes, group_size, self._trainer)
         segments, rows = (
             _trained_segments(episodes),
@@ -91,7 +95,7 @@ class TrainerRows:
         return columns
 
     def _find(self, ids: torch.Tensor) -> list[tuple[int, _Layout]]:
-        """For each row, the column after its key, and its layout. Empty for a plain batch."""
+        """Return each row's layout, with the column that follows its key. A plain batch gives an empty list."""
         keys, places = (found.tolist() for found in ids.min(1))
         layouts = self._layouts[self._trainer.model.training]
         return [(place + 1, layouts[key]) for key, place in zip(keys, places, strict=True) if key < 0]
@@ -140,7 +144,7 @@ class TrainerRows:
         found: list[tuple[int, _Layout]],
         more: dict[str, Any],
     ) -> tuple[Any, Any, Any]:
-        """TRL's results for the last `kept` columns, from a batch that has a sequence for each unmasked segment."""
+        """Run each unmasked segment as a sequence of its own, and return TRL's results for the last `kept` columns."""
         lengths = (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).tolist()
         starts = (mask[:, -kept:].argmax(1) + mask.shape[1] - kept).tolist()
         live = [
@@ -191,7 +195,7 @@ class _Trained(NamedTuple):
 def _trained_segments(episodes: Sequence[Sequence[Trajectory]]) -> list[list[_Trained]]:
     """Return each episode's segments, numbered as `Rows` numbers them.
 
-    A seat's stay together, and the main seat's final turn comes last: by that TRL tells if it was cut off.
+    A seat's segments stay together. The main seat's final turn comes last, since TRL looks there for a cut-off.
     """
     found, first = [], 0
     for records in episodes:
@@ -249,7 +253,7 @@ def _joined(segments: list[_Trained]) -> tuple[list[int], list[int], list[float]
 def _other_seats_advantages(
     episodes: Sequence[Sequence[Trajectory]], group_size: int, trainer: Any
 ) -> list[list[float]]:
-    """What TRL computes for the main seat, for each other. A group may be spread over several processes."""
+    """Return the other seats' advantages, computed as TRL does for the main seat. A group may span processes."""
     own = [{record.seat: record.reward for record in records[1:] if record.reward is not None} for records in episodes]
     everyones, first = gather_object(own), trainer.accelerator.process_index * len(own)
     width, advantages = max(map(len, everyones)), []

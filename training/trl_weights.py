@@ -1,4 +1,4 @@
-"""Keeps an engine's weights those of a TRL trainer: before each rollout, and when training ends.
+"""Sends a TRL trainer's weights to an engine, before each rollout and when training ends.
 
 A sharded model is gathered whole. A PEFT model goes as its adapter, unmerged.
 """
@@ -16,7 +16,7 @@ from tokengym.training.main_process import publish_weights
 
 
 class WeightSync(TrainerCallback):  # type: ignore[misc]
-    """All processes call it alike. The main one alone talks to the workers."""
+    """Saves the weights and has the engine load them. All processes call it, and only the main one sends."""
 
     def __init__(self, trainer: Any, policy: Policy, parent: Path) -> None:
         self._trainer, self._policy, self._parent = trainer, policy, parent

@@ -67,9 +67,9 @@ _SET_ELSEWHERE = {
 _NEEDS_V1 = "verl takes that only with `trainer.use_v1=true`."
 
 _policies: dict[tuple[Any, str], asyncio.Future[sdk.Policy]] = {}
-"""verl makes a loop for each episode, and a policy is worth keeping: it has traced and proved its template."""
+"""verl makes a new loop for each episode. Policies are kept here, since a new one must inspect its template again."""
 _workers: dict[Any, "_Worker"] = {}
-"""Each is kept under its client for verl's servers, which all the loops of one worker share."""
+"""The state of each verl worker, keyed by its client for verl's servers, which all of that worker's loops share."""
 
 
 def dataset(
@@ -81,7 +81,11 @@ def dataset(
     seed: int = 0,
     **options: Any,
 ) -> "Dataset":
-    """Rows for verl, to be saved with `to_parquet`. `options`, such as `env_options`, are those of `sdk.rollout()`."""
+    """Return a data set of tasks for verl, to be saved with `to_parquet`.
+
+    `tasks` is a count, a list or a file. `agent_name` names the entry in verl's agent loop config that plays them.
+    `options`, such as `env_options`, are those of `sdk.rollout()`.
+    """
     from datasets import Dataset
 
     rows = [
@@ -98,7 +102,7 @@ def dataset(
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
-    """The `_target_` of an entry in verl's `agent_loop_config_path`.
+    """Plays one episode on verl's servers. Name it as the `_target_` of an entry in `agent_loop_config_path`.
 
     The entry's other keys are `env`, and the options of `sdk.rollout()` and of a policy, such as `max_steps`, `agent`
     and `history`.
@@ -117,7 +121,10 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         self._env, self._options = _plain(env), {"max_tokens": self.rollout_config.response_length} | options
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        """Return a list with an output for each segment. verl's older trainer takes exactly one output instead."""
+        """Play the row's task, and return a list with one output for each segment.
+
+        verl's older trainer gets a single output, and not a list.
+        """
         try:
             return await self._run(sampling_params, row)
         except TokengymError as error:
@@ -239,7 +246,7 @@ class _Worker:
 
     @contextmanager
     def playing(self, key: object) -> Iterator[_Group]:
-        """Span the play of one episode of a group, which the block adds to the group's `episodes`."""
+        """Count an episode as in play during the block, which must add its record to the group's `episodes`."""
         group = self._groups.setdefault(key, _Group())
         group.in_play += 1
         try:
@@ -294,7 +301,7 @@ class _Servers(sdk.Engine):
         """`image_options` are those of verl's processor, and None if it has no processor."""
         self._client, self._config, self._image_options = client, config, image_options
         self._shortest: dict[str, int] = {}
-        """Of each episode's prompts. No response of that episode begins before it."""
+        """The length of each episode's shortest prompt. verl's `response_length` is counted from there."""
 
     async def require(self, feature: str) -> None:
         if feature != "images":

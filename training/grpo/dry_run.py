@@ -51,7 +51,7 @@ _FORMAT_OPTIONS = ("tool_format", "history", "thinking", "thinking_budget")
 
 
 def rehearse(config: Config, out: Path, resume: bool) -> Iterator[Finding]:
-    """A wrong config raises, as it would in the run. All else is a finding, so that one try shows every fault."""
+    """Yield a dry run's findings. Only a wrong config raises, so that one try shows every other fault."""
     games, folder, shards = Games(config), RunFolder(out), shard_count(config)
     folder.check_free(config, resume)
     disk = next(filter(Path.exists, (out, *folder.path.absolute().parents)))

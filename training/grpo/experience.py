@@ -39,7 +39,7 @@ class Experience:
             raise UsageError(_RAW_WEIGHTS)
         advantages = advantages_of(batch, config)
         groups = list(group_indices(batch))  # each seat has a run ID, and so a baseline, of its own
-        # Groups are dropped by their rewards alone, as in DAPO, or a step could be filled with lessons on length.
+        # As in DAPO, a group is flat by its rewards alone, or a step could fill with groups that differ only in length.
         drops = config.drop_flat_groups or config.refill
         telling = advantages_of(batch, config, penalizes=False) if drops and config.overlong_share else advantages
         flat = [members for members in groups if not any(np.any(telling[index]) for index in members)]
@@ -123,8 +123,8 @@ def _as_sampled(episode: sdk.Trajectory) -> sdk.Trajectory:
 def _add_teachers_baseline(rows: Rows, weight: float) -> None:
     """Add to each advantage the mean divergence from the teacher in the step's other episodes.
 
-    The learner adds the teacher's logprob less its own, which is far below 0 for a student that is far from the
-    teacher. Without a baseline, the noise of pushing every sampled token down would drown what tells them apart.
+    The learner adds the teacher's logprob minus the student's, which is far below 0 while the two differ much. Without
+    a baseline every sampled token would be pushed down, and that noise would hide which tokens are better.
     """
     sums: defaultdict[int, float] = defaultdict(float)
     for row in rows:

@@ -43,7 +43,7 @@ def _matching(folder: str, patterns: Iterable[str]) -> list[Path]:
 
 
 def _hash(files: Iterable[Path]) -> str:
-    """Hash weights by 16 MiB of evenly spaced blocks a file, and all other files whole."""
+    """Hash files with their sizes. Of a weight file, only about 4,096 evenly spaced blocks of 4 KiB are read."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size

@@ -65,7 +65,7 @@ class Games:
         background.run(self._read_tasks())
 
     def play(self, policy: sdk.Policy, purpose: str, tasks: int, first: int = 0, **options: Any) -> sdk.Batch:
-        """Training tasks. `first` counts the tasks taken before these."""
+        """Play `tasks` training tasks, starting at the run's task number `first`. `purpose` goes into the seed."""
         chosen: list[tuple[sdk.Tasks, int]] = []
         keys: set[str] = set()
         for supply, numbers in self._shares(first, tasks):
@@ -96,7 +96,7 @@ class Games:
         keep: Callable[[sdk.Batch], bool],
         curriculum: Curriculum | None,
     ) -> Stream:
-        """Groups of training tasks without end, played while the trainer learns."""
+        """Return an endless stream of training groups, which plays while the trainer learns."""
         config, supplies = self._config, [supply for supply in self._supplies if supply.part.weight]
         keys = {supply.key for supply in supplies} | {row.env for supply in supplies for row in supply.rows}
         return sdk.stream(
@@ -129,7 +129,7 @@ class Games:
         usual_size = self._config.group_size if options.get("score_group") else 1
         options |= {"group_size": validation.group_size or usual_size, "teacher": self.teacher}
         batch = sdk.rollout(self._config.env, policy, tasks, split=validation.split, seed=seed, **options)
-        # An episode that was cut off has no group to rank below, and its 0 would raise the mean where others pay costs.
+        # A cut-off episode's 0 would raise a mean of negative rewards. It may have no group, so rank it within its env.
         for env in {episode.env for episode in batch if costs_of(episode)}:
             rank_unscored_last([episode for episode in batch if episode.env == env])
         return batch
@@ -149,7 +149,7 @@ class Games:
         self._sources = sources = Sources(config.env, read_options(RolloutOptions, self._options))
 
         async def read(tasks: int | str, env: str | None, split: str) -> list[Assignment]:
-            """A task file's tasks. With a count, it only proves that the environment can make them."""
+            """Return a task file's tasks. With a count, only check that the environment can make tasks."""
             found = await TaskList(sources, split, 0).read(sdk.Tasks(tasks, env=env), lazily=False)
             return [assignment async for assignment in found] if isinstance(tasks, str) else []
 
@@ -184,7 +184,7 @@ class Games:
         """Have an environment make tasks, in the form that their records will hold."""
         source = await self._sources.get(supply.key)
         made = list(await source.make_tasks("train", derive_seed(supply.seed, "made", first), count))
-        # The chosen ones are played as a list, in which an image's path would be opened, even on a server's word.
+        # The chosen tasks are played as a list, whose image paths would be opened here even if a server had sent them.
         if any(map(mentions_images, made)):
             raise UsageError(
                 f"The tasks that {source.name} makes hold images, so `curriculum` needs them in a `task_file`."
@@ -192,19 +192,22 @@ class Games:
         return await self._sources.assign([TaskRow(f"A task of {source.name}", task) for task in made], supply.key)
 
     def _shares(self, first: int, count: int) -> list[tuple[_Supply, range]]:
-        """Which of each part's own tasks are among these of the run. A light part has none in some steps."""
+        """Divide `count` of the run's tasks, from number `first` on, among the parts.
+
+        Return each part with the numbers of its own tasks. A part that gets none is left out.
+        """
         weights = [supply.part.weight for supply in self._supplies]
         ranges = map(range, _apportion(first, weights), _apportion(first + count, weights))
         return [(supply, numbers) for supply, numbers in zip(self._supplies, ranges, strict=True) if numbers]
 
     def _options_for(self, keys: set[str]) -> dict[str, Any]:
-        """A rollout refuses an option for an environment that none of its tasks names."""
+        """Return the rollout's options without those of environments outside `keys`, which it would refuse."""
         absent, given = self._other_keys - keys, self._config.env_options.items()
         return self._options | {"env_options": {name: v for name, v in given if name.rpartition(".")[0] not in absent}}
 
 
 def make_policy(config: Config, model: Any, tokenizer: Any, url: str | None) -> sdk.Policy:
-    """`url` is the engine's, or that of the router before it."""
+    """Return the policy that the run samples from. `url` is the address of the engine, or of its router."""
     options = config.policy | {"tokenizer": tokenizer}
     if config.engine == "local":
         return sdk.Policy.local(model, **options)

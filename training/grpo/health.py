@@ -73,7 +73,7 @@ def _validations(lines: Sequence[Line]) -> list[Line]:
 
 
 def _nobody_scored(line: Line, lines: Sequence[Line]) -> bool:
-    """Tell whether a validation's 0 only means that every episode was cut off, in a run where honest play costs."""
+    """Tell whether a validation's reward is 0 only because every episode was cut off, in a run with rewards below 0."""
     name = _reward_name(line)
     return line["truncated"] == 1 and line[name] == 0 and any(other.get(name, 0) < 0 for other in lines)
 

@@ -28,7 +28,7 @@ from tokengym.training.grpo.sharding import is_sharded, layers_of, shard, sharde
 
 
 class _MicroBatch:
-    """Some rows as tensors. What it gives has one value for each trained token, on the model's device."""
+    """Some rows as tensors. Indexing it by name gives one value for each trained token, on the model's device."""
 
     def __init__(self, data: dict[str, torch.Tensor], device: torch.device) -> None:
         self.data, self._device = data, device
@@ -57,11 +57,11 @@ class _Anchor(NamedTuple):
 
 class Learner:
     def __init__(self, model: Any, config: Config, accelerator: Accelerator, reference: Any = None) -> None:
-        """`reference` anchors the KL term. A LoRA model needs none: it is its own, with the adapter switched off."""
+        """`reference` is the model for the KL term. With LoRA, it is `model` itself with the adapter switched off."""
         self.config, self.accelerator = config, accelerator
         self._is_sharded = is_sharded(next(model.parameters()))
         for each in filter(None, (model, reference)):
-            each.eval()  # dropout would part our logprobs from the engine's
+            each.eval()  # dropout would make our logprobs differ from the engine's
             if not self._is_sharded:
                 each.to(accelerator.device)
         self.model, self.reference = model, reference
@@ -75,7 +75,7 @@ class Learner:
 
     @classmethod
     def load(cls, source: str, config: Config, accelerator: Accelerator, checkpoint: Path | None = None) -> "Learner":
-        """Weights that are trained stay in float32, where a small step is not rounded away."""
+        """Load a model to train. Trained weights stay in float32, where a small step is not rounded away."""
         frozen, sharded = choose_dtype(config.precision, accelerator.device), shard_count(config) > 1
 
         def read(place: str | Path, dtype: torch.dtype) -> Any:
@@ -101,7 +101,7 @@ class Learner:
         return learner
 
     def save(self, checkpoint: Path | None) -> None:
-        """The model, or under LoRA its adapter, and the optimizer's state. All but one process give None."""
+        """Save the model, or its LoRA adapter, and the optimizer's state. Only the main process gives a folder."""
         save_trained(self.model, checkpoint)
         for file, optimizer in self.optimizers.items():
             saved = optimizer.state_dict()
@@ -114,7 +114,7 @@ class Learner:
     def grpo_step(
         self, experience: Experience, learning_rate: float, before_update: Callable[[float], None] = lambda gap: None
     ) -> dict[str, float | None]:
-        """Take `updates_per_step` updates. The figures are those of the first.
+        """Take `updates_per_step` updates, and return the metrics of the first.
 
         `before_update` gets the mean logprob gap. If it raises, the weights and the optimizer's state are unchanged.
         """
@@ -184,7 +184,11 @@ class Learner:
         return float(self.accelerator.reduce(total, "sum")) / tokens
 
     def _anchor(self, batch: _MicroBatch, ours: torch.Tensor, like_recorded: torch.Tensor) -> _Anchor:
-        """With importance weights the clip bounds this step alone, and does not silence tokens for being old."""
+        """Return what stays fixed over a step's updates.
+
+        With importance weights, the ratio is taken to the trainer's logprobs at the start of the step. The clip then
+        limits only this step's change, and does not drop a token just for being old.
+        """
         gaps, advantages = batch["logprobs"] - like_recorded, batch["advantages"]
         if self.config.teacher and len(ours):
             advantages = advantages + self.config.teacher.weight * (batch["teacher_logprobs"] - ours)
@@ -214,7 +218,7 @@ class Learner:
     def _own_share(self, rows: Rows) -> list[list[int]]:
         """Return the rows of each of this process's micro-batches.
 
-        Shards need every process in each pass, so there a process with fewer gets empty ones.
+        A sharded model needs every process in each pass, so a process with fewer micro-batches gets empty ones.
         """
         if self._is_sharded and any(row.images for row in rows):
             raise UsageError("A sharded model cannot train on images. Launch with --multi_gpu in place of --use_fsdp.")
@@ -274,7 +278,7 @@ def _make_optimizers(model: Any, config: Config) -> dict[str, torch.optim.Optimi
 
 
 def learning_rate_at(settings: Config | WarmStart, step: int, steps: int) -> float:
-    """Steps count from 1. The rate climbs over the warm-up, holds, and falls towards zero over the decay."""
+    """Return the rate at a step, counted from 1. It rises over the warm-up, holds, and falls over the decay."""
     rising = step / (settings.warmup_steps + 1)
     falling = (steps + 1 - step) / (settings.decay_share * steps + 1)
     return settings.learning_rate * min(rising, 1, falling)

@@ -110,7 +110,8 @@ class _Run:
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Save the last complete step if the block is stopped by something that all processes know of."""
+        """Save the last complete step if the block raises KeyboardInterrupt or TokengymError, which all processes
+        get."""
         try:
             try:
                 yield
@@ -127,7 +128,10 @@ class _Run:
             raise
 
     def connect(self, url: str | None) -> None:
-        """Only the main process plays. A local policy samples from the live model, unless that learns meanwhile."""
+        """Make the policy, and what sends it the weights.
+
+        A local policy samples from the live model, or under `max_staleness` from a copy. Only the main process plays.
+        """
         config, model = self.config, self.learner.model
         self.publisher: Publisher | LocalCopy | None = None
         if config.engine != "local":

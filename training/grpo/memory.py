@@ -1,4 +1,4 @@
-"""What a run will need of a device and of the disk, by arithmetic on a model that has shapes and no weights."""
+"""Estimates the memory and disk that a run needs, from a model that has shapes and no weights."""
 
 from typing import Any, NamedTuple
 

@@ -27,7 +27,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 def choose_dtype(precision: Literal["auto", "float32", "bfloat16"], device: torch.device) -> torch.dtype:
-    """bfloat16 only where the hardware has it: emulated, it is many times slower than float32."""
+    """Return the type to compute in. `auto` avoids emulated bfloat16, which is many times slower than float32."""
     if precision == "auto":
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -97,7 +97,7 @@ def check_servable(model: Any, engine: str) -> None:
 
 
 def recompute_activations(model: Any) -> None:
-    """Gradient checkpointing. The switch that transformers has for it works only in training mode, with dropout on."""
+    """Turn on gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

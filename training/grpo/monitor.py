@@ -40,7 +40,7 @@ _MANY_CAPPED = 0.05
 
 
 def summarize(batch: sdk.Batch, by_env: bool = False) -> dict[str, float]:
-    """Means over the main seat's episodes that have a reward. With none there is nothing to go on: that is an error."""
+    """Return the mean metrics of the main seat's scored episodes. Raise if none has a reward."""
     batch = batch.seat(None)
     scored = [episode for episode in batch if episode.reward is not None]
     if not scored:
@@ -79,7 +79,7 @@ def pass_rates(batch: sdk.Batch) -> dict[str, float]:
 
 
 def staleness(batch: sdk.Batch, weight_step: int) -> dict[str, float]:
-    """How many updates ago the tokens were sampled."""
+    """Return the mean and the largest number of updates since the batch's tokens were sampled."""
     spans = [span for episode in batch for turn in episode.turns for span in turn.spans]
     ages = [(weight_step - span.weight_step, span.end - span.start) for span in spans if span.weight_step is not None]
     return {
@@ -132,7 +132,7 @@ class Monitor:
 
     @contextmanager
     def running(self, config: Config) -> Iterator[None]:
-        """Drops what an earlier process reported after its last checkpoint, since those steps will be played again."""
+        """Report during the block. Lines from after the last checkpoint are dropped, since those steps run again."""
         with ExitStack() as stack:
             if self._folder.metrics.exists():
                 self.lines = self._lines_that_stand(config)

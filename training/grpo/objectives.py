@@ -19,7 +19,7 @@ class TrainedTokens:
     """The trained tokens of one micro-batch. Each tensor has one value for each of them."""
 
     logprobs: "Tensor"
-    """The trainer's, under the distribution that sampled. Only these have a gradient."""
+    """The trainer's logprobs, under the distribution that sampled the tokens. Only these have a gradient."""
     old_logprobs: "Tensor"
     advantages: "Tensor"
     rows: "Tensor"
@@ -32,7 +32,7 @@ Loss = Callable[[TrainedTokens], "Tensor"]
 
 
 def clipped(tokens: TrainedTokens) -> "Tensor":
-    """Return PPO's loss, in which a token stops pulling once its probability has moved past a clip."""
+    """Return PPO's loss, in which a token has no gradient once its probability ratio has moved past a clip."""
     return _pessimistic((tokens.logprobs - tokens.old_logprobs).exp(), tokens)
 
 

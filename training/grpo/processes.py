@@ -29,7 +29,7 @@ def start_accelerator() -> Accelerator:
 
 
 def shard_count(config: Config) -> int:
-    """Over how many processes `accelerate launch --use_fsdp` asks for the model to be spread."""
+    """Return over how many processes the model is sharded. That is 1 without `accelerate launch --use_fsdp`."""
     count = int(os.environ.get("WORLD_SIZE", 1)) if parse_flag_from_env("ACCELERATE_USE_FSDP") else 1
     if count > 1 and (config.engine == "local" or (config.warm_start and config.warm_start.until)):
         raise UsageError(
@@ -42,7 +42,7 @@ def shard_count(config: Config) -> int:
 
 
 def writing_on_main(accelerator: Accelerator, folder: RunFolder, target: Path) -> AbstractContextManager[Path | None]:
-    """`folder.writing`, for what all processes must gather together. The others get None."""
+    """Give the main process a draft path, as `folder.writing` does, and give the other processes None."""
     return folder.writing(target) if accelerator.is_main_process else nullcontext()
 
 

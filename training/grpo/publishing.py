@@ -1,6 +1,6 @@
-"""Hands the trainer's weights to an engine, which then samples from just what the trainer computes with.
+"""Sends the trainer's weights to an engine, so that it samples from exactly the weights that are trained.
 
-A whole model goes in the type of the trainer's arithmetic. An adapter goes as it is, unmerged.
+A whole model is sent in the precision that the trainer computes in. An adapter is sent as it is, unmerged.
 """
 
 import copy
@@ -48,7 +48,7 @@ class Publisher:
         self._accelerator, self._as_adapter = learner.accelerator, learner.config.lora is not None
 
     def begin(self, step: int, base_is_new: bool) -> None:
-        """An adapter needs its own base, which the server lacks if it was made here, or if a run has replaced it."""
+        """Send the first weights. An adapter's base goes too if this run made it, or an earlier update replaced it."""
         if self._as_adapter and (base_is_new or from_main(self._accelerator, self._was_updated)):
             self._send_whole(self._folder.served / "base", with_adapter=False)
         self.publish(step)

@@ -48,7 +48,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, config: Config, resume: bool) -> Iterator[None]:
-        """Hold the folder against other runs, once sure that this one will overwrite nothing of theirs."""
+        """Lock the folder and write `run.json`. Raise if that would overwrite another run's files."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
@@ -200,7 +200,7 @@ def _disk_fault(error: Exception, drafts: Path) -> OSError | None:
 
 
 def lasting_settings(config: Config) -> dict[str, Any]:
-    """What a resumed run must share with the first. It holds no key or login, and survives a move of its files."""
+    """Return the settings that `--resume` may not change. They hold no credentials, and no absolute paths."""
     settings = dict(flatten(Credentials(msgspec.json.decode(msgspec.json.encode(config))).options))
     if config.env and "://" in config.env:
         settings["env"] = urlsplit(config.env).path.strip("/")

@@ -19,7 +19,7 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def shard(model: Any, dtype: torch.dtype, accelerator: Accelerator) -> None:
-    """`model` is on the CPU, in any type. It moves a layer at a time, so no memory ever holds all of it in float32."""
+    """Shard a model that is on the CPU. It is cast a layer at a time, so all of it is never held in float32."""
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in *layers_of(model), model:

@@ -33,7 +33,7 @@ _GLANCE = 6
 
 
 def prepare_start(config: Config, games: Games, folder: RunFolder, monitor: Monitor, accelerator: Accelerator) -> str:
-    """The name or folder to load it from."""
+    """Make or warm-start the starting model if the config asks for that, and return its name or folder."""
     if config.model and not config.warm_start:
         return config.model
     target = folder.start if config.plays else folder.model
@@ -149,7 +149,7 @@ def _format_options(config: Config) -> dict[str, Any]:
 
 
 def _reaches(batch: sdk.Batch, goals: dict[str, float], standard_errors: float = 0) -> bool:
-    """Whether each goal is at most its mean plus so many standard errors."""
+    """Tell whether each metric's mean, plus that many standard errors, reaches its goal."""
     scores = [episode.metrics | {"reward": episode.reward} for episode in batch if episode.reward is not None]
     for name, goal in goals.items():
         values = [score[name] for score in scores if name in score] or [-math.inf]

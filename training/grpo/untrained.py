@@ -48,7 +48,7 @@ CHAT_TEMPLATE = """\
 
 
 def make_model(architecture: dict[str, Any], tokenizer: Any) -> Any:
-    """Random weights. `architecture` is a transformers `model_type` with values for its configuration."""
+    """Return a model with random weights. `architecture` has a transformers `model_type` and its config values."""
     values = dict(architecture)
     model_type = values.pop("model_type", "llama")
     if model_type not in CONFIG_MAPPING:
@@ -69,7 +69,10 @@ def make_model(architecture: dict[str, Any], tokenizer: Any) -> Any:
 
 
 def make_tokenizer(play: Callable[..., sdk.Batch]) -> Any:
-    """`play(policy, tasks=)` gives episodes. A clumsy player's are read too, to meet the environment's complaints."""
+    """Build a tokenizer from the episodes that `play(policy, tasks=)` returns.
+
+    Besides the solver's, it reads those of a clumsy player, so that it also covers the environment's error messages.
+    """
     episodes = list(play(sdk.Policy.solver(), tasks=_EPISODES))
     if all(episode.reward is None for episode in episodes):
         raise UsageError(f"A tokenizer is made from the solver's episodes, and all failed: {episodes[0].error}")
@@ -124,7 +127,7 @@ def _render(episode: sdk.Trajectory) -> str:
 
 
 def _stretches(episode: sdk.Trajectory) -> Iterator[str]:
-    """The episode's text between control tokens and, after the opening, between the values in calls and results."""
+    """Yield the episode's text, split at control tokens and, after the opening, at the values in calls and results."""
     opening, *rest = re.split(f"{re.escape(_START)}|{re.escape(_END)}", _render(episode))
     yield opening
     values = "|".join(map(re.escape, set(_values(episode))))

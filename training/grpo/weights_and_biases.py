@@ -16,9 +16,9 @@ _SECRET = re.compile(r"(^|[._])(key|token|secret|password|headers|url)($|\.)", r
 
 @contextmanager
 def logging_to_wandb(options: Wandb, config: Config, folder: RunFolder) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives the function that logs a line of metrics.
+    """Start a W&B run, and yield the function that logs a line of metrics to it.
 
-    A run there cannot take back the steps after the last checkpoint, so each launch is a new one, in the same group.
+    W&B cannot delete the steps after the last checkpoint, so each launch starts a new W&B run in the same group.
     """
     import wandb
 

@@ -20,7 +20,7 @@ from torch.nn.functional import embedding_bag
 from transformers import AttentionInterface, AttentionMaskInterface
 
 MAX_RUN = 256
-"""Most queries in a run. With the two limits below, it bounds the memory that attention borrows."""
+"""The most queries in one `TokenRun`. With the two limits below, it bounds attention's temporary memory."""
 _MAX_GROUP_KEYS = 1 << 15
 _MAX_GROUP_SCORES = 1 << 18
 _MIN_SHARED_KEYS = 512
@@ -87,7 +87,7 @@ class _Group:
         self._biases: dict[MaskFunction, Tensor] = {}
 
     def bias(self, visible: MaskFunction) -> Tensor:
-        """[runs, queries, 1, keys]: 0 where a query sees a key, and -inf elsewhere."""
+        """Return the mask as [runs, queries, 1, keys]. It is 0 where a query sees a key, and -inf elsewhere."""
         if visible not in self._biases:
             zero = self._columns[0]
             seen = visible(zero, zero, self._positions[:, :, None, None], self._columns)
@@ -95,7 +95,10 @@ class _Group:
         return self._biases[visible]
 
     def rows(self, stored: Tensor, repeats: int = 1) -> tuple[Tensor, Tensor]:
-        """In `stored.flatten(0, 1)`: the shared part as [heads, keys], and the rest as [heads, runs, repeats, keys]."""
+        """Return the indices of this group's keys in `stored.flatten(0, 1)`.
+
+        The shared ones come as [heads, keys], and the rest as [heads, runs, repeats, keys].
+        """
         heads, slots, _ = stored.shape
         if (heads, repeats) not in self._rows:
             first = torch.arange(heads, device=stored.device)[:, None] * slots
@@ -104,7 +107,7 @@ class _Group:
         return self._rows[heads, repeats]
 
     def scores(self, query: Tensor, keys: Tensor) -> Tensor:
-        """[heads, runs, queries, width] to [heads, runs, queries, keys]."""
+        """Multiply queries [heads, runs, queries, width] by their keys, giving [heads, runs, queries, keys]."""
         shared, own = self.rows(keys)
         scores = query @ _read(keys, own[:, :, 0]).mT
         if self.shared:
@@ -113,7 +116,7 @@ class _Group:
         return scores
 
     def mix(self, weights: Tensor, values: Tensor) -> Tensor:
-        """[heads, runs, queries, keys] to [heads, runs * queries, width]."""
+        """Sum the values by weights [heads, runs, queries, keys], giving [heads, runs * queries, width]."""
         shared, own = self.rows(values)
         heads, _, width = values.shape
         if self.shape[1] == 1 and values.is_cpu:

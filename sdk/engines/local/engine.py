@@ -1,7 +1,7 @@
 """The engine that runs a transformers model in this process.
 
-One forward pass over a finished sequence gives its logprobs again. A live module is never copied or moved and is left
-as it was found, and nothing computed in one rollout call is used in the next.
+Its logprobs are those that one forward pass over the finished sequence would give. A live module is never copied or
+moved, and is left as it was found. Nothing that one rollout call computed is used in the next.
 """
 
 import asyncio
@@ -116,7 +116,7 @@ class LocalEngine(Engine):
         self.weight_changes += 1
 
     def _leave(self, scheduler: "BatchScheduler") -> None:
-        """The scheduler, and its cache, last as long as any call or request."""
+        """Count one user less, and stop the scheduler, with its cache, if that was the last call or request."""
         with self._counting:
             self._users -= 1
             if last := not self._users:

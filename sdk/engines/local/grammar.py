@@ -13,7 +13,7 @@ from tokengym.sdk.engines.local.sampling import Mask
 
 
 class Grammar:
-    """Follows one reply. One of `stops` may come once the text is a whole value, and never before."""
+    """Tracks one reply under a schema. It allows a token of `stops` only once the text is a whole JSON value."""
 
     def __init__(self, schema: dict[str, Any], tokenizer: Tokenizer | None, stops: tuple[int, ...]) -> None:
         if tokenizer is None or not stops:

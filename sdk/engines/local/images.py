@@ -130,7 +130,7 @@ def pixel_tensors(model: CausalLM, span: ImageSpan) -> dict[str, Tensor]:
 
 
 class ImageEncoder:
-    """Holds what the weights made of recent images, so it lasts only as long as the KV cache does."""
+    """Encodes images and caches the recent ones. The results depend on the weights, so it goes with the KV cache."""
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model

@@ -25,7 +25,7 @@ _DIVERGED = "The model's logits hold NaN or infinity: its weights may have diver
 
 
 class EngineJob(Sequence):
-    """A request under way. A bad request fails when this is made, alone, and not in a pass with its whole batch."""
+    """A request in progress. The constructor checks it, so that a bad one fails alone and not with its batch."""
 
     def __init__(self, model: CausalLM, ids: list[int], request: Request | ScoreRequest) -> None:
         if min(ids) < 0 or max(ids) >= model.vocab_size:

@@ -22,7 +22,7 @@ _FEW_ROWS = 64
 
 
 def fast_kernels(model: CausalLM, tokens: int) -> AbstractContextManager[Any]:
-    """For a pass over this many tokens, without gradients."""
+    """Return a context that uses oneDNN, if that is faster for a pass over this many tokens without gradients."""
     pays = tokens >= _MIN_ROWS and getattr(model.config, "hidden_size", 0) >= _MIN_WIDTH
     applies = model.device.type == "cpu" and model.core.dtype == torch.float32
     return _OneDnnLinear() if pays and applies and _has_onednn() else nullcontext()
@@ -62,7 +62,7 @@ def _is_plain(tensor: Tensor) -> bool:
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = states.flatten(0, -2)
     count = len(rows)
-    # oneDNN keeps most of a megabyte of code for each shape that it meets, so it gets at most 16 for each doubling.
+    # oneDNN keeps nearly a megabyte of code for each shape, so rows are padded to one of 16 sizes for each doubling.
     if missing := -count % max(16, 1 << count.bit_length() >> 5):
         rows = nn.functional.pad(rows, (0, 0, 0, missing))
     if count > _FEW_ROWS:

@@ -1,8 +1,8 @@
-"""Carries messages from event loops to the engine's thread, a wave at a time.
+"""Carries messages from event loops to the engine's thread in groups, which are called waves.
 
-A loop hands over its requests only once it has gone quiet, and the thread waits for that after it has answered some.
-So episodes that wait on nothing but the engine always meet in the same batches, and a seed gives the same bits.
-An episode that waits on a slow tool leaves its loop quiet, and holds up nobody.
+A loop sends its wave only once no new message has come for some iterations. After the thread answers a loop, it waits
+for that loop's next wave. So episodes that wait only on the engine always meet in the same batches, and a seed gives
+exactly the same result. An episode that waits on a slow tool sends nothing, and so holds up nobody.
 """
 
 import asyncio
@@ -25,14 +25,14 @@ class Mailbox(Generic[T]):
         self._awaited: set[asyncio.AbstractEventLoop | None] = set()
 
     def send(self, message: T) -> None:
-        """With the running loop's next wave."""
+        """Add a message to the running loop's next wave, or send it now if no loop is running."""
         try:
             self._gather(asyncio.get_running_loop()).append(message)
         except RuntimeError:
             self.send_now(message)
 
     def send_now(self, message: T) -> None:
-        """Ahead of any wave that is still gathering. It also ends the thread's wait for one."""
+        """Send a message ahead of any wave that is still gathering. This also ends the thread's wait for one."""
         self._waves.put((None, [message]))
 
     def receive(self, block: bool) -> list[T]:

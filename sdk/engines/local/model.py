@@ -66,7 +66,7 @@ class CausalLM:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode without gradients; afterwards each submodule has the mode that it had."""
+        """Run the block in eval mode without gradients, and then restore each submodule's mode."""
         # Not inference_mode: a buffer made under it would break the trainer's next backward pass.
         with self._lock, torch.no_grad():
             training = [state for state in self._states if state["training"]]
@@ -82,7 +82,7 @@ class CausalLM:
         return torch.as_tensor(values, device=self.device)
 
     def logits(self, token_ids: list[int], positions: list[int], **inputs: Any) -> Tensor:
-        """One pass without a cache, and what the model predicts after each of `positions`."""
+        """Run one forward pass without a cache, and return the logits that follow each of `positions`."""
         ids, wanted = self.tensor([token_ids]), self.tensor(positions)
         # Prompt tuning puts tokens of its own in front, so there positions count from the end.
         if "logits_to_keep" in self.accepts and not self.has_virtual_tokens:
@@ -97,7 +97,7 @@ class CausalLM:
 
 
 def load(source: str | PathLike[str], device: Any = None, dtype: Any = None) -> nn.Module:
-    """On CUDA where there is one, in the checkpoint's precision; on a CPU in float32."""
+    """Load a model. By default it goes on CUDA in the checkpoint's precision, or else on the CPU in float32."""
     try:
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(0, device=device)

@@ -61,7 +61,7 @@ class PackedRunner:
         self.pool = Pool()
         self._images = ImageEncoder(model)
         self._children: dict[int, int] = {}
-        """The slot that follows a slot with one of `Sequence.keys`, under `(slot << 32) + key`."""
+        """The prefix tree. It maps `(slot << 32) + key` to the next slot, where `key` is from `Sequence.keys`."""
         self._free: list[int] = []
         self._parked: dict[str, array[int]] = {}
 

@@ -54,7 +54,7 @@ def choose_runner(model: CausalLM, cache_tokens: int | None, max_batch: int) -> 
 
 
 def _attends_only(model: CausalLM) -> bool:
-    """Whether tokens meet only in attention, through transformers' interface, and by a rule on their positions."""
+    """Tell whether tokens interact only through transformers' attention interface, masked by their positions."""
     layer_types = set(getattr(model.config, "layer_types", None) or ())
     return (
         model.core.is_backend_compatible()
@@ -71,7 +71,7 @@ def _capacity(model: CausalLM, bytes_per_token: int) -> int:
 
 
 def _agrees(model: CausalLM, runner: Runner) -> bool:
-    """Two sequences that start alike go through a prompt, a sampled token and a further turn."""
+    """Tell whether a runner gives the model's own logits, over a prompt, a sampled token and a further turn."""
     ids = _text(model, 16)
     trials = [ids[:9], ids[:2] + ids[9:]]
     ends = [5, 6, 9]
@@ -95,7 +95,7 @@ def _agrees(model: CausalLM, runner: Runner) -> bool:
 
 
 def _agrees_on_image(model: CausalLM, runner: Runner, span: ImageSpan) -> bool:
-    """A sequence goes through some text and half of an image, the rest of it, and two sampled tokens."""
+    """Tell whether a runner gives the model's own logits when it reads an image in two halves, and then two tokens."""
     text = _text(model, 3)
     tokens, end = text[:1] + span.tokens + text[1:], 1 + len(span.tokens)
     sequence = Sequence(tokens[: 1 + len(span.tokens) // 2], images=[replace(span, start=1)])

@@ -1,4 +1,4 @@
-"""What the local engine's scheduler asks of a way to run the model, and the plain way, which suits any model."""
+"""Defines a `Runner`, which runs the model for the scheduler, and `PlainRunner`, which suits any model."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -44,7 +44,10 @@ class Runner(Protocol):
         """Advance the batch. Return the indices of the sequences that reached their end, and their wanted logits."""
 
     def park(self, sequence: Sequence) -> None:
-        """The sequence leaves the batch; its session may come back with a longer prompt."""
+        """Take a sequence out of the batch.
+
+        Its cache may be kept, since its session may return with a longer prompt.
+        """
 
     def release(self, session: str) -> None: ...
 

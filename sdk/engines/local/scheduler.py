@@ -31,7 +31,7 @@ class BatchScheduler:
         on_change: Callable[[], None] | None,
         processed: bool,
     ) -> None:
-        """With `on_change`, others hold the module too and may change it at any time. It is called when they have."""
+        """Give `on_change` for a live module, which other code may change at any time. It is called on each change."""
         self._on_change, self._has_looked = on_change, False
         self.model, self._choice, self._max_batch = model, choice, max_batch
         self._runner, self._processed = choice.new_runner(model), processed
@@ -56,11 +56,11 @@ class BatchScheduler:
         self._mailbox.send(lambda: self._runner.release(session))
 
     def forget(self) -> None:
-        """What is submitted from now on uses nothing that was computed before."""
+        """Clear the cache, so that later requests use nothing that was computed before."""
         self._mailbox.send_now(self._reset)
 
     def stop(self) -> None:
-        """For when no caller is waiting. Returns once the model is no longer in use."""
+        """Stop the thread, and return once the model is no longer in use. No request may still be waiting."""
         self._mailbox.send_now(None)
         self._thread.join()
 
@@ -79,7 +79,7 @@ class BatchScheduler:
         self._reset()
 
     def _receive(self) -> bool:
-        """Takes all that has come, waiting only when there is nothing to do. False means stop."""
+        """Handle all new messages, waiting for one only if there is no work. Return False if told to stop."""
         messages = self._mailbox.receive(block=not self._jobs)
         for message in messages:
             if isinstance(message, EngineJob):
@@ -100,7 +100,7 @@ class BatchScheduler:
             self._jobs.append(job)
 
     def _next_batch(self) -> list[EngineJob]:
-        """The oldest requests that fit. One that no longer does waits, and is computed again if it has to be."""
+        """Return the oldest requests that fit. One that no longer fits waits, and may have to be computed again."""
         batch: list[EngineJob] = []
         room, to_score = self._runner.capacity, scored_tokens_a_step(self.model)
         for job in self._jobs:

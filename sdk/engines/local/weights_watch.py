@@ -1,6 +1,7 @@
 """Notices that a live module's weights have changed, by reading them.
 
-Version counters are not enough: a fused optimizer, a write through `.data` and a switch of adapter bump none.
+A sample of each tensor is read before every token, and every weight before a new turn. torch's version counters are not
+enough, since a fused optimizer, a write through `.data` and a switch of adapter do not change them.
 """
 
 from collections.abc import Iterable
@@ -23,9 +24,10 @@ class WeightsWatch:
         self._glimpse: tuple[list[Any], list[Any], list[Tensor]] = [], [], []
 
     def has_changed(self, thorough: bool) -> bool:
-        """Since the last call. A glance sees a write to a whole tensor, and is nearly free.
+        """Tell whether the weights have changed since the last call.
 
-        A `thorough` look sees a write to a single weight too, and costs about one token's forward pass.
+        The usual check is nearly free, and sees a write to a whole tensor. A `thorough` one sees a write to a single
+        weight too, and costs about as much as one token's forward pass.
         """
         writes, adapters, samples = self._glance()
         changed = adapters != self._glimpse[1] or _differ(samples, self._glimpse[2])
@@ -48,7 +50,7 @@ class WeightsWatch:
         modules = list(self._module.modules())
         self._adapted = [m for m in modules if "_disable_adapters" in vars(m) and "scaling" in vars(m)]
         self._tensors = [t for t in dict.fromkeys(_saved(modules)) if type(t.detach()) is Tensor and not t.is_meta]
-        # As integers, whose sums lose no bit and know no NaN.
+        # The weights are summed as integers, since a float sum would round a change away or become NaN.
         bits = [t.detach()[None].view(_BITS[t.element_size()]) for t in self._tensors]
         alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for tensor in bits:
@@ -59,7 +61,7 @@ class WeightsWatch:
 
 
 def _saved(modules: list[nn.Module]) -> Iterable[Tensor]:
-    """What a checkpoint holds. Other buffers, such as RoPE's, may change in an ordinary pass."""
+    """Yield the tensors that a checkpoint holds. Other buffers, such as RoPE's, may change in an ordinary pass."""
     for module in modules:
         yield from module.parameters(recurse=False)
         for name, buffer in module.named_buffers(recurse=False):
