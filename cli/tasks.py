@@ -29,7 +29,10 @@ Shuffle: TypeAlias = Annotated[bool, typer.Option("--shuffle", help="Take a file
 Limit: TypeAlias = Annotated[int | None, typer.Option(min=1, help="At most this many tasks. With --shuffle, a sample.")]
 Mix: TypeAlias = Annotated[
     list[str] | None,
-    typer.Option(metavar="PART=WEIGHT", help="Mix --tasks N from parts: ENV, FILE or ENV@FILE. Repeatable."),
+    typer.Option(
+        metavar="PART=WEIGHT",
+        help="Mix --tasks N from parts: ENV, FILE or ENV@FILE. Repeatable. One ENV's --env-option is ENV.KEY=VALUE.",
+    ),
 ]
 
 

@@ -81,7 +81,7 @@ class RolloutOptions(SamplingOptions, kw_only=True):
     split: str = "train"
     """`train` or `validation`, for tasks that the environment makes."""
     env_options: dict[str, Any] | None = None
-    """The environment's own options, by name."""
+    """The environment's own options, by name. With several environments, write a name as `ENV.KEY`."""
     env_api_key: str | None = None
     """The resource server's bearer token."""
     env_dialect: str | None = None

@@ -56,9 +56,11 @@ class Container(ShellSandbox):
         limits: `memory_mb` and `processes` hold for the whole container, and a command cannot change them.
         mounts: Paths of the host's that commands may read. Their `bin` folders come last on the PATH.
         workspace_mb: The limit on all that commands write, anywhere in the container.
+        set_up: A script that prepares the workspace before the first command.
         env: Variables for every command, beside the image's.
         user: Who runs the commands. By default it is the image's user.
         workdir: The workspace. By default it is the image's working folder.
+        network: Whether commands may use the network.
         cpus: How many cores it may use. Work that is done on them at the same time counts once against `seconds`.
         entrypoint: Start the image's ENTRYPOINT in the background, with a command that sleeps as its arguments.
         at_once: Wait until fewer than this many run, of the containers on this machine that were given a number.

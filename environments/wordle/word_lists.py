@@ -1,4 +1,7 @@
-"""Loads the built-in word lists, or a user's own. An entry that is not a word is refused, and never skipped."""
+"""Loads the built-in word lists, or a user's own. An entry that is not a word is refused, and never skipped.
+
+`scripts/build_word_lists.py` builds the built-in lists.
+"""
 
 import hashlib
 import re

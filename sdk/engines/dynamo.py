@@ -97,7 +97,7 @@ class DynamoEngine(VllmSampler):
     async def generate(self, request: Request) -> Generation:
         if self._discovery is None or request.adapter:
             return await super().generate(request)
-        before = self._discovery.last_version
+        before = self._discovery.last_version  # one worker is asked for its version after each reply
         generation = await super().generate(request)
         generation.weight_versions = one_span(before, await self._discovery.version(), len(generation.token_ids))
         return generation
