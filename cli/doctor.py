@@ -18,7 +18,7 @@ from tokengym.sdk.templates import Renderer
 from tokengym.sdk.templates.tokenizer.loading import load_light_tokenizer, load_placeholder_tokens, load_template
 from tokengym.sdk.templates.tokenizer.processor import ImageExpander
 
-_INDENT = 29
+_INDENT = 32
 
 
 class FindingPrinter:

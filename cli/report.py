@@ -54,6 +54,12 @@ def _show(result: Report | Comparison, names: list[str]) -> None:
     for name, report in zip(names, reports, strict=True):
         columns += [{"file": f"{name}, seat {seat}"} | _facts(own, block) for seat, own in report.seats.items()]
     labels = [label for label in columns[0] if any(column[label] for column in columns)]
+    if isinstance(result, Comparison) and (result.largest_losses or result.largest_gains):
+        # This list can be long, so it comes first, and the verdict stays on the screen.
+        console.print(Text("Tasks whose reward moved", "bold underline"))
+        moved = {"worse": result.largest_losses, "better": result.largest_gains}
+        _print(console, ((label, "\n".join(map(_task_change, tasks))) for label, tasks in moved.items() if tasks))
+        console.print()
     _print(console, ([label, *(column[label] or "-" for column in columns)] for label in labels))
     if isinstance(result, Comparison):
         console.print(Text(f"\nSecond against first, on {result.shared_tasks:,} shared tasks", "bold underline"))
@@ -119,9 +125,8 @@ def _changes(result: Comparison) -> Iterator[tuple[str, str]]:
         yield "win rate", _difference(result.win_rate, ".1%")
     undecided = f", undecided for errors on {result.undecided:,}" if result.undecided else ""
     yield "tasks", f"better on {result.better:,}, worse on {result.worse:,}, tied on {result.tied:,}{undecided}"
-    for label, changes in (("worse", result.largest_losses), ("better", result.largest_gains)):
-        if changes:
-            yield label, "\n".join(map(_task_change, changes))
+    if result.different_settings:
+        yield "settings", f"differ in {', '.join(result.different_settings)}, which may explain a change"
 
 
 def _task_change(change: TaskChange) -> str:

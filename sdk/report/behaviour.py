@@ -219,7 +219,8 @@ class _Shares:
     def variance(self, text: str) -> float:
         share = self.share(text)
         deviations = self._squares[text] - 2 * share * self._by_size[text] + share**2 * self._squared_sizes
-        return max(deviations, 0) / self._total**2
+        # A few tasks can agree by luck, so the variance is never taken as less than that of independent episodes.
+        return max(deviations / self._total, share * (1 - share)) / self._total
 
 
 def _episodes_with(feature: _Feature, episodes: Iterable[_ModelOutput]) -> set[_ModelOutput]:

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from tokengym.sdk.records.files import FilePath, scan
 from tokengym.sdk.records.stored_images import StoredImages
-from tokengym.sdk.records.trajectory import StopReason
+from tokengym.sdk.records.trajectory import RunSettings, StopReason
 from tokengym.sdk.types import Span
 
 
@@ -30,11 +30,6 @@ class _SegmentOutline(Struct, gc=False):
     loss_mask: Raw
 
 
-class _RunOutline(Struct, gc=False):
-    model: str | None = None
-    engine: str = ""
-
-
 class _SharedFields(Struct, kw_only=True, gc=False):
     """The fields that a digest takes from its record as they are."""
 
@@ -51,11 +46,11 @@ class _SharedFields(Struct, kw_only=True, gc=False):
     metrics: dict[str, float | None] = {}
     seat: str | None = None
     group_label: str | None = None
+    run: RunSettings | None = None
 
 
 class _RecordOutline(_SharedFields, kw_only=True):
     format: int
-    run: _RunOutline | None = None
     turns: list[_TurnOutline] = []
     messages: list[_MessageOutline] = []
     segments: list[_SegmentOutline] = []
@@ -90,9 +85,11 @@ def digests(
 ) -> Iterator[Digest]:
     """Yield a digest of each episode in a file, or in some of its `lines`. The arguments are those of `scan`."""
     tasks: dict[str, dict[str, Any]] = {}
+    last_run = None
     for _, place, line in scan(path, _RecordOutline, lines, first, offset, images=images):
         if (known := tasks.setdefault(line.task_id, line.task)) == line.task:
             line.task = known  # so that a group shares one copy
+        line.run = last_run = last_run if line.run == last_run else line.run  # and a run one copy of its settings
         if line.stop_reason == "error":
             line.reward = None
         replies = [turn.messages[-1] for turn in line.turns if turn.messages]

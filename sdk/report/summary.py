@@ -25,6 +25,7 @@ from tokengym.sdk.report.scores import Bounds, Estimate, Scores, bounds_of, fill
 FORMAT = 1
 WIN_METRICS = ("won", "success", "exact", "correct")
 _LISTED = 5
+_SETTINGS_OF_A_SCORE = ("sampling", "max_tokens", "max_context", "max_steps", "thinking", "env_options", "agent")
 
 Scorer = Callable[[Iterable[Digest]], Scores]
 Source = FilePath | Sequence[Trajectory]
@@ -80,7 +81,8 @@ class Report(Struct, kw_only=True):
     """The share of episodes whose `win_metric` is at least 1."""
     pass_at_k: dict[int, Estimate]
     """For each k, the chance that k episodes drawn from a group include a win. It uses the groups with at least k
-    scored episodes. k is each power of two, and the group size."""
+    scored episodes. k is each power of two, and the group size. With no `win_metric`, a reward of 1 is a win if every
+    reward is 0 or 1."""
     guesses: dict[str, int]
     """Wordle's wins by number of guesses, and `lost`."""
     stop_reasons: dict[str, int]
@@ -160,6 +162,8 @@ class Comparison(Struct, kw_only=True):
     """Every task that got worse, with the largest loss first."""
     behaviour: Behaviour = msgspec.field(default_factory=Behaviour)
     """The tools, arguments and phrases whose share of episodes moved most."""
+    different_settings: list[str] = []
+    """The names of the settings that affect a score and are not the same in both, such as `max_tokens`."""
 
 
 def report(path: Source, *, win_metric: str | None = None) -> Report:
@@ -210,7 +214,17 @@ def compare_episodes(
         largest_gains=sorted(gains, key=lambda change: change.first - change.second),
         largest_losses=sorted(losses, key=lambda change: change.second - change.first),
         behaviour=behaviour or Behaviour(),
+        different_settings=_different_settings(first, second),
     )
+
+
+def _different_settings(first: Sequence[Digest], second: Sequence[Digest]) -> list[str]:
+    def values(episodes: Sequence[Digest], name: str) -> set[bytes]:
+        runs = {id(episode.run): episode.run for episode in episodes if episode.run and episode.seat is None}
+        return {msgspec.json.encode(getattr(run, name), order="sorted") for run in runs.values()}
+
+    pairs = {name: (values(first, name), values(second, name)) for name in _SETTINGS_OF_A_SCORE}
+    return [name for name, (ours, theirs) in pairs.items() if ours and theirs and ours != theirs]
 
 
 def summarize(episodes: Sequence[Digest], win_metric: str | None = None) -> Report:
@@ -236,6 +250,7 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
     tasks, wins_of = _by_task(episodes), _winning(win_metric, episodes)
     rewards = [[_rewards(group) for group in task] for task in tasks]
     wins = [[wins_of(group) for group in task] for task in tasks]
+    is_pass_or_fail = win_metric is None and {episode.reward for episode in scored} <= {0, 1}
     scored_groups = [known for task in rewards for group in task if (known := filled(group))]
     calls = sum(episode.calls for episode in scored)
     malformed = sum(episode.malformed_calls for episode in scored)
@@ -255,7 +270,7 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
         reward=mean_score(rewards),
         win_metric=win_metric,
         win_rate=mean_score(wins, share=True),
-        pass_at_k=pass_at_k(wins),
+        pass_at_k=pass_at_k(rewards if is_pass_or_fail else wins),
         guesses=_guesses(scored),
         stop_reasons=dict(Counter[str](episode.stop_reason for episode in episodes).most_common()),
         metrics={name: fmean(values) for name, values in metrics.items()},

@@ -6,7 +6,7 @@ import pytest
 from tests.report.records import HOSTILE, played, record, write, write_rewards
 from tests.support.processes import tokengym
 from tokengym.errors import UsageError
-from tokengym.sdk.records.trajectory import Turn
+from tokengym.sdk.records.trajectory import RunSettings, Turn
 from tokengym.sdk.report import compare, report
 from tokengym.sdk.types import Span
 
@@ -133,3 +133,36 @@ def test_other_files_are_refused(tmp_path, content, cause):
     (tmp_path / "a").write_text(content)
     with pytest.raises(UsageError, match=cause):
         report(tmp_path / "a")
+
+
+def test_rewards_of_0_or_1_give_pass_at_k_without_a_win_metric(tmp_path):
+    def pass_at_2(rewards):
+        episodes = [record(0, sample, reward, metrics={}) for sample, reward in enumerate(rewards)]
+        return report(write(tmp_path / "a", episodes)).pass_at_k.get(2)
+
+    assert pass_at_2([1, 0, 0, 0]).mean == pytest.approx(0.5)
+    assert pass_at_2([1, 0.5, 0, 0]) is None
+
+
+def test_a_comparison_names_the_settings_that_differ(tmp_path):
+    def run(name, **settings):
+        return write(tmp_path / name, [record(g, 0, g % 2, run=RunSettings(model=name, **settings)) for g in range(4)])
+
+    first = run("a", max_tokens=8, env_options={"x": 1, "y": 2})
+    assert compare(first, run("b", max_tokens=8, env_options={"y": 2, "x": 1})).different_settings == []
+    assert compare(first, run("c", max_tokens=9)).different_settings == ["max_tokens", "env_options"]
+    assert "differ in max_tokens, env_options" in tokengym("report", first, tmp_path / "c").stdout
+
+
+def test_one_episode_is_no_change_of_behaviour_when_the_tasks_are_few(tmp_path):
+    def run(name, sizes, silent):
+        tasks = [f"{name}{task}" for task, size in enumerate(sizes) for _ in range(size)]
+        episodes = []
+        for sample, task in enumerate(tasks):
+            reply = {"role": "assistant", "content": "" if sample < silent else "ready"}
+            episodes.append(record(0, sample, 1, task_id=task, messages=[reply], turns=[Turn([], messages=[reply])]))
+        return write(tmp_path / name, episodes)
+
+    first = run("a", [32, 16, 16], silent=0)
+    assert compare(first, run("b", [48, 8, 8], silent=1)).behaviour.changes == []
+    assert [change.text for change in compare(first, run("c", [48, 8, 8], silent=56)).behaviour.changes] == ["ready"]
