@@ -72,7 +72,7 @@ Getter = Callable[[Values], Any]
 
 
 class Untraceable(Exception):
-    """The template did something to a text that a step cannot record."""
+    """The template did something to a text that a step cannot record, so it is rendered whole on every turn."""
 
 
 class _Step(NamedTuple):
