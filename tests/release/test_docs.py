@@ -116,3 +116,15 @@ def test_the_readme_lists_every_page():
 def test_the_reference_is_current():
     saved = {page.name: page.read_text() for page in reference.FOLDER.iterdir()}
     assert saved == reference.pages(), "run `make reference`"
+
+
+@pytest.mark.parametrize("page", sorted(reference.FOLDER.iterdir()), ids=name)
+def test_everything_in_the_reference_has_a_description(page):
+    sections = re.split(r"^###? ", BLOCK.sub("", page.read_text()), flags=re.M)[1:]
+    undescribed = []
+    for section in sections:
+        heading, *lines = filter(str.strip, section.splitlines())
+        if all(line.startswith(("- ", "<a id=", "It extends ")) for line in lines):
+            undescribed.append(heading)
+        undescribed += [f"{heading} {line}" for line in lines if re.fullmatch(r"- `[^`]*`", line)]
+    assert sections and undescribed == []
