@@ -15,7 +15,7 @@ import transformers
 
 from tests.support.processes import ROOT
 from tokengym.environments.core.importing import import_named
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.objectives import OBJECTIVES
 

@@ -27,7 +27,7 @@ def train(
 ) -> None:
     """Train a model with GRPO or a related objective, from a teacher, or on conversations."""
     require_extra("train", "torch", "accelerate", "peft", "tensorboard", "matplotlib")
-    from tokengym.training.grpo.config import load_config
+    from tokengym.training.grpo.config_file import load_config
     from tokengym.training.grpo.games import Games
 
     started = time.monotonic()

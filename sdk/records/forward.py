@@ -224,7 +224,7 @@ def _check_data(core: Any, data: Data) -> None:
     if is_sliced or ("image_grid_thw" in data and data["image_grid_thw"].prod(-1).sum() != len(data["pixel_values"])):
         raise UsageError(
             "This model's image tensors have no row dimension, so they cannot be sliced by row. Slice the batch before "
-            "to_torch(), or use to_packed()."
+            "to_torch() and give that the whole batch's `advantages=` for those episodes, or use to_packed()."
         )
 
 

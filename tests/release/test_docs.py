@@ -15,7 +15,7 @@ from tests.support.scripted_engine import ScriptedEngine, VllmWire, serving, wor
 from tests.support.tokenizers import hazard_tokenizer
 from tokengym.cli.main import app
 from tokengym.sdk.parsers import FORMATS
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 
 
 def name(page):

@@ -21,7 +21,7 @@ from tests.support.scripted_engine import ScriptedEngine, call_text
 from tests.support.tokenizers import nemotron_tokenizer
 from tests.training.toy import metrics
 from tokengym import sdk
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.learner import Learner
 from tokengym.training.grpo.models import choose_dtype, save_merged
 

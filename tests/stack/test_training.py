@@ -17,7 +17,7 @@ from tests.support.tokenizers import nemotron_tokenizer
 from tests.training.toy import CONFIG, largest_difference, metrics, toy_config, weights
 from tokengym import sdk
 from tokengym.environments.wordle import Wordle
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.logprob_gap import engine_is_float32
 from tokengym.training.grpo.loop import train

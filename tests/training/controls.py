@@ -14,7 +14,7 @@ from tokengym import sdk
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.rules import feedback
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.experience import Experience
 from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.monitor import summarize

@@ -3,7 +3,8 @@ import pytest
 from tests.support.processes import ROOT, tokengym
 from tests.training.toy import CONFIG, toy_config
 from tokengym.errors import UsageError
-from tokengym.training.grpo.config import Lora, load_config
+from tokengym.training.grpo.config import Lora
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.games import Games
 
 

@@ -16,7 +16,8 @@ from tests.support.tokenizers import hazard_tokenizer
 from tests.training.toy import CONFIG, toy_config
 from tokengym import sdk
 from tokengym.cli.main import app
-from tokengym.training.grpo.config import Lora, load_config
+from tokengym.training.grpo.config import Lora
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.dry_run import _mamba_kernels, rehearse
 from tokengym.training.grpo.loop import train
 from tokengym.training.grpo.memory import estimate

@@ -14,7 +14,7 @@ from tests.support.served import app_of, served
 from tests.training.toy import CONFIG, Letters, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import TokengymError, UsageError
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.games import Games
 from tokengym.training.grpo.learner import Learner, learning_rate_at
 from tokengym.training.grpo.loop import train

@@ -11,7 +11,7 @@ from tokengym import sdk
 from tokengym.environments import Reply, ToolCall
 from tokengym.environments.core.importing import import_named
 from tokengym.errors import UsageError
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 from tokengym.training.grpo.games import Games
 from tokengym.training.grpo.loop import train
 

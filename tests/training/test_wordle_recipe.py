@@ -9,7 +9,7 @@ from tokengym import sdk
 from tokengym.environments.core.importing import import_named
 from tokengym.environments.wordle import Wordle
 from tokengym.environments.wordle.settings import WordleOptions
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 
 CONFIG = load_config(ROOT / "examples" / "wordle_whole_list.yaml")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokengym.environments import Environment, Opening, Reply, Step
-from tokengym.training.grpo.config import load_config
+from tokengym.training.grpo.config_file import load_config
 
 CONFIG = Path(__file__).with_name("toy.yaml")
 TOKENIZER = f"tokenizer={CONFIG.parents[1] / 'fixtures' / 'training_run_format_1' / 'start'}"
