@@ -41,7 +41,7 @@ test-gpu: build/typing $(if $(DEVELOPING),,build/gpu-packages)
 
 gpu-wheels: setup
 	rm -rf build/gpu-wheels build/gpu-packages && mkdir -p build/gpu-wheels
-	echo pytest | $(BIN)/uv pip compile --quiet pyproject.toml - --extra train --extra images --excludes tests/gpu/left_out.txt \
+	printf '%s\n' pytest aiohttp | $(BIN)/uv pip compile --quiet pyproject.toml - --extra train --extra images --excludes tests/gpu/left_out.txt \
 		--constraint constraints.txt --python-version 3.12 --output-file build/gpu-wheels/list.txt
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
 		--requirement build/gpu-wheels/list.txt --dest build/gpu-wheels

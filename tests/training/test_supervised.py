@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.support.tokenizers import hazard_tokenizer
 from tests.training.test_runs import Killed, dies_after
-from tests.training.toy import TOKENIZER, largest_difference, metrics, run, toy_config, weights
+from tests.training.toy import TOKENIZER, largest_difference, metrics, needs_muon, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
 from tokengym.training.grpo.curve import draw_curve
@@ -93,7 +93,7 @@ def test_a_runs_episodes_above_a_reward_warm_start_another(tmp_path):
     assert [line["phase"] for line in metrics(second)] == ["warm_start", "validation", "train", "validation"]
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("muon", marks=needs_muon)])
 @pytest.mark.parametrize("kind", ["untrained", "lora"])
 def test_an_interrupted_warm_start_resumes_bit_for_bit(tmp_path, chats, monkeypatch, kind, optimizer):
     settings = [*ALONE, f"warm_start={{data: {chats}, steps: 7, batch_size: 2, check_every: 2, decay_share: 0.5}}"]

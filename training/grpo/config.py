@@ -192,7 +192,8 @@ class Config(Struct, kw_only=True):
     """How many steps old a trained token may be. Above 0, episodes are played while the model learns."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` trains the matrices of the model's layers with Muon, and its other weights with AdamW."""
+    """`muon` trains the matrices of the model's layers with Muon, and its other weights with AdamW. It needs torch
+    2.9."""
     learning_rate: Amount = 1e-6
     """The peak learning rate of RL."""
     warmup_steps: CountOrZero = 0

@@ -261,6 +261,8 @@ def _make_optimizers(model: Any, config: Config) -> dict[str, torch.optim.Optimi
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizers: dict[str, torch.optim.Optimizer] = {}
     if config.optimizer == "muon":
+        if not hasattr(torch.optim, "Muon"):
+            raise UsageError(f"`optimizer: muon` needs torch 2.9 or later, and this is {torch.__version__}.")
         in_layers = {id(parameter) for layer in layers_of(model) for parameter in layer.parameters()}
         matrices = {id(each): each for each in trained if id(each) in in_layers and each.ndim == 2}
         if not matrices:
