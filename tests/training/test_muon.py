@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from tests.training.toy import TOKENIZER, needs_muon, run, toy_config, weights
+from tests.training.toy import TOKENIZER, run, toy_config, weights
 from tokengym.errors import UsageError
 from tokengym.training.grpo.processes import shard_count
+
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon came with torch 2.9.")
 
 
 @needs_muon

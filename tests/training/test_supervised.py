@@ -10,8 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.tokenizers import hazard_tokenizer
+from tests.training.test_muon import needs_muon
 from tests.training.test_runs import Killed, dies_after
-from tests.training.toy import TOKENIZER, largest_difference, metrics, needs_muon, run, toy_config, weights
+from tests.training.toy import TOKENIZER, largest_difference, metrics, run, toy_config, weights
 from tokengym import sdk
 from tokengym.errors import UsageError
 from tokengym.training.grpo.curve import draw_curve

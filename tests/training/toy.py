@@ -4,9 +4,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-import torch
-
 from tokengym.environments import Environment, Opening, Reply, Step
 from tokengym.training.grpo.config_file import load_config
 
@@ -111,6 +108,3 @@ def weights(folder):
 def largest_difference(first, second):
     assert first.keys() == second.keys()
     return max((first[name] - second[name]).abs().max().item() for name in first)
-
-
-needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon came with torch 2.9.")
