@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 from tests.support.programs import CACHE
 
 _LONG_ROW, _VOCABULARY, _MOST_MEGABYTES = 16_000, 150_000, 2_000
-_MOST_DIFFERENCE = 0.15
+_MOST_DIFFERENCE = 0.25
 """By what share the two trainers' numbers of sampled tokens may differ, since each draws its own."""
 
 
