@@ -37,6 +37,12 @@ def test_a_checkouts_folders_import_by_their_own_names():
     assert run_python(code).split()[0] == "True"
 
 
+def test_the_package_imports_in_a_clones_top_folder_after_a_plain_install():
+    without_editable_install = "sys.meta_path[:] = [each for each in sys.meta_path if 'editable' not in repr(each)]"
+    code = f"import sys; {without_editable_install}; from tokengym import sdk; print(sdk.__file__)"
+    assert run_python(code).strip() == str(ROOT / "sdk" / "__init__.py")
+
+
 def test_every_folder_of_code_is_packaged():
     setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     found = {
