@@ -51,7 +51,8 @@ def test_the_tests_pass_on_the_lowest_versions():
 
 
 def test_the_gpu_tests_need_only_small_wheels_and_no_network(tmp_path):
-    python = with_cpu_torch("3.12", "2.10.0", "transformers==5.17.0", "accelerate")
+    (transformers,) = (line for line in PROJECT["optional-dependencies"]["train"] if line.startswith("transformers"))
+    python = with_cpu_torch("3.12", "2.10.0", transformers.replace(">=", "=="), "accelerate")
     call("make", "gpu-wheels", cwd=ROOT)
     copy_of_checkout(tmp_path / "checkout")
     wheels = shutil.copytree(ROOT / "build" / "gpu-wheels", tmp_path / "checkout" / "build" / "gpu-wheels")

@@ -18,7 +18,9 @@ def run_ranks(count, module, *arguments, env=None, timeout=600):
         shared = os.environ | {"MEETING_FILE": f"{folder}/store", "OMP_NUM_THREADS": "1"} | (env or {})
         shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        command = [sys.executable, "-m", module, *map(str, arguments)]
+        # The checkout goes last on the path, since its `tokengym` folder is only a part of the package.
+        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [shared.get("PYTHONPATH"), str(ROOT)]))
+        command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         processes = [
             subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=shared | {"RANK": rank, "LOCAL_RANK": rank})
             for rank in map(str, range(count))
