@@ -1,5 +1,6 @@
 """Defines `ToolEnvironment` and `@tool`, which are the usual way to write an environment."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -202,10 +203,12 @@ class ToolEnvironment(Environment):
             raise EnvError(f"{_name(self, method)} raised {type(error).__name__}: {error}") from error
         try:
             # A model must not be able to turn its episode into an error, by having a damaged image echoed.
-            if type(result) is PlainText or may_hold_image(str(call.arguments)):
-                return PlainText(method.shown(PlainText(result_text(result))))
+            may_be_echo = may_hold_image(str(call.arguments))
             if type(result) not in (str, dict) and any(map(is_picture, result if type(result) is list else [result])):
-                return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
+                with contextlib.suppress(Exception) if may_be_echo else contextlib.nullcontext():
+                    return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
+            if type(result) is PlainText or may_be_echo:
+                return PlainText(method.shown(PlainText(result_text(result))))
             return method.shown(result)
         except Exception as error:
             cause = f"What {_name(self, method)} returned cannot be shown to the model: {str(error).rstrip('.')}."

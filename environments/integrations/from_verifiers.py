@@ -34,7 +34,10 @@ class FromVerifiers(Environment):
     @classmethod
     def tasks(cls, options: Any, split: str, rng: random.Random) -> list[Task]:
         if split != "train":
-            raise UsageError(f"{cls.name} has no splits. Choose its rows with the option `taskset`, or pass a file.")
+            raise UsageError(
+                f"{cls.name} has no splits. Choose its rows with the option `taskset`, or pass a file. In a training "
+                "config, that file is `validation.tasks`."
+            )
         return rng.sample(rows := cls.rows(), len(rows))
 
     @classmethod

@@ -138,6 +138,21 @@ async def result_of(start, result, **limits):
     return message
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
+async def test_a_picture_is_shown_even_if_the_call_looks_like_base64(start, is_damaged):
+    class Browser(ToolEnvironment):
+        def prompt(self):
+            return "Look."
+
+        @tool
+        def visit(self, url: str):
+            return file_of("red")[:40] if is_damaged else picture()
+
+    game = await start(Browser, {})
+    (message,) = (await game.session.step(Reply(calls=[ToolCall("visit", {"url": "/photos/9j/1"})]))).messages
+    assert isinstance(message["content"], str) if is_damaged else shown(message) == "[red]"
+
+
 @dataclasses.dataclass
 class Page:
     view: object
