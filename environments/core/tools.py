@@ -1,6 +1,5 @@
 """Defines `ToolEnvironment` and `@tool`, which are the usual way to write an environment."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -201,18 +200,23 @@ class ToolEnvironment(Environment):
             raise
         except Exception as error:
             raise EnvError(f"{_name(self, method)} raised {type(error).__name__}: {error}") from error
+        # A model must not be able to turn its episode into an error, by having a damaged image echoed.
+        may_be_echo = may_hold_image(str(call.arguments))
         try:
-            # A model must not be able to turn its episode into an error, by having a damaged image echoed.
-            may_be_echo = may_hold_image(str(call.arguments))
-            if type(result) not in (str, dict) and any(map(is_picture, result if type(result) is list else [result])):
-                with contextlib.suppress(Exception) if may_be_echo else contextlib.nullcontext():
-                    return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
+            if _has_picture(result):
+                return await call_hook(self, method.shown, result)  # so that other episodes go on while it is saved
             if type(result) is PlainText or may_be_echo:
                 return PlainText(method.shown(PlainText(result_text(result))))
             return method.shown(result)
         except Exception as error:
+            if may_be_echo and _has_picture(result):
+                return PlainText(result_text({"error": str(error)}))
             cause = f"What {_name(self, method)} returned cannot be shown to the model: {str(error).rstrip('.')}."
             raise EnvError(f"{cause} Return text, JSON or a picture.") from error
+
+
+def _has_picture(result: object) -> bool:
+    return type(result) not in (str, dict) and any(map(is_picture, result if type(result) is list else [result]))
 
 
 def as_messages(prompt: str | list[Any]) -> list[Message]:

@@ -76,7 +76,7 @@ class Report(Struct, kw_only=True):
     """The mean reward."""
     win_metric: str | None
     """The metric that marks a win. Unless you name one, it is the first of `won`, `success`, `exact` and `correct` that
-    the episodes have."""
+    the episodes have. In a mix, each environment is judged by the first of these that it has."""
     win_rate: Estimate | None
     """The share of episodes whose `win_metric` is at least 1."""
     pass_at_k: dict[int, Estimate]
@@ -192,7 +192,7 @@ def compare_episodes(
             "The two files share no scored task. Play both with the same environment, tasks, split and seed."
         )
     reports = [summarize(episodes, win_metric) for episodes in (first, second)]
-    wins_of = _winning(reports[0].win_metric or reports[1].win_metric, [*first, *second])
+    wins_of = _winning(win_metric, [*first, *second])
     bounds = bounds_of(score for pair in rewards for side in pair for score in side)
     changes = [
         TaskChange(ours[0].task_id, ours[0].task, fmean(filled(before)), fmean(filled(after)))
@@ -242,12 +242,13 @@ def _of_one_seat(episodes: Sequence[Digest], win_metric: str | None) -> Report:
         for name, value in episode.metrics.items():
             if value is not None:
                 metrics.setdefault(name, []).append(value)
+    wins_of = _winning(win_metric, episodes)
     if win_metric is None:
         win_metric = next((name for name in WIN_METRICS if name in metrics), None)
     elif scored and win_metric not in metrics:
         raise unknown_name("metric", win_metric, metrics)
 
-    tasks, wins_of = _by_task(episodes), _winning(win_metric, episodes)
+    tasks = _by_task(episodes)
     rewards = [[_rewards(group) for group in task] for task in tasks]
     wins = [[wins_of(group) for group in task] for task in tasks]
     is_pass_or_fail = win_metric is None and {episode.reward for episode in scored} <= {0, 1}
@@ -336,10 +337,15 @@ def _rewards(episodes: Iterable[Digest]) -> Scores:
     return [episode.reward for episode in episodes]
 
 
-def _winning(metric: str | None, episodes: Sequence[Digest]) -> Scorer:
-    """Return a function that gives wins as 1 and losses as 0. It passes over environments that lack the metric."""
+def _winning(named: str | None, episodes: Sequence[Digest]) -> Scorer:
+    """Return a function that gives wins as 1 and losses as 0. It passes over environments that have no win metric.
+
+    Unless a metric is named, each environment of a mix has its own.
+    """
+    known = {(e.env, name) for e in episodes if e.reward is not None for name in WIN_METRICS if name in e.metrics}
 
     def won(episode: Digest) -> float | None:
+        metric = named or next((name for name in WIN_METRICS if (episode.env, name) in known), None)
         value = episode.metrics.get(metric) if metric and episode.reward is not None else None
         return None if value is None else float(value >= 1)
 

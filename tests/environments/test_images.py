@@ -150,7 +150,7 @@ async def test_a_picture_is_shown_even_if_the_call_looks_like_base64(start, is_d
 
     game = await start(Browser, {})
     (message,) = (await game.session.step(Reply(calls=[ToolCall("visit", {"url": "/photos/9j/1"})]))).messages
-    assert isinstance(message["content"], str) if is_damaged else shown(message) == "[red]"
+    assert ("An image is damaged" if is_damaged else "[red]") in shown(message)
 
 
 @dataclasses.dataclass

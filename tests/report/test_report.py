@@ -166,3 +166,8 @@ def test_one_episode_is_no_change_of_behaviour_when_the_tasks_are_few(tmp_path):
     first = run("a", [32, 16, 16], silent=0)
     assert compare(first, run("b", [48, 8, 8], silent=1)).behaviour.changes == []
     assert [change.text for change in compare(first, run("c", [48, 8, 8], silent=56)).behaviour.changes] == ["ready"]
+
+
+def test_each_environment_of_a_mix_is_won_by_its_own_metric(tmp_path):
+    episodes = [record(0, 0, 1), record(1, 0, 0, env="calls", metrics={"exact": 0.0})]
+    assert report(write(tmp_path / "a", episodes)).win_rate.mean == 0.5
