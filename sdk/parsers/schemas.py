@@ -32,9 +32,9 @@ def properties_of(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def typed_value(raw: str, parent: dict[str, Any], key: str, root: dict[str, Any]) -> Any:
-    """`raw` as the type that `parent` asks for under `key`, or as whatever it spells if the schema is silent.
+    """Return `raw` as the type that `parent` asks for under `key`, or as whatever it spells if the schema is silent.
 
-    What fits no allowed type stays text, so that the environment's own check can tell the model.
+    A value that fits no allowed type is passed on, so that the environment's own check can tell the model.
     """
     word = raw.strip()
     if word[:1].isalpha() and word.lower() not in _WORDS:
