@@ -23,7 +23,7 @@ warm_start:
   check_every: 100
 checkpoint_every: 200
 
-steps: 0  # GRPO is a command of its own, in docs/recipes.md
+steps: 0  # GRPO adds nothing, since the model already wins its training targets
 max_steps: 6
 max_tokens: 10
 max_context: 160
