@@ -6,7 +6,10 @@ FOLDERS := cli environments sdk server training
 # Each core runs whole test files, in a process whose torch keeps to one thread. JOBS=0 runs them all in one.
 JOBS ?= auto
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
-QUICK := tests/parsers tests/release/test_goldens.py
+QUICK := tests/release/test_goldens.py tests/release/test_turn_path.py tests/episodes/test_agents.py \
+	tests/sdk/test_rollout.py tests/sdk/test_vllm_engine.py tests/sdk/test_files.py tests/parsers/test_formats.py \
+	tests/tokens/test_tape.py tests/environments/test_contract.py tests/environments/test_tools.py \
+	tests/apis/test_rules.py tests/server/test_gym_dialects.py tests/training/test_config.py
 
 .PHONY: run setup test test-quick lint test-stack test-gpu gpu-wheels learn bench docs reference constraints
 

@@ -114,7 +114,7 @@ def test_the_command_prints_tables_and_json(tmp_path):
     failed = write(tmp_path / "a", [record(0, 0, 1), record(1, 0, 0), record(2, 0, None, error=HOSTILE)])
     zipped = tmp_path / "b.gz"
     zipped.write_bytes(gzip.compress(write_rewards(tmp_path / "b", [[1], [1]]).read_bytes()))
-    text = tokengym("report", failed, zipped).stdout
+    text = tokengym("report", failed.name, zipped.name, cwd=tmp_path).stdout  # long paths would wrap the columns
     assert "0.500 -> 1.000" in text and "no clear difference" in text
     assert "[red]" in text and "\x1b" not in text
     result = json.loads(tokengym("report", write_rewards(tmp_path / "c", [[None]]), "--json").stdout)
