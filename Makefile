@@ -66,7 +66,7 @@ reference: setup
 	$(BIN)/python scripts/reference.py
 
 # Pins what is installed now. Upgrade a package in .venv, run this, and commit the result.
-constraints: .venv/.docs
+constraints: setup .venv/.docs
 	$(BIN)/uv pip freeze --quiet --python .venv --exclude-editable --exclude pip | sed 's/+cpu$$//' > constraints.txt
 
 # pip installs torch, because uv does not read the pip settings that point a machine at its own build.
@@ -91,6 +91,7 @@ constraints: .venv/.docs
 	touch $@
 
 # Static tools cannot follow setuptools' folder mapping, so they read the package through links.
-build/typing:
+build/typing: $(wildcard tokengym/*.py)
 	mkdir -p $@/tokengym
 	for path in $(FOLDERS) tokengym/*.py tokengym/serving tokengym/py.typed; do ln -sf ../../../$$path $@/tokengym/; done
+	touch $@

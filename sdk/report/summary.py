@@ -192,7 +192,7 @@ def compare_episodes(
             "The two files share no scored task. Play both with the same environment, tasks, split and seed."
         )
     reports = [summarize(episodes, win_metric) for episodes in (first, second)]
-    wins_of = _winning(win_metric, [*first, *second])
+    wins_of = _winning(win_metric, [episode for episode in (*first, *second) if episode.seat is None])
     bounds = bounds_of(score for pair in rewards for side in pair for score in side)
     changes = [
         TaskChange(ours[0].task_id, ours[0].task, fmean(filled(before)), fmean(filled(after)))

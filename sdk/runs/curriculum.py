@@ -1,5 +1,6 @@
 """Remembers each task's pass rate, so that the tasks that are always or never solved are played less often."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -76,7 +77,7 @@ class Curriculum:
         before = self._tasks.get(key, _Memory(mean_reward, rest=0, has_varied=False))
         if any(len(set(of_seat)) > 1 for of_seat in rewards.values()):
             self._tasks[key] = _Memory(mean_reward, rest=0, has_varied=True)
-        elif mean_reward != before.mean_reward:
+        elif not math.isclose(mean_reward, before.mean_reward):  # a mean rounds differently in a smaller group
             self._tasks[key] = _Memory(mean_reward, rest=1, has_varied=True)
         else:
             rest = min(max(_GROWTH * before.rest, 1), self._longest_rest)

@@ -171,3 +171,8 @@ def test_one_episode_is_no_change_of_behaviour_when_the_tasks_are_few(tmp_path):
 def test_each_environment_of_a_mix_is_won_by_its_own_metric(tmp_path):
     episodes = [record(0, 0, 1), record(1, 0, 0, env="calls", metrics={"exact": 0.0})]
     assert report(write(tmp_path / "a", episodes)).win_rate.mean == 0.5
+
+
+def test_another_seats_win_metric_does_not_hide_the_main_seats(tmp_path):
+    path = write(tmp_path / "a", [record(0, 0, 1, metrics={"success": 1.0}), record(0, 0, 0, seat="rival")])
+    assert compare(path, path).win_rate.first == 1

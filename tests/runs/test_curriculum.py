@@ -77,6 +77,14 @@ def test_every_task_comes_back_after_the_longest_rest_though_none_teaches():
     assert played == [(task, number) for number in (0, 6, 12) for task in range(3)]
 
 
+def test_a_group_that_lost_episodes_has_the_same_reward_though_its_mean_rounds_differently():
+    def played(sizes):
+        sizes = itertools.cycle(sizes)
+        return plays(sdk.Curriculum(longest_rest=5), 1, 20, lambda task, number: [0.7] * next(sizes))
+
+    assert played([6, 8]) == played([8])
+
+
 def test_a_stream_skips_flat_tasks_and_a_failure_is_no_reason_to_rest():
     with stream(curriculum := sdk.Curriculum(longest_rest=12)) as groups:
         played = passes(groups, 42)
