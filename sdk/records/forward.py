@@ -77,6 +77,9 @@ def predict(model: Any, data: Data, *extras: Extra, warp: Warp | None = None) ->
         # Prompt tuning puts tokens of its own in front, so positions count from the end.
         return states[:, -width:].flatten(0, 1).index_select(0, sources.to(states.device))
 
+    # Under autocast, older torch reuses the weights that it cast in a pass without gradients, such as the checks above.
+    # They would get no gradient.
+    torch.clear_autocast_cache()
     if adjust is None:
         output = model(**inputs, use_cache=False)
         logits = predicting(output.logits)

@@ -261,6 +261,7 @@ BUILT_IN = {
 
 @rule("Tools that the client runs")
 def built_in_tools_are_offered_called_and_answered_in_their_own_items(agent):
+    pytest.importorskip("openai", "2.8", reason="An older client has no types for these calls.")
     for (kind, (arguments, field)), stream in itertools.product(BUILT_IN.items(), (False, True)):
         agent.says(THOUGHT + call_text(kind, **arguments), ANSWER)
         client, tools = agent(Responses, stream=stream).say(f"Work {stream}."), [{"type": kind}]

@@ -174,6 +174,15 @@ def test_the_backward_pass_may_come_after_autocast(truncates):
     assert torch.cosine_similarity(gradient(model, loss), gradient(model, plain_loss(model, batch)), dim=0) > 0.99
 
 
+def test_a_pass_without_gradients_takes_none_from_the_next_under_one_autocast():
+    model, batch = tiny_model(VOCABULARY), random_batch(1)
+    with torch.autocast("cpu", torch.bfloat16):
+        with torch.no_grad():
+            our_loss(model, [batch.to_torch()])
+        loss = our_loss(model, [batch.to_torch()])
+    assert torch.cosine_similarity(gradient(model, loss), gradient(model, plain_loss(model, batch)), dim=0) > 0.99
+
+
 def test_prompt_tuning():
     settings = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     model, batch = peft.get_peft_model(tiny_model(VOCABULARY), settings), random_batch(3)
@@ -220,6 +229,7 @@ def check_wrappers(rank, batch):
         else:
             for module in *model.model.layers, *([model.lm_head] if "apart" in wrapper else []), model:
                 fully_shard(module, reshard_after_forward=True)
+                module.set_force_sum_reduction_for_comms(True)  # or torch 2.8 does not take the mean on a CPU
         for data in micro_batches:
             (2 * our_loss(model, [data])).backward()
         with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
@@ -255,7 +265,7 @@ def test_neither_pass_holds_all_logits_or_a_dense_mask(monkeypatch):
 
 def test_a_plain_output_layer_never_has_a_tokens_whole_logits(monkeypatch):
     monkeypatch.setattr(tiled_logprobs, "_CPU_TILE_SIDE", 100)
-    model, ids = tiny_model(4000).requires_grad_(False), torch.arange(200)[None]
+    model, ids = tiny_model(4000).requires_grad_(False), torch.arange(100)[None]  # attention stays small too
     model.model.norm.requires_grad_(True)
     with torch.profiler.profile(profile_memory=True) as profile:
         training.logprobs(model, {"input_ids": ids, "loss_mask": ids > 0}).sum().backward()

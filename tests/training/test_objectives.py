@@ -63,7 +63,7 @@ def four_groups(model, scale):
     return episodes
 
 
-def our_second_update(model, reference, episodes, **settings):
+def our_second_update(model, reference, episodes, rates=RATES, **settings):
     """The weights after one update, and the loss and the gradient of the next, when tokens have begun to be clipped."""
     learner = learner_for(copy.deepcopy(model), reference, updates_per_step=2, **settings)
     backward, losses, seen = learner._backward, [], []
@@ -76,7 +76,7 @@ def our_second_update(model, reference, episodes, **settings):
 
     learner.optimizers["optimizer.pt"].register_step_pre_hook(note)
     learner.grpo_step(
-        Experience.from_batch(sdk.Batch(episodes), learner.config), RATES.get(learner.config.objective, 1e-3)
+        Experience.from_batch(sdk.Batch(episodes), learner.config), rates.get(learner.config.objective, 1e-3)
     )
     return seen[1]
 
@@ -147,8 +147,9 @@ def test_the_loss_and_the_gradient_are_trls(name, kl, tmp_path, monkeypatch):
 def test_the_gradient_does_not_depend_on_micro_batches(name, architecture):
     model = tiny_model(VOCABULARY, architecture)
     episodes = random_episodes(model)
+    rates = RATES | {"gspo": 1e-4}  # after a smaller first update its loss is so near 0 that rounding shows
     apart, together = (
-        our_second_update(model, None, episodes, objective=name, micro_batch_tokens=size) for size in (1, 10_000)
+        our_second_update(model, None, episodes, rates, objective=name, micro_batch_tokens=size) for size in (1, 10_000)
     )
     assert apart[1] == pytest.approx(together[1], rel=1e-3)
     assert (apart[2] - together[2]).norm() < 1e-3 * together[2].norm()

@@ -27,6 +27,8 @@ def shard(model: Any, dtype: torch.dtype, accelerator: Accelerator) -> None:
             if not is_sharded(parameter):
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        if accelerator.device.type == "cpu":  # where torch 2.8, when asked for the mean, gives the sum
+            module.set_force_sum_reduction_for_comms(True)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
