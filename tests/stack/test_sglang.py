@@ -165,7 +165,7 @@ def test_a_wrong_admin_key_changes_nothing(url, folders):
 def test_a_partial_folder_is_refused_after_an_update_has_renamed_the_model(url, folders, tmp_path):
     policy = sdk.Policy.sglang(url)
     policy.update_weights(folders[1], version="second")
-    (worker,) = background.run(policy._sampler().engine.list_workers())
+    (worker,) = background.run(sampler_of(policy).engine.list_workers())
     assert background.run(worker.served_model()).source == folders[0]
     model = load(folders[0])
     model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "1.mlp" not in k})
